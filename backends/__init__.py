@@ -1,0 +1,1 @@
+"""The built-in backends. The front end finds them through entry points, as it does a vendor's."""

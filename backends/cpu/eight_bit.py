@@ -1,0 +1,131 @@
+"""The int8 quantizer and the 8-bit products."""
+
+import numpy as np
+import torch
+from numba import prange
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infiniops.backend import Call
+from infiniops.ops.linear_w8a8i8 import LinearW8A8I8, quantize_then_multiply
+from infiniops.ops.quantize import SMALLEST_SCALE, Quantize
+from infiniops.ops.scaled_mm import ScaledMM
+from infiniops.planning import EXACT_INT32_TERMS
+
+from .jit import dense, float32_result, serial, threaded
+
+Floats, Codes = NDArray[np.float32], NDArray[np.int8]
+
+_MOST_INTEGER_ROWS = 32
+"""With more tokens, widening the weights for PyTorch's float32 product pays."""
+_PANEL = 512
+
+
+def quantize_int8(call: Call, operands: Quantize, q: Tensor, scale: Tensor) -> None:
+    if operands.scale is not None:
+        scale.copy_(operands.scale)
+    _quantize(dense(operands.x), operands.scale is None, q, scale)
+
+
+def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:
+    a, weight, result = operands.a, operands.b.T, float32_result(out)
+    if a.dtype == torch.int8 and _suits_integers(call, weight):
+        scales = dense(operands.scale_a), dense(operands.scale_b)
+        _multiply(a.contiguous(), weight, *scales, _bias(operands.bias), result)
+    else:
+        a = a.float()
+        for start in range(0, len(weight), _PANEL):
+            torch.mm(a, weight[start : start + _PANEL].float().T, out=result[:, start : start + _PANEL])
+        result.mul_(operands.scale_a[:, None]).mul_(operands.scale_b).add_(
+            0 if operands.bias is None else operands.bias
+        )
+    out.copy_(result)
+
+
+def linear_w8a8i8(call: Call, operands: LinearW8A8I8, out: Tensor) -> None:
+    """A small model's decoding step is mostly the cost of calls, so the usual case takes only one."""
+    if operands.input_scale is not None or not _suits_integers(call, operands.weight):
+        quantize_then_multiply(quantize_int8, scaled_mm)(call, operands, out)
+        return
+    result = float32_result(out)
+    _linear(dense(operands.input), operands.weight, dense(operands.weight_scale), _bias(operands.bias), result)
+    if result is not out:
+        out.copy_(result)
+
+
+def _suits_integers(call: Call, weight: Tensor) -> bool:
+    return call.rows <= _MOST_INTEGER_ROWS and weight.is_contiguous() and weight.shape[1] <= EXACT_INT32_TERMS
+
+
+_NO_BIAS = np.empty(0, np.float32)
+
+
+def _bias(bias: Tensor | None) -> Tensor | Floats:
+    return _NO_BIAS if bias is None else dense(bias)
+
+
+@serial
+def _row_scale(x: Floats) -> np.float32:
+    """Magnitudes are compared as integers, which keeps their order and puts NaN on top: it must reach the scale."""
+    bits, maximum = x.view(np.int32), np.int32(0)
+    for k in range(len(bits)):
+        maximum = max(maximum, np.int32(bits[k] & 0x7FFFFFFF))
+    scale = np.int32(maximum).view(np.float32) / np.float32(127)
+    return np.float32(SMALLEST_SCALE) if scale < SMALLEST_SCALE else scale
+
+
+@serial
+def _round_row(x: Floats, scale: np.float32, codes: Codes) -> None:
+    for k in range(len(x)):
+        steps = np.rint(x[k] / scale)
+        codes[k] = np.int32(min(max(steps, np.float32(-128)), np.float32(127))) if steps == steps else 0
+
+
+@serial
+def _four_outputs(
+    a: Codes, weight: Codes, first: int, scale_a: Floats, scale_b: Floats, bias: Floats, out: Floats
+) -> None:
+    """Four rows share each load of `a`. Casting back to int32 at each step keeps the vectors' lanes narrow."""
+    last = len(weight) - 1
+    w0, w1, w2, w3 = (
+        weight[first],
+        weight[min(first + 1, last)],
+        weight[min(first + 2, last)],
+        weight[min(first + 3, last)],
+    )
+    for m in range(len(a)):
+        token = a[m]
+        s0 = s1 = s2 = s3 = np.int32(0)
+        for k in range(len(token)):
+            x = np.int32(token[k])
+            s0, s1 = np.int32(s0 + x * w0[k]), np.int32(s1 + x * w1[k])
+            s2, s3 = np.int32(s2 + x * w2[k]), np.int32(s3 + x * w3[k])
+        for n in range(first, min(first + 3, last) + 1):
+            # In float64, so that the order of the three factors cannot matter.
+            out[m, n] = np.float64((s0, s1, s2, s3)[n - first]) * scale_a[m] * scale_b[n] + (
+                bias[n] if len(bias) else 0
+            )
+
+
+@threaded
+def _quantize(x: Floats, dynamic: bool, codes: Codes, scales: Floats) -> None:
+    for m in prange(len(x)):
+        if dynamic:
+            scales[m] = _row_scale(x[m])
+        _round_row(x[m], scales[m], codes[m])
+
+
+@threaded
+def _multiply(a: Codes, weight: Codes, scale_a: Floats, scale_b: Floats, bias: Floats, out: Floats) -> None:
+    for block in prange((len(weight) + 3) // 4):
+        _four_outputs(a, weight, 4 * block, scale_a, scale_b, bias, out)
+
+
+@threaded
+def _linear(x: Floats, weight: Codes, weight_scale: Floats, bias: Floats, out: Floats) -> None:
+    codes, scales = np.empty(x.shape, np.int8), np.empty(len(x), np.float32)
+    for m in range(len(x)):
+        scales[m] = _row_scale(x[m])
+        _round_row(x[m], scales[m], codes[m])
+    for block in prange((len(weight) + 3) // 4):
+        _four_outputs(codes, weight, 4 * block, scales, weight_scale, bias, out)

@@ -1,0 +1,41 @@
+"""How the Numba kernels are compiled and called."""
+
+from collections.abc import Callable
+from threading import Lock
+from typing import Any
+
+import numba
+import torch
+from torch import Tensor
+
+# Sums may be reordered, which lets them vectorize. NaN, infinity and division keep their exact meaning.
+_OPTIONS: dict[str, Any] = {"cache": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+_launch_lock = Lock()  # Numba's fallback thread pool aborts the process if two threads enter it.
+
+serial = numba.njit(**_OPTIONS)
+
+
+def threaded(function: Callable[..., None]) -> Callable[..., None]:
+    """A kernel whose `prange` loops follow `torch.get_num_threads()`. It is called with tensors and sees arrays."""
+    kernel = numba.njit(parallel=True, **_OPTIONS)(function)
+
+    def launch(*args: Any) -> None:
+        threads = torch.get_num_threads()
+        with _launch_lock:
+            if numba.get_num_threads() != (wanted := min(threads, numba.config.NUMBA_NUM_THREADS)):
+                numba.set_num_threads(wanted)
+            kernel(*[arg.numpy(force=True) if isinstance(arg, Tensor) else arg for arg in args])
+        if torch.get_num_threads() != threads:  # Starting Numba's pool resets the OpenMP runtime that PyTorch shares.
+            torch.set_num_threads(threads)
+
+    return launch
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Contiguous float32, so that each kernel is compiled for one signature."""
+    return tensor.float().contiguous()
+
+
+def float32_result(out: Tensor) -> Tensor:
+    """Where a kernel writes. `out.copy_` of it rounds once, and costs nothing if it is `out` itself."""
+    return out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)

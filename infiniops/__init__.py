@@ -1,0 +1,48 @@
+"""Quantized LLM inference operators behind one PyTorch API."""
+
+from importlib import import_module
+from types import ModuleType
+
+from . import nn
+from .config import QuantizationConfig
+from .discovery import available_backends
+from .dispatch import BackendError, use_backend
+from .explanation import explain
+from .graph import capture
+from .nn.convert import quantize_
+from .nn.functional import (
+    attention_decode,
+    linear_w4,
+    linear_w8a8i8,
+    quantize_fp8,
+    quantize_int8,
+    scaled_mm,
+    write_kv_cache,
+)
+from .w4_weight import W4Weight
+
+__all__ = [
+    "BackendError",
+    "QuantizationConfig",
+    "W4Weight",
+    "attention_decode",
+    "available_backends",
+    "capture",
+    "explain",
+    "linear_w4",
+    "linear_w8a8i8",
+    "nn",
+    "quantize_",
+    "quantize_fp8",
+    "quantize_int8",
+    "scaled_mm",
+    "use_backend",
+    "write_kv_cache",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`infiniops.hf` needs transformers, so it is imported when it is first named."""
+    if name == "hf":
+        return import_module(".hf", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

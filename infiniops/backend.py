@@ -1,0 +1,87 @@
+"""What a backend hands to the front end. An entry point of the group `infiniops.backends` names a `Backend`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .device import Device
+
+if TYPE_CHECKING:
+    from .w4_weight import W4Weight
+
+PLAIN = "plain"
+
+# Ranks. Of the implementations that accept a call, the highest runs.
+BASELINE, GENERAL, TUNED = 0, 10, 20
+
+
+class Call(NamedTuple):
+    """All that the choice of an implementation, and of its tiles, may depend on."""
+
+    operator: str
+    device: Device
+    dtype: torch.dtype
+    """Of the first operand."""
+    rows: int
+    """The tokens or sequences, rounded up to a power of two."""
+    sizes: tuple[int, ...]
+    """What a model fixes: (N, K) for a product, (K,) for a quantizer, (H, Hkv, D) or (Hkv, D) for a cache."""
+    layout: str = PLAIN
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """One backend's way to run one operator."""
+
+    run: Callable[..., None]
+    """`run(call, operands, *outputs)` fills the outputs, which are contiguous and overlap no operand."""
+    rank: Callable[[Call], int] = lambda call: GENERAL
+    declines: Callable[[Call], str | None] = lambda call: None
+    """Says why it cannot serve a call, or returns None."""
+    layouts: tuple[str, ...] = (PLAIN,)
+    """The weight layouts that it reads. For any other it gets a plain copy."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A lossless arrangement of a 4-bit weight. Both directions return (codes, scales, zeros)."""
+
+    name: str
+    pack: Callable[["W4Weight"], tuple[Tensor, Tensor, Tensor]]
+    unpack: Callable[["W4Weight"], tuple[Tensor, Tensor, Tensor]]
+    suits: Callable[[Device], bool] = lambda device: True
+
+
+@dataclass(frozen=True)
+class Registry:
+    """A backend's implementations, by operator name, and its layouts, best first."""
+
+    implementations: Mapping[str, Implementation]
+    layouts: tuple[Layout, ...] = ()
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The cheap outside of a backend: its kernels are imported only for a device that it accepts."""
+
+    module: str
+    """The module that holds its `REGISTRY`."""
+    declines: Callable[[Device], str | None] = lambda device: None
+    """Says why it cannot run on a device, or returns None."""
+
+
+def needs_ampere(device: Device) -> str | None:
+    """A `Backend.declines` for kernels written for NVIDIA's GPUs from sm_80 on."""
+    if device.vendor != "nvidia":
+        return "runs only on an NVIDIA GPU"
+    return None if device.architecture >= 80 else f"needs sm_80 or later, not sm_{device.architecture}"
+
+
+def needs_fp8_hardware(call: Call) -> str | None:
+    """An `Implementation.declines` for kernels that leave fp8 to the GPU's own instructions."""
+    uses_fp8 = call.dtype == torch.float8_e4m3fn or call.operator == "quantize_fp8"
+    too_old = call.device.vendor == "nvidia" and call.device.architecture < 89
+    return f"fp8 needs sm_89 or later, not sm_{call.device.architecture}" if uses_fp8 and too_old else None

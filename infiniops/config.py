@@ -1,0 +1,190 @@
+"""What to quantize, and how."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import yaml
+
+from .spelling import unknown
+from .w4_weight import check_group_size
+
+SCHEMES = ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8")
+KV_CACHES = ("fp8", "int8")
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    """A frozen choice of scheme for a model's linear layers.
+
+    A pattern is a module's full name, its last parts, a glob, or `re:` and a regular expression that matches from the
+    start of the name. It also covers the modules inside the one that it matches.
+
+    Args:
+        scheme: "w8a8", "fp8", "fp8_block", "w4a16" or "w4a8".
+        group_size: for 4-bit weights, a multiple of 16, or -1 for whole rows.
+        symmetric: for 4-bit weights, whether to do without zero points.
+        kv_cache: None, "fp8" or "int8".
+        ignore: patterns of the layers that stay in floating point.
+        overrides: pattern to the config, preset or mapping of keys for those layers. The first match wins.
+    """
+
+    scheme: str = "w4a16"
+    group_size: int = 128
+    symmetric: bool = False
+    kv_cache: str | None = None
+    ignore: Sequence[str] = ("lm_head",)
+    overrides: Mapping[str, "QuantizationConfig"] | None = field(default=None, hash=False)
+
+    def __post_init__(self) -> None:
+        clean = {
+            "scheme": _choice("scheme", self.scheme, SCHEMES),
+            "group_size": _group_size(self.group_size),
+            "symmetric": _flag("symmetric", self.symmetric),
+            "kv_cache": None if _text(self.kv_cache) == "none" else _choice("kv_cache", self.kv_cache, KV_CACHES),
+            "ignore": _patterns("ignore", self.ignore),
+            "overrides": _overrides(self.overrides),
+        }
+        for name, value in clean.items():
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def load(cls, source: "ConfigLike") -> "QuantizationConfig":
+        """Read a preset by name, or a YAML or JSON file with the constructor's keys. A config is passed through."""
+        if isinstance(source, QuantizationConfig):
+            return source
+        if _text(source) in SCHEMES and isinstance(source, str):
+            preset = files("infiniops_configs.presets") / f"{_text(source)}.yaml"
+            return _from_mapping(yaml.safe_load(preset.read_bytes()))
+        path = Path(source).expanduser()
+        if path.is_dir():
+            raise NotImplementedError(f"{path}: reading the config of a model folder is not implemented yet")
+        if not path.exists():
+            if path.suffix or len(path.parts) > 1:
+                raise FileNotFoundError(f"there is no config file {path}")
+            raise ValueError(unknown("preset", str(source), SCHEMES))
+        try:
+            if _is_json(path):
+                return _from_mapping(json.loads(path.read_bytes(), object_pairs_hook=_without_duplicates))
+            return _from_mapping(yaml.load(path.read_bytes(), _Loader))
+        except (ValueError, TypeError, yaml.YAMLError) as error:
+            raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON if the name ends in .json, and YAML otherwise."""
+        path, keys = Path(path).expanduser(), self.to_dict()
+        text = json.dumps(keys, indent=2) + "\n" if _is_json(path) else yaml.safe_dump(keys, sort_keys=False)
+        path.write_text(text, encoding="utf-8")
+
+    def to_dict(self) -> dict[str, Any]:
+        overrides = self.overrides and {pattern: config.to_dict() for pattern, config in self.overrides.items()}
+        return vars(self) | {"ignore": list(self.ignore), "overrides": overrides}
+
+    def for_layer(self, name: str) -> "QuantizationConfig | None":
+        """The config that governs a layer, or None if it stays in floating point."""
+        if any(matches(pattern, name) for pattern in self.ignore):
+            return None
+        return next((config for pattern, config in (self.overrides or {}).items() if matches(pattern, name)), self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self.to_dict().values())
+
+
+ConfigLike = QuantizationConfig | str | os.PathLike[str]
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a pattern matches a module or one that contains it."""
+    if pattern.startswith("re:"):
+        found = re.match(pattern.removeprefix("re:"), name) is not None
+    else:
+        found = fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+    return found or ("." in name and matches(pattern, name.rpartition(".")[0]))
+
+
+def _from_mapping(keys: object) -> QuantizationConfig:
+    if not isinstance(keys, Mapping):
+        raise ValueError(f"expected keys with values, such as 'scheme: w4a16', got {keys!r}")
+    valid = [each.name for each in fields(QuantizationConfig)]
+    for key in keys:
+        if key not in valid:
+            raise ValueError(unknown("key", key, valid))
+    return QuantizationConfig(**keys)
+
+
+def _text(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _choice(key: str, value: object, valid: Sequence[str]) -> str:
+    if _text(value) not in valid:
+        raise ValueError(unknown(key, value, valid))
+    return _text(value)
+
+
+def _flag(key: str, value: object) -> bool:
+    return _choice(key, value, ("true", "false")) == "true"
+
+
+def _group_size(value: Any) -> int:
+    size = int(_text(value)) if re.fullmatch(r"-?\d+", _text(value)) else value
+    check_group_size("QuantizationConfig", size)
+    return int(size)
+
+
+def _patterns(key: str, value: Any) -> tuple[str, ...]:
+    patterns = () if value is None else tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"{key} must hold patterns as strings, got {pattern!r}")
+        if pattern.startswith("re:"):
+            try:
+                re.compile(pattern.removeprefix("re:"))
+            except re.error as error:
+                raise ValueError(f"{key}: {pattern!r} is not a regular expression: {error}") from None
+    return patterns
+
+
+def _overrides(value: Any) -> Mapping[str, QuantizationConfig] | None:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"overrides must map patterns to configs, got {value!r}")
+    if not value:
+        return None
+    return MappingProxyType({pattern: _override(value[pattern]) for pattern in _patterns("overrides", list(value))})
+
+
+def _override(value: Any) -> QuantizationConfig:
+    if isinstance(value, str):
+        value = QuantizationConfig.load(_choice("preset", value, SCHEMES))
+    config = value if isinstance(value, QuantizationConfig) else _from_mapping(value)
+    if config.overrides or config.kv_cache or config.ignore not in ((), QuantizationConfig.ignore):
+        raise ValueError("an override sets only scheme, group_size and symmetric; the other keys belong at the top")
+    return config
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} appears twice")
+        mapping[key] = value
+    return mapping
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep the last of two equal keys and say nothing."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _without_duplicates((key.value, None) for key, _ in node.value)
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,61 @@
+"""The description of a device: the only place that asks the hardware."""
+
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+DeviceLike = torch.device | str | int
+
+
+@dataclass(frozen=True)
+class Device:
+    """What choosing an implementation, a tile or a layout may know of the hardware."""
+
+    kind: str
+    """PyTorch's device type, such as "cpu" or "cuda"."""
+    name: str
+    vendor: str = ""
+    """"nvidia" or "amd" where the kind is "cuda"."""
+    architecture: int = 0
+    """The compute capability: 90 for sm_90."""
+    sm_count: int = 1
+    shared_memory: int = 0
+    """The most bytes that one block may opt in to."""
+
+    def __str__(self) -> str:
+        if self.vendor != "nvidia":
+            return f"{self.kind} ({self.name})"
+        return f"{self.name} (sm_{self.architecture}, {self.sm_count} SMs, {self.shared_memory // 1024} KB shared)"
+
+
+def resolve_device(device: DeviceLike | None) -> torch.device:
+    """The device that a user means, with its index: the current GPU for None, where there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"unknown device {device!r}; expected one such as 'cpu', 'cuda' or 'cuda:1'") from None
+    if device.type != "cuda":
+        return device
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device '{device}' needs a GPU that is not there: PyTorch sees {count or 'none'}")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+@cache
+def describe_device(device: torch.device) -> Device:
+    """Describe a tensor's device."""
+    if device.type != "cuda":
+        return Device(device.type, platform.machine() if device.type == "cpu" else str(device))
+    gpu = torch.cuda.get_device_properties(device)
+    return Device(
+        kind="cuda",
+        name=gpu.name,
+        vendor="amd" if torch.version.hip else "nvidia",
+        architecture=10 * gpu.major + gpu.minor,
+        sm_count=gpu.multi_processor_count,
+        shared_memory=gpu.shared_memory_per_block if torch.version.hip else gpu.shared_memory_per_block_optin,
+    )

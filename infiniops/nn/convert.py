@@ -1,0 +1,93 @@
+"""Swapping a model's linear layers for quantized ones."""
+
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from ..config import ConfigLike, QuantizationConfig, matches
+from ..device import DeviceLike
+from ..w4_weight import check_finite
+from .linear_w4 import LinearW4
+from .linear_w8a8 import LinearW8A8
+from .quantized_linear import QuantizedLinear
+
+Model = TypeVar("Model", bound=nn.Module)
+Progress = Callable[[int, int], None]
+"""Called with the number of layers done and the number in all."""
+
+_LAYERS: dict[str, type[QuantizedLinear]] = {layer.scheme: layer for layer in (LinearW8A8, LinearW4)}
+
+
+def quantize_(
+    model: Model, config: ConfigLike, *, device: DeviceLike | None = None, progress: Progress | None = None
+) -> Model:
+    """Swap the model's `nn.Linear` layers in place, one at a time. If the config does not fit, nothing changes.
+
+    Args:
+        model: any module that contains linear layers.
+        config: a `QuantizationConfig`, a preset's name or a file.
+        device: where the new layers go; by default, where the old ones were.
+        progress: called after each layer.
+    """
+    config = QuantizationConfig.load(config)
+    check_implemented(config)
+    plan = _plan(model, config)
+    for done, (names, layer_config) in enumerate(plan, start=1):
+        linear = model.get_submodule(names[0])
+        assert isinstance(linear, nn.Linear)
+        layer = _LAYERS[layer_config.scheme].from_float(linear, layer_config, device=device)
+        for name in names:
+            model.set_submodule(name, layer)
+        if progress:
+            progress(done, len(plan))
+    return model
+
+
+def check_implemented(config: QuantizationConfig) -> None:
+    if config.kv_cache:
+        raise NotImplementedError(f"kv_cache={config.kv_cache!r} is not implemented yet")
+    for each in (config, *(config.overrides or {}).values()):
+        if each.scheme not in _LAYERS:
+            raise NotImplementedError(f"the scheme {each.scheme!r} is not implemented yet; use {' or '.join(_LAYERS)}")
+
+
+def _plan(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str], QuantizationConfig]]:
+    """Each layer to swap, by all the names that it has. Holding no layer lets each be freed as it is replaced."""
+    if isinstance(model, nn.Linear):
+        raise TypeError(
+            "quantize_: a lone nn.Linear cannot be swapped in place; use from_float of an infiniops.nn layer"
+        )
+    modules = dict(model.named_modules(remove_duplicate=False))
+    _check_patterns(config, list(modules))
+    names_of: dict[nn.Linear, list[str]] = {}
+    for name, module in modules.items():
+        if isinstance(module, nn.Linear) and _is_swappable(module, modules[name.rpartition(".")[0]]):
+            names_of.setdefault(module, []).append(name)
+    plan = []
+    for linear, names in names_of.items():
+        if layer_config := config.for_layer(names[0]):
+            check_finite(f"quantize_: {names[0]}", linear.weight)
+            plan.append((names, layer_config))
+        if any(config.for_layer(name) != layer_config for name in names):
+            raise ValueError(f"quantize_: {' and '.join(names)} are one layer, but the config treats them differently")
+    if not plan and not any(isinstance(module, QuantizedLinear) for module in modules.values()):
+        warnings.warn("quantize_: the model has no nn.Linear that the config quantizes", stacklevel=3)
+    return plan
+
+
+def _is_swappable(linear: nn.Linear, parent: nn.Module) -> bool:
+    """Not one with a forward of its own, nor one of PyTorch's whose parent reads the weight in place of calling it."""
+    read_by_parent = isinstance(linear, NonDynamicallyQuantizableLinear) or type(parent) is nn.TransformerEncoderLayer
+    return type(linear).forward is nn.Linear.forward and not read_by_parent
+
+
+def _check_patterns(config: QuantizationConfig, names: list[str]) -> None:
+    for pattern in config.overrides or ():
+        if not any(matches(pattern, name) for name in names):
+            raise ValueError(f"quantize_: the override {pattern!r} matches no module of the model")
+    for pattern in config.ignore:
+        if pattern not in QuantizationConfig.ignore and not any(matches(pattern, name) for name in names):
+            warnings.warn(f"quantize_: the ignored pattern {pattern!r} matches no module of the model", stacklevel=4)

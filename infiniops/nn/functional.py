@@ -1,0 +1,18 @@
+"""The operators, under the name that PyTorch users look for."""
+
+from ..ops.attention_decode import attention_decode
+from ..ops.linear_w4 import linear_w4
+from ..ops.linear_w8a8i8 import linear_w8a8i8
+from ..ops.quantize import quantize_fp8, quantize_int8
+from ..ops.scaled_mm import scaled_mm
+from ..ops.write_kv_cache import write_kv_cache
+
+__all__ = [
+    "attention_decode",
+    "linear_w4",
+    "linear_w8a8i8",
+    "quantize_fp8",
+    "quantize_int8",
+    "scaled_mm",
+    "write_kv_cache",
+]

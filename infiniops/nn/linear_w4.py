@@ -1,0 +1,120 @@
+"""The 4-bit linear layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backend import PLAIN
+from ..config import QuantizationConfig
+from ..device import DeviceLike
+from ..ops.linear_w4 import linear_w4
+from ..w4_weight import W4Weight
+from .quantized_linear import QuantizedLinear
+
+
+class LinearW4(QuantizedLinear):
+    """4-bit weights, prepacked for the device that the layer is on; activations stay in floating point.
+
+    Its state is always plain: `weight_codes`, `weight_scales` and `weight_zeros` as in `W4Weight`, `group_size` (an
+    int64 scalar) and `bias`. One with another group size loads only with `assign=True`.
+    """
+
+    scheme = "w4a16"
+    weight_codes: Tensor
+    weight_scales: Tensor
+    weight_zeros: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: DeviceLike | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        group_size: int = 128,
+    ) -> None:
+        config = QuantizationConfig(self.scheme, group_size)
+        super().__init__(nn.Linear(in_features, out_features, bias, device, dtype), config)
+
+    @property
+    def quantized_weight(self) -> W4Weight:
+        shape = (self.out_features, self.in_features)
+        return W4Weight(self.weight_codes, self.weight_scales, self.weight_zeros, shape, self.group_size, self.layout)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear_w4(input, self.quantized_weight, self.bias)
+
+    def dequantize(self) -> Tensor:
+        return self.quantized_weight.dequantize()
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, group_size={self.group_size}, layout={self.layout}"
+
+    def _quantize(self, weight: Tensor, config: QuantizationConfig) -> None:
+        self._hold(W4Weight.quantize(weight, config.group_size, config.symmetric).prepack())
+
+    def _hold(self, weight: W4Weight) -> None:
+        self.group_size, self.layout = weight.group_size, weight.layout
+        for name, tensor in _named_tensors(weight).items():
+            self.register_buffer(name, tensor)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if fn(self.weight_zeros.new_empty(0)).device == self.weight_zeros.device:
+            return super()._apply(fn, recurse)
+        self._hold(self.quantized_weight.unpack())
+        super()._apply(fn, recurse)
+        self._hold(self.quantized_weight.prepack())
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        plain = _named_tensors(self.quantized_weight.unpack())
+        plain["group_size"] = self.weight_codes.new_tensor(self.group_size, dtype=torch.int64)
+        destination.update({prefix + name: tensor for name, tensor in plain.items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        metadata, _, missing, _, errors = args
+        assign, resident = metadata.get("assign_to_params_buffers", False), self.quantized_weight
+        stored = state_dict.pop(prefix + "group_size", None)
+        if stored is None:
+            missing.append(prefix + "group_size")
+        group_size = self.group_size if stored is None or stored.is_meta else int(stored)
+        if group_size != self.group_size and not assign:
+            errors.append(
+                f"{prefix}group_size must be the layer's {self.group_size}, got {group_size}: "
+                f"build the layer with group_size={group_size}, or load with assign=True"
+            )
+            return
+        # PyTorch loads into a plain copy. Packing that into the resident buffers lets captured graphs see it.
+        regrouped = group_size != self.group_size
+        self._hold(_blank(resident.shape, group_size) if regrouped else resident.unpack())
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        loaded = self.quantized_weight
+        if not assign:
+            for name, tensor in _named_tensors(loaded.repack(resident.layout)).items():
+                _named_tensors(resident)[name].copy_(tensor)
+        whole = len({tensor.device for tensor in _named_tensors(loaded).values()}) == 1
+        if not assign or (regrouped and (not whole or loaded.codes.is_meta)):
+            self._hold(resident)
+        elif whole:
+            self._hold(loaded.prepack())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles are plain too, so that they open on any device."""
+        plain = _named_tensors(self.quantized_weight.unpack())
+        return dict(super().__getstate__()) | {"_buffers": self._buffers | plain, "layout": PLAIN}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hold(self.quantized_weight.prepack())
+
+
+def _named_tensors(weight: W4Weight) -> dict[str, Tensor]:
+    return {"weight_codes": weight.codes, "weight_scales": weight.scales, "weight_zeros": weight.zeros}
+
+
+def _blank(shape: tuple[int, int], group_size: int) -> W4Weight:
+    return W4Weight.quantize(torch.empty(shape, device="meta"), group_size)

@@ -1,0 +1,1 @@
+"""The operators: each file holds one's signature, checks, operands and registration."""

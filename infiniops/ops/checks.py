@@ -1,0 +1,105 @@
+"""Argument checks, whose errors name the operator, the argument, what came and what fits."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+ACTIVATIONS = (torch.float16, torch.bfloat16, torch.float32)
+FLOATS = (*ACTIVATIONS, torch.float64)
+SCALES = (*FLOATS, FP8, torch.float8_e5m2, torch.float8_e8m0fnu)
+INDICES = (torch.int32, torch.int64)
+
+Shape = tuple[int | str, ...]
+"""A string stands for a size that may be anything."""
+
+
+class Checks:
+    """Checks one call. The first tensor that it sees fixes the device."""
+
+    def __init__(self, operator: str) -> None:
+        self.operator = operator
+        self.device: torch.device | None = None
+
+    def wrong(self, name: str, expected: str, got: object) -> str:
+        return f"{self.operator}: {name} must be {expected}, got {got}"
+
+    def dtype(self, name: str, dtype: torch.dtype, dtypes: Sequence[torch.dtype]) -> None:
+        if dtype not in dtypes:
+            raise TypeError(self.wrong(name, " or ".join(map(str, dtypes)), dtype))
+
+    def on_device(self, name: str, device: torch.device) -> None:
+        if self.device is None:
+            self.device = device
+        elif device != self.device:
+            raise ValueError(self.wrong(name, f"on {self.device} like the arguments before it", device))
+
+    def tensor(self, name: str, value: Tensor, dtypes: Sequence[torch.dtype], *shapes: Shape) -> None:
+        """Check the type, dtype and device, and that the shape is one of `shapes`, if any are given."""
+        if not isinstance(value, Tensor):
+            raise TypeError(self.wrong(name, "a torch.Tensor", type(value).__name__))
+        self.dtype(name, value.dtype, dtypes)
+        self.on_device(name, value.device)
+        if shapes and not fits(value, *shapes):
+            raise ValueError(self.wrong(name, f"of shape {_spell(shapes)}", list(value.shape)))
+
+    def rows(self, name: str, value: Tensor, columns: int | None = None) -> Tensor:
+        """Check activations [..., K] and return them as [M, K]."""
+        self.tensor(name, value, ACTIVATIONS)
+        shape = value.shape
+        if not shape or (columns is not None and shape[-1] != columns):
+            raise ValueError(self.wrong(name, f"of shape [..., {'K' if columns is None else columns}]", list(shape)))
+        return value if len(shape) == 2 else value.reshape(math.prod(shape[:-1]), shape[-1])
+
+    def scale(self, name: str, value: Tensor, count: int, *shapes: Shape) -> Tensor:
+        """Check a scale of one element or of one of `shapes`, and return it as float32 [count]."""
+        self.tensor(name, value, SCALES)
+        if value.numel() != 1 and not fits(value, *shapes):
+            expected = f"one element or of shape {_spell(shapes)}" if shapes else "one element"
+            raise ValueError(self.wrong(name, expected, list(value.shape)))
+        value = value if value.dtype == torch.float32 else value.float()
+        return value if value.shape == (count,) else value.reshape(-1).expand(count)
+
+    def bias(self, bias: Tensor | None, count: int) -> Tensor | None:
+        if bias is None:
+            return None
+        self.tensor("bias", bias, FLOATS, (count,))
+        return bias.float() if bias.dtype == torch.float64 else bias
+
+    def out(self, out: Tensor | None, dtype: torch.dtype, shape: Shape) -> None:
+        if out is not None:
+            self.tensor("out", out, (dtype,), shape)
+            self.writable("out", out)
+
+    def writable(self, name: str, value: Tensor) -> None:
+        if 0 in value.stride() and value.numel():
+            for size, stride in zip(value.shape, value.stride(), strict=True):
+                if size > 1 and stride == 0:
+                    raise ValueError(self.wrong(name, "writable in every element", "an expanded view"))
+
+    def unsupported(self, what: str) -> NotImplementedError:
+        return NotImplementedError(f"{self.operator}: {what} is not implemented yet")
+
+    def absent(self, **options: object) -> None:
+        """Refuse the options that have no implementation, so that none is ignored."""
+        for name, value in options.items():
+            if value is not None:
+                raise self.unsupported(name)
+
+
+def fits(value: Tensor, *shapes: Shape) -> bool:
+    actual = value.shape
+    for shape in shapes:
+        if len(shape) == len(actual):
+            for got, size in zip(actual, shape, strict=True):
+                if not isinstance(size, str) and got != size:
+                    break
+            else:
+                return True
+    return False
+
+
+def _spell(shapes: Sequence[Shape]) -> str:
+    return " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)

@@ -1,0 +1,149 @@
+"""The path from `torch.library` to a backend, which every operator shares."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import ContextVar
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..backend import PLAIN, Call
+from ..device import describe_device
+from ..dispatch import choose, forced_backend
+from ..planning import next_power_of_two
+
+_library = torch.library.Library("infiniops", "DEF")
+_describing: ContextVar[bool] = ContextVar("describing", default=False)
+
+
+class Operands:
+    """An operator's checked arguments, as backends receive them: a dataclass in the order of the schema."""
+
+    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
+        """The first operand, whose first dimension is the batch; then a `Call`'s sizes and layout."""
+        raise NotImplementedError
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        """New, contiguous outputs."""
+        return ()
+
+    def check_indices(self) -> None:
+        """Raise for an index out of range. Called on the CPU alone, where looking stalls nothing."""
+
+    def unpacked(self) -> Self:
+        """The same operands with a plain copy of the weight."""
+        return self
+
+
+class Operator:
+    """Registers `torch.ops.infiniops.<name>` and, where there is one result, its `.out` overload."""
+
+    def __init__(self, name: str, operands: Callable[..., Operands], parameters: str, results: int = 1) -> None:
+        self.name, self._operands = name, operands
+        returns = ", ".join(["Tensor"] * results)
+        self._default = _define(f"{name}({parameters}) -> ({returns})", self._run, self._fake)
+        if results:
+            torch.library.register_autograd(self._default, self._backward, setup_context=_remember, lib=_library)
+        if results == 1:
+            self._out = _define(f"{name}.out({parameters}, Tensor(a!) out) -> ()", self._run_into, lambda *args: None)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._default(*args)
+
+    def result(self, *args: Any, shape: tuple[int, ...], flat: tuple[int, ...], out: Tensor | None) -> Tensor:
+        """Run an operator whose result backends see with the shape `flat` and users with `shape`."""
+        if out is not None and _can_write_directly(out, args):
+            self._out(*args, out if shape == flat else out.view(flat))
+            return out
+        result: Tensor = self._default(*args)
+        result = result if shape == flat else result.view(shape)
+        return result if out is None else out.copy_(result)
+
+    def _fake(self, *args: Any) -> Any:
+        return _as_returned(self._operands(*args).allocate())
+
+    def _run(self, *args: Any) -> Any:
+        operands = self._operands(*args)
+        outputs = operands.allocate()
+        self._launch(operands, outputs)
+        return _as_returned(outputs)
+
+    def _run_into(self, *args: Any) -> None:
+        self._launch(self._operands(*args[:-1]), args[-1:])
+
+    def _launch(self, operands: Operands, outputs: tuple[Tensor, ...]) -> None:
+        first, sizes, layout = operands.describe()
+        device, rows = first.device, first.shape[0]
+        call = Call(self.name, describe_device(device), first.dtype, next_power_of_two(rows), sizes, layout)
+        if _describing.get():
+            raise _Described(call)
+        if first.is_cpu:
+            operands.check_indices()
+        implementation = choose(call, forced_backend()).implementation
+        if not (outputs[-1] if outputs else first).numel():
+            return
+        if layout != PLAIN and layout not in implementation.layouts:
+            operands = operands.unpacked()
+        elsewhere = first.is_cuda and device.index != torch.cuda.current_device()
+        with torch.cuda.device(device) if elsewhere else nullcontext():
+            implementation.run(call, operands, *outputs)
+
+    def _backward(self, context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(like and _refuse_backward(gradients[-1], self.name, *like) for like in context.differentiable)
+
+
+def describe_call(make_call: Callable[[], object]) -> Call:
+    """The `Call` of the first operator that `make_call` reaches, which is stopped before it runs."""
+    token = _describing.set(True)
+    try:
+        make_call()
+    except _Described as described:
+        call: Call = described.args[0]
+        return call
+    finally:
+        _describing.reset(token)
+    raise TypeError("explain: expected an InfiniOps operator or layer, with tensors on a real device")
+
+
+class _Described(Exception):
+    pass
+
+
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = schema.partition("(")[0]
+    _library.define(schema)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"infiniops::{name}", fake, lib=_library)
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.infiniops, packet), overload or "default")
+
+
+def _as_returned(outputs: tuple[Tensor, ...]) -> Any:
+    return outputs[0] if len(outputs) == 1 else outputs or None
+
+
+def _can_write_directly(out: Tensor, args: tuple[Any, ...]) -> bool:
+    if torch.compiler.is_compiling() or not out.is_contiguous():
+        return False
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (out, *tensors)):
+        return False
+    storage = out.untyped_storage()
+    return all(tensor.untyped_storage() is not storage for tensor in tensors)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.differentiable = [(x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
+
+
+def _raise_inference_only(gradient: Tensor, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    raise RuntimeError(f"{name} is for inference only: it has no backward")
+
+
+# An operator and not a plain `raise`, because torch.compile traces the backward pass even if it never runs.
+_refuse_backward = _define(
+    "_refuse_backward(Tensor gradient, str name, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _raise_inference_only,
+    lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)
