@@ -1,0 +1,88 @@
+"""Building a kernel with NVRTC, once a machine. No GPU is needed."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import torch
+from cuda.bindings import nvrtc
+
+Setting = int | str | torch.dtype
+"""An integer becomes a constant of the kernel; a dtype or a type's name becomes a type."""
+
+_TYPES = {
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat",
+    torch.float32: "float",
+    torch.float8_e4m3fn: "Fp8",
+    torch.int8: "Int8",
+    torch.int32: "int",
+    torch.int64: "i64",
+}
+
+
+def build(name: str, settings: Mapping[str, Setting], architecture: int) -> Path:
+    """The cubin of `kernels/<name>.cu` under these settings, from the cache if it is there."""
+    lines = ['#include "numbers.cuh"', *(_declare(*setting) for setting in settings.items()), f'#include "{name}.cu"']
+    source, options = "\n".join(lines), [f"-arch=sm_{architecture}", "-std=c++17"]
+    digest = hashlib.sha256(repr((source, options, _sources(), version())).encode()).hexdigest()[:24]
+    path = cache_folder() / f"{name}-{digest}.cubin"
+    if not path.exists():
+        cubin = _compile(name, source, options)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+            partial.write(cubin)
+        Path(partial.name).replace(path)  # Atomic: another process sees the whole file or none.
+    return path
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "infiniops"
+    return Path(os.environ.get("INFINIOPS_CACHE_DIR") or default).expanduser()
+
+
+def version() -> tuple[int, int]:
+    major, minor = checked(nvrtc.nvrtcVersion())
+    return major, minor
+
+
+def checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The values that a CUDA binding returns after its status."""
+    if result[0]:
+        raise RuntimeError(f"CUDA call failed: {result[0].name}")
+    return result[1:]
+
+
+def _declare(name: str, value: Setting) -> str:
+    if isinstance(value, int):
+        return f"constexpr int {name} = {value};"
+    return f"using {name} = {_TYPES[value] if isinstance(value, torch.dtype) else value};"
+
+
+@cache
+def _sources() -> dict[bytes, bytes]:
+    kernels = sorted(files(__package__).joinpath("kernels").iterdir(), key=lambda file: file.name)
+    return {file.name.encode(): file.read_bytes() for file in kernels if file.name.endswith((".cu", ".cuh"))}
+
+
+def _compile(name: str, source: str, options: list[str]) -> bytes:
+    sources = _sources()
+    (program,) = checked(
+        nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), len(sources), list(sources.values()), list(sources))
+    )
+    try:
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if failed:
+            log = bytes(*checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            checked(nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC could not build {name}:\n{log[:-1].decode()}\n{source}")
+        cubin = bytes(*checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,84 @@
+"""Loading a built kernel and launching it on PyTorch's current stream."""
+
+import struct
+from array import array
+from typing import Any, NamedTuple
+
+import cupy
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from infiniops.device import Device
+
+from .compiler import Setting, build, checked
+
+
+class _Loaded(NamedTuple):
+    raw_kernel: Any
+    function: Any
+    context: Any
+
+
+class Kernel:
+    """`kernels/<name>.cu` under one choice of settings. Its only parameter is a struct of 8-byte fields."""
+
+    def __init__(self, name: str, device: Device, threads: int, shared_bytes: int = 0, /, **settings: Setting) -> None:
+        self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
+        self.cubin = build(name, {**settings, "SHARED_BYTES": shared_bytes}, device.architecture)
+        self._attributes = [_early_start()] if device.architecture >= 90 else []
+        self._loaded: dict[int, _Loaded] = {}
+
+    def launch(self, blocks: int, *integers: int, floats: tuple[float, ...] = ()) -> None:
+        """Launch on the current device. The struct holds the integers and pointers, then the floats as doubles."""
+        index = torch.cuda.current_device()
+        loaded = self._loaded.get(index) or self._load(index)
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes = self.shared_bytes
+        config.hStream = torch._C._cuda_getCurrentRawStream(index)
+        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        fields = array("B", struct.pack(f"{len(integers)}q{len(floats)}d", *integers, *floats))
+        parameters = array("Q", fields.buffer_info()[:1])
+        driver.cuCtxSetCurrent(loaded.context)  # A new thread has none until PyTorch has launched something in it.
+        # A RawKernel's own call cannot pass launch attributes.
+        checked(driver.cuLaunchKernelEx(config, loaded.function, parameters.buffer_info()[0], 0))
+
+    def _load(self, index: int) -> _Loaded:
+        (context,) = checked(driver.cuDevicePrimaryCtxRetain(*checked(driver.cuDeviceGet(index))))
+        checked(driver.cuCtxSetCurrent(context))
+        raw_kernel = cupy.RawModule(path=str(self.cubin)).get_function(self.name)
+        raw_kernel.max_dynamic_shared_size_bytes = self.shared_bytes
+        loaded = self._loaded[index] = _Loaded(raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr), context)
+        return loaded
+
+
+def view(tensor: Tensor | None, rank: int = 1) -> tuple[int, ...]:
+    """The fields of a `View` (numbers.cuh). `rank` matters only for an absent tensor."""
+    return (0,) * (1 + rank) if tensor is None else (tensor.data_ptr(), *tensor.stride())
+
+
+def copy_bytes(tensor: Tensor) -> int:
+    """A `Tile`'s COPY_BYTES (tile.cuh) for rows that run along the tensor's last dimension."""
+    *outer, inner = tensor.stride()
+    if inner != 1:
+        return 0
+    elements = tensor.shape[-1]
+    for stride in outer:
+        elements |= stride
+    boundary = tensor.data_ptr() | elements * tensor.element_size()
+    return 16 if boundary % 16 == 0 else 4 if boundary % 4 == 0 else 0
+
+
+def tile_bytes(rows: int, row_bytes: int) -> int:
+    """The size of a `Tile`."""
+    return rows * (row_bytes + 16)
+
+
+def _early_start() -> Any:
+    """Programmatic dependent launch: see `wait_for_previous_kernel` in memory.cuh."""
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute

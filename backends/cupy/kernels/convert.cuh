@@ -1,0 +1,77 @@
+// Conversions between the number formats. Narrowing rounds half to even; to 8 bits it saturates.
+#pragma once
+#include "numbers.cuh"
+
+__device__ inline float to_float(float x) { return x; }
+__device__ inline float to_float(BFloat x) { return __uint_as_float(u32(x.bits) << 16); }
+__device__ inline float to_float(Half x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+
+template <class T> __device__ Pack<T> pack(float x, float y);
+template <> __device__ inline Pack<float> pack(float x, float y) { return {x, y}; }
+template <> __device__ inline Pack<Half> pack(float x, float y) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(x), "f"(y));
+  return {bits};
+}
+template <> __device__ inline Pack<BFloat> pack(float x, float y) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(x), "f"(y));
+  return {bits};
+}
+
+template <class T> __device__ T from_float(float x) { return {u16(pack<T>(x, 0.f).bits)}; }
+template <> __device__ inline float from_float(float x) { return x; }
+template <> __device__ inline Int8 from_float(float x) {
+  int code;
+  asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(code) : "f"(x));
+  return code;
+}
+template <> __device__ inline Fp8 from_float(float x) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(codes) : "f"(x));
+  return {u8(codes)};
+}
+
+// Two of a Pack's four fp8 numbers, exactly.
+__device__ inline Pack<Half> widen(Pack<Fp8> codes, int half) {
+  u16 pairs[2];
+  u32 bits;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(codes.bits));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(pairs[half]));
+  return {bits};
+}
+
+__device__ inline u32 to_tf32(float x) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
+// The 4-bit codes at bits 0 and 16 of `codes`, minus a zero point, exactly and with no conversion instruction: a code
+// put in the lowest bits of a number whose last place is worth 1 (1024 in fp16, 128 in bf16) adds itself to it.
+template <class T> __device__ Pack<T> subtract_zero(u32 codes, u32 zero);
+
+__device__ inline u32 embed_codes(u32 codes, u32 base) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(bits) : "r"(codes), "r"(base));  // (a & b) | c
+  return bits;
+}
+template <> __device__ inline Pack<Half> subtract_zero(u32 codes, u32 zero) {
+  u32 bits = embed_codes(codes, 0x64006400);
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(bits) : "r"(zero * 0x10001 + 0x64006400));
+  return {bits};
+}
+template <> __device__ inline Pack<BFloat> subtract_zero(u32 codes, u32 zero) {
+  u32 bits = embed_codes(codes, 0x43004300);
+  // x * 1 + -(128 + zero): sm_80 has no bf16 subtraction.
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(bits) : "r"(0x3f803f80), "r"(zero * 0x10001 + 0xc300c300));
+  return {bits};
+}
+template <> __device__ inline Pack<float> subtract_zero(u32 codes, u32 zero) {
+  u32 bits = subtract_zero<BFloat>(codes, zero).bits;
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+}

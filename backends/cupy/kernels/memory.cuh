@@ -1,0 +1,49 @@
+// Asynchronous copies, matrix loads, and the ordering between kernels.
+#pragma once
+#include "numbers.cuh"
+
+extern __shared__ __align__(16) u8 shared_memory[];
+
+__device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Copies BYTES from global to shared memory; if not `live`, reads nothing and writes zeros.
+template <int BYTES> __device__ void copy_async(void* to, const void* from, bool live) {
+  const u32 address = shared_address(to), read = live ? BYTES : 0;
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's copies, except the last PENDING commits.
+template <int PENDING> __device__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Four matrices of 8 rows by 16 bytes. Lanes 8i to 8i + 7 each point at one row of matrix i.
+template <bool TRANSPOSED> __device__ void load_matrices(u32& m0, u32& m1, u32& m2, u32& m3, const void* row) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m0), "=r"(m1), "=r"(m2), "=r"(m3) : "r"(shared_address(row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m0), "=r"(m1), "=r"(m2), "=r"(m3) : "r"(shared_address(row)) : "memory");
+}
+
+// From sm_90 on, a kernel starts while the one before it still runs, and that one may be writing any operand, even a
+// weight. So every block calls this before its first load or store; until then it may only prefetch.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Into L2, which stays coherent with the previous kernel's writes. Both arguments are multiples of 16.
+__device__ inline void prefetch(const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}

@@ -1,0 +1,35 @@
+// Number formats and tensor views. The kernels include no CUDA header, so NVRTC alone builds them.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+using Int8 = signed char;
+struct Fp8 { u8 bits; };
+struct Half { u16 bits; };
+struct BFloat { u16 bits; };
+
+// A lane's share of an 8-row tensor-core matrix: 4 neighbouring 8-bit elements, or 2 wider ones.
+template <class T> struct Pack { u32 bits; };
+template <> struct Pack<float> { float x, y; };
+
+// As the launcher passes a tensor. Strides count elements; `data` is null for an absent one.
+template <class T, int RANK> struct View {
+  T* data;
+  i64 stride[RANK];
+};
+
+template <class T> __device__ constexpr T smaller(T a, T b) { return a < b ? a : b; }
+template <class T> __device__ constexpr T larger(T a, T b) { return a > b ? a : b; }
+template <class T> __device__ constexpr T clamp(T x, T low, T high) { return smaller(larger(x, low), high); }
+template <class T> __device__ constexpr T ceil_div(T size, T part) { return (size + part - 1) / part; }
+
+constexpr u32 WHOLE_WARP = 0xffffffffu;
+
+// In a tensor-core matrix, four lanes share a row: lane (quad, member) holds Pack number `member` of row `quad`.
+__device__ inline int lane() { return threadIdx.x % 32; }
+__device__ inline int warp() { return threadIdx.x / 32; }
+__device__ inline int quad() { return lane() / 4; }
+__device__ inline int member() { return lane() % 4; }

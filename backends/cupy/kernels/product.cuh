@@ -1,0 +1,107 @@
+// The frame of both matrix products: out[tokens, outputs] = tokens[tokens, K] * weights[outputs, K]^T.
+//
+// Weights are the tensor cores' 16-row operand and tokens the 8-row one, so a small batch wastes little. A block takes
+// OUTPUTS outputs of TOKENS tokens over all of K, which streams through a ring of STAGES stages in shared memory.
+// Within a stage, warps divide the outputs and K:
+//
+//                    <-- WARP_K -->
+//   ROW_TILES x 16   |   warp 0   |   warp 2   |  ...  K_WARPS across,
+//                    |   warp 1   |   warp 3   |       ROW_WARPS down
+//
+// The warps' sums are then added in a fixed order, so there are no atomics and no scratch memory.
+#pragma once
+#include "feed.cuh"
+
+constexpr int THREADS = 32 * ROW_WARPS * K_WARPS;
+constexpr int OUTPUTS = 16 * ROW_TILES * ROW_WARPS;
+constexpr int STAGE_K = WARP_K * K_WARPS;
+constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
+static_assert(THREADS % OUTPUTS == 0, "each thread finishes one output");
+
+template <class T> using WarpSums = T[ROW_TILES][TOKEN_TILES][4];
+
+struct Result {
+  Out* out;
+  View<const Bias, 1> bias;
+  i64 m, n, k;  // The launcher keeps K small enough for int.
+};
+
+// This block's and this warp's share. Neighbouring blocks have the same weights, and so find them in L2.
+struct Share {
+  i64 first_token, first_output;
+  int tokens, outputs;
+
+  __device__ explicit Share(const Result& result) {
+    const u32 token_blocks = ceil_div<i64>(result.m, TOKENS);
+    first_token = i64(blockIdx.x % token_blocks) * TOKENS;
+    first_output = i64(blockIdx.x / token_blocks) * OUTPUTS;
+    tokens = smaller<i64>(result.m - first_token, TOKENS);
+    outputs = smaller<i64>(result.n - first_output, OUTPUTS);
+  }
+
+  __device__ static int row_tile(int i) { return warp() % ROW_WARPS * ROW_TILES + i; }
+  __device__ static int k_part() { return warp() / ROW_WARPS; }
+};
+
+// `Operands` supplies the formats: a Stage, a Sum type, prefetch, fill, multiply, and the two scales.
+template <class Operands> __device__ void product(const Operands& operands, const Share& share, const Result& result) {
+  union Shared {
+    typename Operands::Stage ring[STAGES];
+    float sums[K_WARPS][TOKENS][OUTPUTS + 4];
+  };
+  static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's count of shared memory is too low");
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+
+  operands.prefetch();
+  wait_for_previous_kernel();
+
+  const int k = result.k, steps = ceil_div(k, STAGE_K);
+  auto start_copying = [&](int step, int stage) {
+    if (step < steps) operands.fill(shared.ring[stage], step * STAGE_K);
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int step = 0; step < STAGES - 1; ++step) start_copying(step, step);
+
+  // Loaded now, as at the end each would cost a trip to memory with nothing to hide it.
+  const int column = threadIdx.x % OUTPUTS;
+  const i64 output = smaller(share.first_output + column, result.n - 1);
+  const float output_scale = operands.output_scale(output);
+  const Bias bias = result.bias.data ? result.bias.data[output * result.bias.stride[0]] : Bias{};
+
+  WarpSums<typename Operands::Sum> sums = {};
+#pragma unroll 1
+  for (int step = 0, stage = 0, last = STAGES - 1; step < steps; ++step) {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();  // This step's stage is whole, and everyone has left the last one, which is filled next.
+    start_copying(step + STAGES - 1, last);
+    const int stage_start = step * STAGE_K, offset = Share::k_part() * WARP_K;
+    if (stage_start + offset < k) operands.multiply(sums, shared.ring[stage], stage_start, offset);
+    last = stage;
+    stage = stage == STAGES - 1 ? 0 : stage + 1;
+  }
+
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < ROW_TILES; ++i)
+#pragma unroll
+    for (int j = 0; j < TOKEN_TILES; ++j)
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        const int token = 8 * j + 2 * member() + e % 2, row = 16 * Share::row_tile(i) + quad() + e / 2 * 8;
+        if (token < TOKENS) shared.sums[Share::k_part()][token][row] = sums[i][j][e];
+      }
+  __syncthreads();
+
+  if (column >= share.outputs) return;
+#pragma unroll
+  for (int pass = 0; pass < ceil_div(TOKENS, THREADS / OUTPUTS); ++pass) {
+    const int token = pass * (THREADS / OUTPUTS) + threadIdx.x / OUTPUTS;
+    if (token >= share.tokens) break;
+    float sum = 0;
+#pragma unroll
+    for (int part = 0; part < K_WARPS; ++part) sum += shared.sums[part][token][column];
+    sum = sum * operands.token_scale(share.first_token + token) * output_scale + to_float(bias);
+    result.out[(share.first_token + token) * result.n + output] = from_float<Out>(sum);
+  }
+}

@@ -1,0 +1,125 @@
+// Reading a 4-bit weight in each layout. Both give a lane, for one tile of 16 rows:
+//
+//   codes(...)  its share of an mma's `a`: matrix m's two codes at bits 0 and 16 of entry m, among other bits
+//   group(...)  the scales and zeros of its two rows
+#pragma once
+#include "product.cuh"
+
+struct WeightViews {
+  View<const u32, 2> codes;
+  View<const float, 2> scales;
+  View<const u8, 2> zeros;
+  i64 groups;
+};
+
+struct Group {
+  float scale[2];
+  u32 zero[2];
+};
+
+// 64 columns: four mmas.
+struct Codes {
+  u32 at[4][4];
+};
+
+// The layout of `W4Weight`, in which a byte holds two neighbouring columns.
+struct PlainWeights {
+  using CodeFeed = Feed<u32, OUTPUTS, STAGE_K / 8, WEIGHT_COPY_BYTES, THREADS>;
+  struct Stage {
+    CodeFeed::Target codes;
+  };
+
+  CodeFeed code_feed;
+  const float* scales;
+  const u8* zeros;
+  int rows, groups;
+
+  __device__ PlainWeights(const WeightViews& w, const Share& share, int k)
+      : code_feed(w.codes, share.first_output, share.outputs, ceil_div(k, 8)),
+        scales(w.scales.data + share.first_output * w.groups), zeros(w.zeros.data + share.first_output * w.groups),
+        rows(share.outputs), groups(w.groups) {}
+
+  __device__ void prefetch() const { code_feed.prefetch_first(PREFETCHED_STAGES); }
+
+  __device__ void fill(Stage& stage, u32 k) const { code_feed.fill(stage.codes, k / 8); }
+
+  __device__ Codes codes(const Stage& stage, int tile, int offset) const {
+    Codes codes;
+#pragma unroll
+    for (int step = 0; step < 4; ++step)
+#pragma unroll
+      for (int m = 0; m < 4; ++m) {
+        const u32* word = &stage.codes.cells[16 * tile + quad() + m % 2 * 8][offset / 8 + 2 * step + m / 2];
+        codes.at[step][m] = reinterpret_cast<const u8*>(word)[member()] * 0x1001u;
+      }
+    return codes;
+  }
+
+  // Straight from global memory: a row of zeros starts at any byte, which an asynchronous copy cannot follow.
+  __device__ Group group(const Stage&, int tile, u32 stage_start, int offset) const {
+    const int index = smaller<int>((stage_start + offset) / GROUP_WIDTH, groups - 1);
+    Group group;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const i64 place = i64(smaller(16 * tile + quad() + 8 * half, rows - 1)) * groups + index;
+      group.scale[half] = scales[place];
+      group.zero[half] = zeros[place];
+    }
+    return group;
+  }
+};
+
+// The layout of fragment_layout.py, in which a row of each tensor is a whole tile.
+struct FragmentWeights {
+  static constexpr int TILES = OUTPUTS / 16;
+  // The most groups that a stage touches.
+  static constexpr int GROUPS = STAGE_K / GROUP_WIDTH + (STAGE_K % GROUP_WIDTH ? 2 : 0);
+  using CodeFeed = Feed<u32, TILES, 2 * STAGE_K, 16, THREADS>;
+  using ScaleFeed = Feed<float, TILES, 16 * GROUPS, 16, THREADS>;
+  using ZeroFeed = Feed<u8, TILES, 16 * GROUPS, 16, THREADS>;
+  struct Stage {
+    CodeFeed::Target codes;
+    ScaleFeed::Target scales;
+    ZeroFeed::Target zeros;
+  };
+
+  CodeFeed code_feed;
+  ScaleFeed scale_feed;
+  ZeroFeed zero_feed;
+
+  __device__ FragmentWeights(const WeightViews& w, const Share& share, int k)
+      : code_feed(w.codes, share.first_output / 16, ceil_div(share.outputs, 16), 128 * ceil_div(k, 64)),
+        scale_feed(w.scales, share.first_output / 16, ceil_div(share.outputs, 16), 16 * w.groups),
+        zero_feed(w.zeros, share.first_output / 16, ceil_div(share.outputs, 16), 16 * w.groups) {}
+
+  __device__ void prefetch() const {
+    code_feed.prefetch_first(PREFETCHED_STAGES);
+    scale_feed.prefetch_first(PREFETCHED_STAGES);
+    zero_feed.prefetch_first(PREFETCHED_STAGES);
+  }
+
+  __device__ void fill(Stage& stage, u32 k) const {
+    code_feed.fill(stage.codes, 2 * k);
+    scale_feed.fill(stage.scales, 16 * (k / GROUP_WIDTH));
+    zero_feed.fill(stage.zeros, 16 * (k / GROUP_WIDTH));
+  }
+
+  __device__ Codes codes(const Stage& stage, int tile, int offset) const {
+    const uint4 loaded = *reinterpret_cast<const uint4*>(&stage.codes.cells[tile][2 * offset + 4 * lane()]);
+    const u32 words[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    Codes codes;
+#pragma unroll
+    for (int step = 0; step < 4; ++step)
+#pragma unroll
+      for (int m = 0; m < 4; ++m) codes.at[step][m] = words[step] >> 4 * m;
+    return codes;
+  }
+
+  __device__ Group group(const Stage& stage, int tile, u32 stage_start, int offset) const {
+    const u32 into_group = STAGE_K % GROUP_WIDTH ? stage_start % GROUP_WIDTH : 0;
+    const int place = (into_group + offset) / GROUP_WIDTH * 16 + 2 * quad();
+    const float2 scale = *reinterpret_cast<const float2*>(&stage.scales.cells[tile][place]);
+    const u8* zero = &stage.zeros.cells[tile][place];
+    return {{scale.x, scale.y}, {zero[0], zero[1]}};
+  }
+};

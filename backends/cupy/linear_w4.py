@@ -1,0 +1,58 @@
+"""Launches linear_w4.cu."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from infiniops.backend import PLAIN, Call
+from infiniops.ops.linear_w4 import LinearW4A16
+
+from .kernel import copy_bytes, tile_bytes, view
+from .product import Product, Tiling
+
+
+def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
+    x, weight, bias = operands.input, operands.weight, operands.bias
+    bias_dtype, plain = (x if bias is None else bias).dtype, weight.layout == PLAIN
+    product = _product(call, plain, weight.group_width, bias_dtype, copy_bytes(x), copy_bytes(weight.codes))
+    groups = weight.scales.shape[1] // (1 if plain else 16)
+    product.launch(
+        (*view(x), *view(weight.codes), *view(weight.scales), *view(weight.zeros), groups), out, bias, x.shape[1]
+    )
+
+
+def choose_tiling(call: Call) -> Tiling:
+    if call.rows <= 8:
+        return Tiling(call.rows, 1, 1, 8, 128, 4, 4)
+    if call.rows <= 32:
+        return Tiling(call.rows, 2, 1, 4, 128, 3, 4)
+    return Tiling(64, 2, 2, 2, 128, 3, 0)
+
+
+@cache
+def _product(
+    call: Call, plain: bool, group_width: int, bias: torch.dtype, token_copy: int, weight_copy: int
+) -> Product:
+    def stage_bytes(tiling: Tiling) -> int:
+        """The size of a `Stage` in linear_w4.cu, with its weights' from w4_layouts.cuh."""
+        tokens = tile_bytes(tiling.tokens, tiling.stage_k * call.dtype.itemsize)
+        if plain:
+            return tokens + tile_bytes(tiling.outputs, tiling.stage_k // 2)
+        groups = tiling.stage_k // group_width + (2 if tiling.stage_k % group_width else 0)
+        return tokens + sum(
+            tile_bytes(tiling.outputs // 16, 16 * row) for row in (tiling.stage_k // 2, 4 * groups, groups)
+        )
+
+    return Product(
+        "linear_w4",
+        call,
+        choose_tiling(call),
+        stage_bytes,
+        Weights="struct PlainWeights" if plain else "struct FragmentWeights",
+        Out=call.dtype,
+        Bias=bias,
+        GROUP_WIDTH=group_width,
+        TOKEN_COPY_BYTES=token_copy,
+        WEIGHT_COPY_BYTES=weight_copy,
+    )

@@ -1,0 +1,27 @@
+"""Launches quantize.cu."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from infiniops.backend import Call
+from infiniops.device import Device
+from infiniops.ops.quantize import LARGEST_CODE, SMALLEST_SCALE, Quantize
+
+from .kernel import Kernel, copy_bytes, view
+
+
+def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor) -> None:
+    x = operands.x
+    m, k = x.shape
+    run = 16 // x.element_size() if copy_bytes(x) == 16 else 1
+    # A few rows are bound by latency, which more threads shorten; many rows by memory.
+    kernel = _kernel(call.device, x.dtype, q.dtype, run, 512 if call.rows <= 256 else 128)
+    fields = (*view(x), *view(operands.scale), q.data_ptr(), scale.data_ptr(), k)
+    kernel.launch(m, *fields, floats=(LARGEST_CODE[q.dtype], SMALLEST_SCALE))
+
+
+@cache
+def _kernel(device: Device, dtype: torch.dtype, code: torch.dtype, run: int, threads: int) -> Kernel:
+    return Kernel("quantize", device, threads, In=dtype, Code=code, RUN=run, THREADS=threads)

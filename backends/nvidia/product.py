@@ -1,0 +1,54 @@
+"""What both matrix products share: their tiles, the order in which they are visited, and the last step."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infiniops.planning import ceil_div
+
+
+class Tiles(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+    def grid(self, out: Tensor) -> tuple[int]:
+        return (ceil_div(out.shape[0], self.m) * ceil_div(out.shape[1], self.n),)
+
+    def settings(self) -> dict[str, int]:
+        sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
+        return {**sizes, "num_warps": self.warps, "num_stages": self.stages}
+
+
+@triton.jit
+def locate_tile(
+    m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's tokens and outputs, as int64. Tiles go in bands of 8 down M, so that neighbours share in L2."""
+    band_size = 8 * tl.cdiv(n, BLOCK_N)
+    band, place = tl.program_id(0) // band_size, tl.program_id(0) % band_size
+    height = tl.minimum(tl.cdiv(m, BLOCK_M) - 8 * band, 8)
+    tokens = (8 * band + place % height).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    outputs = (place // height).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    return tokens, outputs
+
+
+@triton.jit
+def store_tile(
+    sums: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    bias_stride: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+) -> None:
+    """Add the bias, round once and store. `tokens` and `outputs` broadcast to the shape of `sums`."""
+    if bias is not None:
+        sums += tl.load(bias + outputs * bias_stride, mask=outputs < n).to(tl.float32)
+    tl.store(out + tokens * n + outputs, sums.to(out.dtype.element_ty), mask=(tokens < m) & (outputs < n))
