@@ -1,0 +1,60 @@
+"""`infiniops check`."""
+
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from ..conformance import OPERATORS, SEEDS, ConformanceError, check_case
+from ..device import describe_device, resolve_device
+from ..discovery import available_backends, installed_backends, load_backend
+from ..dispatch import BackendError, forced_backend
+from ..spelling import unknown
+
+
+def check(
+    backend: Annotated[str | None, typer.Option(help="By default, every one that runs here.")] = None,
+    device: Annotated[str | None, typer.Option(help="By default, the GPU for a backend that runs on it.")] = None,
+    operator: Annotated[str | None, typer.Option(help="By default, all.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Run this one case of each operator.")] = None,
+) -> None:
+    """Run the conformance cases against float64."""
+    failures = 0
+    for name, where in _targets(backend or forced_backend(), device):
+        for each in [operator] if operator else OPERATORS:
+            failures += _check_operator(name, where, each, [*SEEDS] if seed is None else [seed])
+    if failures:
+        print(f"{failures} failed")
+        raise typer.Exit(1)
+
+
+def _targets(backend: str | None, device: str | None) -> list[tuple[str, torch.device]]:
+    """Each backend to check, on the first device that it runs on."""
+    devices = [resolve_device(device)] if device else [resolve_device(None), torch.device("cpu")]
+    homes = {name: where for where in reversed(devices) for name in available_backends(where)}
+    if backend is None:
+        return sorted(homes.items())
+    if backend not in installed_backends():
+        raise ValueError(unknown("backend", backend, installed_backends()))
+    if backend not in homes:
+        reason = load_backend(backend, describe_device(devices[0]))
+        raise BackendError(f"the backend {backend!r} cannot run on this machine's {devices[0]}: it {reason}")
+    return [(backend, homes[backend])]
+
+
+def _check_operator(backend: str, device: torch.device, operator: str, seeds: list[int]) -> int:
+    label, console = f"{backend} on {device}: {operator}", Console(stderr=True)
+    failures: list[ConformanceError] = []
+    declined: list[BaseException] = []
+    for seed in track(seeds, label, console=console, transient=True, disable=not console.is_terminal):
+        try:
+            check_case(operator, seed, backend, device)
+        except BackendError as refusal:
+            declined.append(refusal)
+        except ConformanceError as failure:
+            failures.append(failure)
+    summary = f"{label}: {len(seeds) - len(failures) - len(declined)} of {len(seeds)} passed"
+    print(f"{summary}, {len(declined)} declined ({declined[0]})" if declined else summary, *failures, sep="\n")
+    return len(failures)

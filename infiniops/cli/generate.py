@@ -1,0 +1,101 @@
+"""`infiniops generate`."""
+
+import sys
+import time
+from itertools import chain
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
+
+from ..nn import QuantizedLinear
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A model on the Hugging Face Hub, or a folder.")],
+    config: Annotated[str, typer.Option(help="A preset (w8a8, w4a16), or a YAML or JSON file.")] = "w8a8",
+    prompt: Annotated[str, typer.Option(help="Sent as a chat message if the model has a chat template.")] = (
+        "What is the capital of France?"
+    ),
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    device: Annotated[str | None, typer.Option(help="By default, the GPU where there is one.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Quantize a model and stream its answer to a prompt."""
+    from .. import hf  # First, as it says so if the extra is missing.
+
+    # isort: split
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True) as progress:
+        if not console.is_terminal:
+            print(f"Loading {model}", file=sys.stderr)
+        task = progress.add_task(f"Loading {model}", total=None)
+
+        def show(done: int, total: int) -> None:
+            progress.update(task, description="Quantizing", completed=done, total=total)
+
+        quantized = hf.load(model, config, device=device, progress=show)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        input_ids = _encode(tokenizer, prompt)
+        progress.reset(task, description="Building kernels", total=None)
+        hf.generate(quantized, input_ids, min(2, max_new_tokens))
+
+    clock = _Clock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+    hf.generate(quantized, input_ids, max_new_tokens, temperature=temperature, seed=seed, streamer=clock)
+    before, after = _weight_bytes(quantized)
+    print(f"\n{clock.report()} on {quantized.device}; weights {_size(before)} before, {_size(after)} after")
+
+
+def _encode(tokenizer: Any, prompt: str) -> Tensor:
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    else:
+        encoded = tokenizer(prompt, return_tensors="pt")
+    input_ids: Tensor = encoded["input_ids"]
+    if not input_ids.numel():
+        raise ValueError("the prompt has no tokens: it is empty, or the model comes without a tokenizer")
+    return input_ids
+
+
+class _Clock:
+    """A streamer that notes when each token arrives and passes it on."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer = streamer
+        self._times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self._times.append(time.perf_counter())
+        self._streamer.put(tokens)
+
+    def end(self) -> None:
+        if self._times:
+            self._streamer.end()
+
+    def report(self) -> str:
+        """The decoding rate, which leaves the prompt's time out unless there is only one token."""
+        tokens = len(self._times) - 1
+        timed = self._times[1:] if tokens > 1 else self._times
+        return f"{tokens} token{'s' * (tokens > 1)} at {(len(timed) - 1) / (timed[-1] - timed[0]):.1f} tokens/s"
+
+
+def _weight_bytes(model: Any) -> tuple[int, int]:
+    """The model's size had its layers stayed in its dtype, and its size now."""
+    after = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+    saved = sum(
+        layer.in_features * layer.out_features * model.dtype.itemsize - sum(part.nbytes for part in layer.buffers())
+        for layer in model.modules()
+        if isinstance(layer, QuantizedLinear)
+    )
+    return after + saved, after
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

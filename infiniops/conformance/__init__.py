@@ -1,0 +1,5 @@
+"""The cases and tolerances that every backend must pass. `infiniops check` runs them."""
+
+from .suite import OPERATORS, SEEDS, ConformanceError, check_case, make_case
+
+__all__ = ["OPERATORS", "SEEDS", "ConformanceError", "check_case", "make_case"]

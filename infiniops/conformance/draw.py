@@ -1,0 +1,94 @@
+"""Seeded sizes, values and awkward views. Values are drawn on the CPU, so a seed means the same on every device."""
+
+import random
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..ops.checks import ACTIVATIONS
+from .case import Case, Expected
+
+T = TypeVar("T")
+
+
+class Draw:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.device = device
+        self._random = random.Random(name)
+        self._generator = torch.Generator().manual_seed(self._random.getrandbits(63))
+        self._notes: list[str] = []
+
+    def case(self, run: Callable[[], tuple[Tensor, ...]], *expected: Expected) -> Case:
+        return Case(", ".join(self._notes), run, expected)
+
+    def note(self, name: str, value: T) -> T:
+        """Make a value part of the case's description."""
+        self._notes.append(f"{name}={str(value).removeprefix('torch.')}")
+        return value
+
+    def pick(self, name: str, *options: T) -> T:
+        return self.note(name, self._random.choice(options))
+
+    def sometimes(self, name: str, chance: float) -> bool:
+        return self._random.random() < chance and self.note(name, True)
+
+    def size(self, name: str, usual: tuple[int, ...], awkward: tuple[int, ...]) -> int:
+        return self.pick(name, *(usual if self._random.random() < 0.65 else awkward))
+
+    def dtype(self) -> torch.dtype:
+        return self.pick("dtype", *ACTIVATIONS)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32)
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        """From `low` to `high`, both included."""
+        return torch.randint(low, high + 1, shape, generator=self._generator)
+
+    def permutation(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self._generator)
+
+    def scales(self, typical: float, *shape: int) -> Tensor:
+        """All different, so that a scale taken from the wrong row or group shows."""
+        return typical * 2 ** self.normal(*shape).clamp(-3, 3)
+
+    def activations(self, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
+        """Rows of different sizes; at times one is all zeros, or holds a NaN that must stay in it."""
+        x = self.normal(rows, columns) * self.scales(1, rows, 1)
+        if x.numel() and self.sometimes("zero_row", 0.1):
+            x[self._random.randrange(rows)] = 0
+        if x.numel() and self.sometimes("nan_row", 0.1):
+            x[self._random.randrange(rows), self._random.randrange(columns)] = torch.nan
+        return x.to(dtype)
+
+    def place(self, name: str, tensor: Tensor, chance: float = 0.12) -> Tensor:
+        """Put a tensor on the device; by `chance` as an awkward view, amid values that would spoil a result."""
+        if not tensor.ndim or self._random.random() >= chance:
+            return tensor.to(self.device, copy=True)
+        *outer, last = tensor.shape
+        poison = torch.nan if tensor.is_floating_point() else 111
+
+        def room(*shape: int) -> Tensor:
+            return torch.full(shape, poison).to(self.device, tensor.dtype)
+
+        views: dict[str, Callable[[], Tensor]] = {
+            "misaligned": lambda: room(tensor.numel() + 1)[1:].view(tensor.shape),
+            "strided": lambda: room(*outer, 2 * last)[..., ::2],
+            "padded": lambda: room(*outer, last + 20)[..., 4 : last + 4],
+            "transposed": lambda: room(last, *outer).movedim(0, -1),
+        }
+        return views[self.pick(name, *views)]().copy_(tensor)
+
+    def into(self, operator: Callable[[Tensor | None], Tensor], like: Expected) -> Callable[[], tuple[Tensor, ...]]:
+        """A case's `run`, which at times passes `out=`, full of NaN."""
+        if not self.sometimes("out", 0.25):
+            return lambda: (operator(None),)
+        out = self.place("out", torch.zeros(like.exact.shape, dtype=like.dtype), chance=0.4)
+
+        def run() -> tuple[Tensor, ...]:
+            operator(out.fill_(torch.nan))
+            return (out,)
+
+        return run

@@ -1,0 +1,13 @@
+"""Hugging Face models: loading them quantized, and generating through our cache, attention and graphs."""
+
+from importlib.util import find_spec
+
+if find_spec("transformers") is None:
+    raise ModuleNotFoundError(
+        "models need the `hf` extra: run `pip install '.[hf]'` in the InfiniOps checkout", name="transformers"
+    )
+
+from .generation import generate
+from .loading import load
+
+__all__ = ["generate", "load"]

@@ -1,0 +1,80 @@
+"""A model's paged caches and its captured decoding step, kept from one `generate` to the next."""
+
+import weakref
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch import forced_backend
+from ..graph import Graph, capture
+from ..nn import DecodeAttention
+from ..planning import ceil_div
+from .attention import PAGE_SIZE, Step
+
+_CAPACITY_STEP = 256
+"""Caches grow by this many tokens, so that requests of like length share one graph."""
+_decoders: "weakref.WeakKeyDictionary[Any, Decoder]" = weakref.WeakKeyDictionary()
+
+
+class Decoder:
+    """Both methods return the logits of each sequence's next token, and run inside `our_attention`."""
+
+    def __init__(self, model: Any, batch: int, tokens: int) -> None:
+        self.batch, self.capacity = batch, _CAPACITY_STEP * ceil_div(tokens, _CAPACITY_STEP)
+        self.identity = _identity(model)
+        pages = torch.arange(batch * self.capacity // PAGE_SIZE, dtype=torch.int32, device=model.device)
+        self._forward = _Forward(model, pages.view(batch, -1))
+        self._graph: Graph[Tensor] | None = None
+
+    @classmethod
+    def for_model(cls, model: Any, batch: int, tokens: int) -> "Decoder":
+        kept = _decoders.pop(model, None)
+        if not (kept and kept.batch == batch and kept.capacity >= tokens and kept.identity == _identity(model)):
+            del kept  # Free the old caches before making new ones.
+            kept = cls(model, batch, tokens)
+        _decoders[model] = kept
+        return kept
+
+    def prefill(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        """`positions` is [B, T], and negative for padding."""
+        return self._forward.prefill(input_ids, positions)
+
+    def decode(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Both are [B, 1]. The warm-up before a capture stores the same keys as the step itself, so it is harmless."""
+        if self._graph is None:
+            self._graph = capture(self._forward.decode, tokens, positions)
+        return self._graph(tokens, positions)
+
+
+class _Forward:
+    """Apart from the graph and weak in the model, so that no cycle keeps GPU memory once the model is dropped."""
+
+    def __init__(self, model: Any, block_table: Tensor) -> None:
+        self._model, self._block_table = weakref.ref(model), block_table
+        self._layers: dict[Any, DecodeAttention] = {}
+
+    def prefill(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        step, live = Step(self._layers, self._block_table, positions), positions >= 0
+        if not live.all():
+            # Padding sees itself, as a row that sees nothing would become NaN.
+            itself = torch.eye(live.shape[1], dtype=torch.bool, device=live.device)
+            step.prompt_mask = (live[:, None, None, :] | itself).tril()
+        return self._run(input_ids, positions.clamp(min=0), step)
+
+    def decode(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self._run(tokens, positions, Step(self._layers, self._block_table, positions, positions[:, 0] + 1))
+
+    def _run(self, tokens: Tensor, positions: Tensor, step: Step) -> Tensor:
+        model: Any = self._model()
+        output = model(tokens, position_ids=positions, use_cache=False, logits_to_keep=1, infiniops_step=step)
+        if len(self._layers) != model.config.get_text_config(decoder=True).num_hidden_layers:
+            raise NotImplementedError(f"hf.generate: {type(model).__name__} has layers that bypass our attention")
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+
+def _identity(model: Any) -> tuple[Any, ...]:
+    """What a recorded graph depends on: where the weights lie, and which kernels were chosen."""
+    return forced_backend(), [tensor.data_ptr() for tensor in chain(model.parameters(), model.buffers())]
