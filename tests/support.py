@@ -1,0 +1,38 @@
+"""Where the tests run: every backend on its device, and descriptions of GPUs that need not be present."""
+
+import pytest
+import torch
+
+from infiniops.device import Device
+
+HAS_GPU = torch.cuda.is_available()
+FP8 = torch.float8_e4m3fn
+
+H100 = Device("cuda", "H100", "nvidia", 90, 132, 227 * 1024)
+A100 = Device("cuda", "A100", "nvidia", 80, 108, 163 * 1024)
+RTX_4090 = Device("cuda", "RTX 4090", "nvidia", 89, 128, 99 * 1024)
+T4 = Device("cuda", "T4", "nvidia", 75, 40, 64 * 1024)
+CPU = Device("cpu", "x86_64")
+
+
+def target(backend, device):
+    return pytest.param((backend, device), id=f"{backend}-{device}", marks=[pytest.mark.gpu] * (device == "cuda"))
+
+
+CPU_TARGETS = [target("reference", "cpu"), target("cpu", "cpu")]
+GPU_TARGETS = [target("nvidia", "cuda"), target("cupy", "cuda")]
+COMPILED_TARGETS = [*CPU_TARGETS, *GPU_TARGETS, target("reference", "cuda")]
+# One process cannot both interpret and compile Triton kernels, so the interpreter stands in only for a missing GPU.
+ALL_TARGETS = COMPILED_TARGETS if HAS_GPU else [*COMPILED_TARGETS, target("nvidia", "cpu")]
+
+
+def on(targets):
+    """Run a test that takes `device` on these backends, in place of all of them."""
+    return pytest.mark.parametrize("device", targets, indirect=True)
+
+
+DEFAULT_DISPATCH = on([target(None, "cpu"), target(None, "cuda")])
+
+
+def relative_error(got, expected):
+    return float((got.double().cpu() - expected.double().cpu()).norm() / expected.double().norm())

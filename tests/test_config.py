@@ -1,0 +1,81 @@
+import dataclasses
+import pickle
+
+import pytest
+
+from infiniops import QuantizationConfig
+from infiniops.config import SCHEMES
+
+MIXED = QuantizationConfig(group_size=64, symmetric=True, ignore=["gate"], overrides={"*.down": "w8a8"})
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_scheme_has_a_preset(scheme):
+    assert QuantizationConfig.load(scheme) == QuantizationConfig(scheme)
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "config.json"])
+def test_a_saved_config_loads_equal(tmp_path, name):
+    MIXED.save(tmp_path / name)
+    assert QuantizationConfig.load(tmp_path / name) == MIXED
+
+
+def test_a_config_is_frozen_hashable_and_pickles():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        MIXED.scheme = "w8a8"
+    with pytest.raises(TypeError):
+        MIXED.overrides["up"] = MIXED
+    assert {pickle.loads(pickle.dumps(MIXED))} == {MIXED}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yml", '# mine\r\nscheme: W4A16 \r\ngroup_size: "64"\r\nsymmetric: "True"\r\nignore: gate\r\n'),
+        ("a.JSON", '{\r\n\t"group_size": 64, "symmetric": true, "ignore": "gate", "kv_cache": null}'),
+    ],
+)
+def test_a_file_as_people_save_it(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert QuantizationConfig.load(str(tmp_path / name)) == dataclasses.replace(MIXED, overrides=None)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("groupsize: 64", "unknown key 'groupsize'; did you mean 'group_size'"),
+        ("scheme: w4a61", "did you mean 'w4a16'"),
+        ("group_size: 100", "multiple of 16"),
+        ("symmetric: maybe", "symmetric"),
+        ("scheme: w8a8\nscheme: w4a16", "'scheme' appears twice"),
+        ("ignore: ['re:(']", "not a regular expression"),
+        ("overrides: {up: {kv_cache: fp8}}", "belong at the top"),
+        ("- w8a8", "expected keys with values"),
+        ("", "expected keys with values"),
+        ("scheme: !!python/name:os.getcwd", "could not determine a constructor"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, text, says):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(ValueError, match=rf"bad\.yaml: .*{says}"):
+        QuantizationConfig.load(tmp_path / "bad.yaml")
+
+
+def test_a_source_that_does_not_exist():
+    with pytest.raises(ValueError, match="unknown preset 'w8a9'; did you mean 'w8a8'"):
+        QuantizationConfig.load("w8a9")
+    with pytest.raises(FileNotFoundError, match=r"missing\.yaml"):
+        QuantizationConfig.load("missing.yaml")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ignored"),
+    [
+        *[(p, True) for p in ("model.layers.1.mlp.gate_proj", "gate_proj", "mlp.gate_proj", "*.1.*", "layers.1")],
+        *[(p, True) for p in ("gate_*", r"re:.*\.1\.mlp", "re:model")],
+        *[(p, False) for p in ("gate", "proj", "layers.11", "*.up_proj", "re:layers")],
+    ],
+)
+def test_patterns(pattern, ignored):
+    assert (QuantizationConfig(ignore=pattern).for_layer("model.layers.1.mlp.gate_proj") is None) == ignored

@@ -1,0 +1,139 @@
+"""`capture`, CUDA graphs, streams and `torch.compile`."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
+
+import pytest
+import torch
+from support import COMPILED_TARGETS, DEFAULT_DISPATCH, GPU_TARGETS, on
+
+import infiniops
+from infiniops.nn import DecodeAttention, LinearW4, LinearW8A8, PagedKVCache
+
+
+def decoding_step(device):
+    """A function of tokens [B, 128] and lengths [B] that chains every operator."""
+    made = {"device": device, "dtype": torch.float16}
+    up, down = LinearW4(128, 256, **made), LinearW8A8(256, 128, **made)
+    attention = DecodeAttention(PagedKVCache(40, 64, 2, 64, **made))
+    attention.cache.keys.normal_(), attention.cache.values.normal_()
+    table = torch.arange(40, device=device)[:, None]
+    codes, scale, _ = infiniops.quantize_int8(torch.randn(32, 128, device=device))
+    fp8_codes, fp8_scale = infiniops.quantize_fp8(torch.randn(32, 128, device=device))
+
+    def step(x, lengths):
+        heads, pages = up(x).view(-1, 4, 64), table[: len(x)]
+        attention.cache.write(heads[:, :2], heads[:, 2:], attention.cache.slots(pages, lengths - 1))
+        hidden = down(attention(heads, lengths, pages).flatten(1))
+        (q, q_scale, _), (f, f_scale) = infiniops.quantize_int8(hidden), infiniops.quantize_fp8(hidden)
+        out = torch.empty(len(x), 32, dtype=torch.bfloat16, device=device)
+        infiniops.scaled_mm(q, codes.T, q_scale, scale.T, out=out)
+        return torch.cat([out, infiniops.scaled_mm(f, fp8_codes.T, f_scale, fp8_scale.T)])
+
+    return step
+
+
+def step_inputs(batch, device):
+    return torch.randn(batch, 128, device=device).half(), torch.randint(1, 65, (batch,), device=device)
+
+
+@on(COMPILED_TARGETS)
+def test_a_graph_follows_its_inputs_and_gives_the_eager_bits(device):
+    step = decoding_step(device)
+    graph = infiniops.capture(step, *step_inputs(3, device))
+    for _ in range(20):
+        inputs = step_inputs(3, device)
+        assert torch.equal(graph(*inputs), step(*inputs))
+
+
+@DEFAULT_DISPATCH
+def test_a_graph_refuses_other_inputs(device):
+    x = torch.ones(2, device=device)
+    with torch.inference_mode():
+        graph = infiniops.capture(torch.mul, x, 2)
+    assert graph(3 * x, 2).tolist() == [6, 6]
+    assert x.tolist() == [1, 1]
+    for inputs in ((x[:1], 2), (x.half(), 2), (x, 3)):
+        with pytest.raises(ValueError, match="was recorded as"):
+            graph(*inputs)
+    with pytest.raises(TypeError, match="2 inputs, got 1"):
+        graph(x)
+
+
+@DEFAULT_DISPATCH
+def test_compile_has_no_break_and_no_recompile(device):
+    torch.compiler.reset()
+    step = decoding_step(device)
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    for batch, stance in ((33, "default"), (34, "fail_on_recompile"), (5, "fail_on_recompile")):
+        inputs = step_inputs(batch, device)
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(compiled(*inputs), step(*inputs))
+
+
+def test_compile_accepts_an_input_that_requires_grad():
+    layer, x = LinearW4(32, 8), torch.randn(2, 32, requires_grad=True)
+    result = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
+    assert torch.equal(result, layer(x))
+    with pytest.raises(RuntimeError, match="inference only"):
+        result.sum().backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["nvidia", "cupy"])
+def test_the_first_call_of_a_process_may_be_inside_a_capture(backend):
+    code = f"""
+import torch, infiniops
+x, one = torch.ones(7, 4096, dtype=torch.int8, device="cuda"), torch.ones(1, device="cuda")
+weight, graph = torch.ones(4096, 4096, dtype=torch.int8, device="cuda"), torch.cuda.CUDAGraph()
+with infiniops.use_backend("{backend}"), torch.cuda.graph(graph):
+    y = infiniops.scaled_mm(x, weight.T, one, one)
+for value in (1, 2):
+    x.fill_(value)
+    graph.replay()
+    print(y.unique().item())
+"""
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert ran.stdout.split() == ["4096.0", "8192.0"], ran.stderr
+
+
+@on(GPU_TARGETS)
+def test_threads_and_streams_give_the_bits_of_a_serial_run(device):
+    backend = infiniops.dispatch.forced_backend()
+    jobs = [(decoding_step(device), step_inputs(batch, device)) for batch in (1, 4)]
+    expected = [step(*inputs) for step, inputs in jobs]
+    torch.cuda.synchronize()
+
+    def repeat(job, expected):
+        with infiniops.use_backend(backend), torch.cuda.stream(torch.cuda.Stream()):
+            return bool((torch.stack([job[0](*job[1]) for _ in range(100)]) == expected).all())
+
+    assert list(ThreadPoolExecutor(2).map(repeat, jobs, expected)) == [True, True]
+
+
+@on(GPU_TARGETS)
+def test_serving_compiles_nothing_after_one_call_at_each_power_of_two(device):
+    layers = [kind(256, 64, device=device, dtype=torch.float16) for kind in (LinearW4, LinearW8A8)]
+    x, cache = torch.ones(512, 256, device=device).half(), torch.ones(1, 16, 2, 64, device=device).half()
+
+    def serve(m, width):
+        table = torch.zeros(m, width, dtype=torch.int32, device=device)
+        infiniops.attention_decode(x[:m].view(m, 4, 64), cache, cache, table.sum(dim=1) + 1, table)
+        return [layer(x[:m]) for layer in layers]
+
+    for power in range(10):
+        serve(2**power, 2)
+    with (
+        patch("infiniops_backends.cupy.kernel.build", side_effect=AssertionError("compiled")),
+        patch("triton.knobs.runtime.jit_cache_hook", side_effect=AssertionError("compiled")),
+    ):
+        for m in range(1, 513):
+            assert [len(result) for result in serve(m, m % 64 + 1)] == [m, m]
+
+
+def test_the_default_device_does_not_matter():
+    inputs = step_inputs(2, "cpu")
+    with torch.device("meta"):
+        assert decoding_step("cpu")(*inputs).is_cpu

@@ -1,0 +1,132 @@
+"""Loading and generating, on tiny random models whose own `generate` is the reference."""
+
+import gc
+import json
+import weakref
+from unittest.mock import Mock, patch
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support import COMPILED_TARGETS, DEFAULT_DISPATCH, on, relative_error
+
+from infiniops import hf
+from infiniops.nn import LinearW4, LinearW8A8
+
+SIZES = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+GROUPED = {"intermediate_size": 160, "num_key_value_heads": 2, "head_dim": 16}
+PROMPTS = torch.tensor([[5, 17, 80, 3, 44, 9], [0, 0, 0, 61, 2, 30]])
+
+
+def save(folder, model_type="llama", **settings):
+    config = transformers.AutoConfig.for_model(
+        model_type, **SIZES, **(GROUPED if model_type != "gpt2" else {}), **settings
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def assert_greedy(model, tokens, prompts):
+    """Each new token is the best one of the model's ordinary forward pass, or ties with it within rounding."""
+    for row, prompt in zip(tokens, prompts, strict=True):
+        new, unpadded = len(row) - len(prompt), row[int((prompt == 0).sum()) :]
+        logits = model(unpadded[None]).logits[0, -new - 1 : -1]
+        shortfall = logits.amax(dim=1) - logits.gather(1, row[-new:, None])[:, 0]
+        assert shortfall.max() <= (0.05 if tokens.is_cuda else 0)
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize(("scheme", "kind", "error"), [("w8a8", LinearW8A8, 0.1), ("w4a16", LinearW4, 0.7)])
+def test_load_swaps_the_linear_layers(tmp_path, device, scheme, kind, error):
+    model, original = hf.load(save(tmp_path), scheme, device=device), hf.load(tmp_path, device=device)
+    assert isinstance(model, transformers.LlamaForCausalLM)
+    assert type(model.model.layers[1].mlp.down_proj) is kind
+    assert type(model.lm_head) is type(original.model.layers[1].mlp.down_proj) is torch.nn.Linear
+    assert relative_error(model(PROMPTS.to(device)).logits, original(PROMPTS.to(device)).logits) < error
+
+
+@on(COMPILED_TARGETS)
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral", "gpt2"])
+def test_generate_is_greedy_for_each_padded_prompt(tmp_path, device, model_type):
+    model = hf.load(save(tmp_path, model_type), "w4a16", device=device)
+    for prompts in (PROMPTS, PROMPTS.flip(0), PROMPTS[:1, :1]):
+        tokens = hf.generate(model, prompts, 20, attention_mask=prompts != 0)
+        assert torch.equal(tokens[:, :-20].cpu(), prompts)
+        assert_greedy(model, tokens, prompts)
+
+
+def test_stopping_pads_and_streams_as_transformers_does(tmp_path):
+    model, streamer = hf.load(save(tmp_path), device="cpu"), Mock()
+    endless = hf.generate(model, PROMPTS, 12, attention_mask=PROMPTS != 0)
+    model.generation_config.eos_token_id = [int(endless[0, 8]), int(endless[1, 12])]
+    tokens = hf.generate(model, PROMPTS, 12, attention_mask=PROMPTS != 0, streamer=streamer)
+    assert tokens.shape[1] <= 13
+    assert torch.equal(tokens, model.generate(PROMPTS, attention_mask=PROMPTS != 0, max_new_tokens=12))
+    assert torch.equal(torch.column_stack([call.args[0] for call in streamer.put.call_args_list]), tokens)
+    streamer.end.assert_called_once()
+    assert torch.equal(hf.generate(model, PROMPTS, 0), PROMPTS)
+
+
+@DEFAULT_DISPATCH
+def test_sampling(tmp_path, device):
+    model = hf.load(save(tmp_path), device=device)
+
+    def sample(**options):
+        return hf.generate(model, PROMPTS[:1], 16, **options).tolist()
+
+    assert sample(temperature=2, seed=1) == sample(temperature=2, seed=1) != sample(temperature=2, seed=2)
+    assert sample(temperature=2, top_k=1) == sample(temperature=2, top_p=1e-6) == sample()
+
+
+@DEFAULT_DISPATCH
+def test_the_graph_is_reused_until_the_model_changes_and_dies_with_it(tmp_path, device):
+    model = hf.load(save(tmp_path), "w8a8", device=device)
+    with patch("infiniops.hf.decoder.capture", wraps=hf.decoder.capture) as capture:
+        assert torch.equal(hf.generate(model, PROMPTS, 4), hf.generate(model, PROMPTS, 4))
+        assert capture.call_count == 1
+        hf.generate(model.half(), PROMPTS, 4)
+        assert capture.call_count == 2
+    alive = weakref.ref(model.model.layers[0].self_attn)
+    del model, capture
+    gc.collect(), gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"attention_mask": (PROMPTS != 0).flip(1)}, "padded on the left"),
+        ({"input_ids": PROMPTS + 50}, "from 0 to 98"),
+        ({"input_ids": PROMPTS[0]}, r"\[B, T\]"),
+        ({"max_new_tokens": 5000}, "5006 positions"),
+        ({"temperature": -1}, "temperature"),
+    ],
+)
+def test_generate_refuses_bad_arguments(tmp_path, options, says):
+    with pytest.raises(ValueError, match=says):
+        hf.generate(hf.load(save(tmp_path), device="cpu"), **{"input_ids": PROMPTS} | options)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "says"),
+    [("mistral", {"sliding_window": 8}, "sliding window"), ("gemma2", {}, "soft cap")],
+)
+def test_attention_that_we_lack_is_refused_by_name(tmp_path, model_type, settings, says):
+    model = hf.load(save(tmp_path, model_type, **settings), device="cpu")
+    with pytest.raises(NotImplementedError, match=says):
+        hf.generate(model, PROMPTS)
+    assert model(PROMPTS).logits.isfinite().all()
+
+
+def test_a_checkpoint_never_loads_into_garbage(tmp_path):
+    tensors = load_file(save(tmp_path) / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"model\.layers\.1\.mlp\.up_proj\.weight"):
+        hf.load(tmp_path, "w8a8")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "gptq"}}))
+    with pytest.raises(NotImplementedError, match="already quantized"):
+        hf.load(tmp_path)

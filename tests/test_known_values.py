@@ -1,0 +1,130 @@
+"""Inputs that have broken other libraries, each with its right value, on every backend."""
+
+import pytest
+import torch
+from support import COMPILED_TARGETS, FP8, GPU_TARGETS, on
+
+import infiniops
+from infiniops import W4Weight
+
+
+def product(a, b, **options):
+    one = torch.ones(1, device=a.device)
+    return infiniops.scaled_mm(a, b, one, one, out_dtype=torch.float32, **options)
+
+
+def filled(shape, value, dtype, device):
+    return torch.full(shape, value, device=device).to(dtype)
+
+
+def test_k_is_no_multiple_of_a_tile(device):
+    weight = W4Weight.from_codes(torch.full((8, 10944), 9), torch.full((8, 171), 2.0**-6), group_size=64).to(device)
+    x = torch.ones(2, 10944, dtype=torch.float16, device=device)
+    assert (infiniops.linear_w4(x, weight) == 171).all()
+    assert (infiniops.linear_w4(x, weight.prepack()) == 171).all()
+
+
+def test_k_is_no_multiple_of_16(device):
+    ones = filled((5, 3420), 1, FP8, device)
+    assert (product(ones, ones.T) == 3420).all()
+
+
+@pytest.mark.parametrize("m", [0, 1, 8, 16, 17])
+def test_tiny_and_empty_batches(device, m):
+    result = product(filled((m, 64), 1, torch.int8, device), filled((64, 64), 1, torch.int8, device))
+    assert result.shape == (m, 64)
+    assert (result == 64).all()
+
+
+@pytest.mark.parametrize(("code", "k", "total"), [(127, 32, 516128), (-128, 32, 524288), (-128, 2**18, 2**32)])
+def test_int8_sums_neither_saturate_nor_overflow(device, code, k, total):
+    a = filled((2, k), code, torch.int8, device)
+    assert (product(a, a.T) == total).all()
+
+
+@pytest.mark.parametrize("m", [1, 128])
+def test_fp8_sums_keep_small_terms_beside_a_large_one(device, m):
+    a = torch.ones(m, 16384, device=device)
+    a[:, 0] = 256
+    a = a.to(FP8)
+    assert ((product(a, a[:16].T) - 81919).abs() <= 0.002 * 81919).all()
+
+
+@on(COMPILED_TARGETS)  # Triton's interpreter reads fp8's NaN as 480.
+def test_every_fp8_byte_decodes_as_in_pytorch(device):
+    codes = torch.arange(256, dtype=torch.uint8, device=device).view(FP8)[:, None]
+    result = product(codes, filled((1, 1), 1, FP8, device))
+    torch.testing.assert_close(result, codes.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_row_of_zeros_gives_the_bias(device):
+    weight, scale, bias = filled((4, 64), 3, torch.int8, device), torch.ones(4), torch.full((4,), 0.5)
+    result = infiniops.linear_w8a8i8(torch.zeros(2, 64, device=device), weight, scale.to(device), bias.to(device))
+    assert (result == 0.5).all()
+
+
+def test_quantizers_round_half_to_even_and_saturate(device):
+    x = torch.tensor([0.5, 1.5, 2.5, -2.5, 17, 19, 1e9, -torch.inf], device=device)
+    one = torch.ones(1, device=device)
+    assert infiniops.quantize_int8(x, one)[0].tolist() == [0, 2, 2, -2, 17, 19, 127, -128]
+    assert infiniops.quantize_fp8(x, one)[0].float().tolist() == [0.5, 1.5, 2.5, -2.5, 16, 20, 448, -448]
+
+
+def test_expanded_operands(device):
+    a, b = filled((1, 1), 2, torch.int8, device).expand(3, 40), filled((1, 5), 3, torch.int8, device).expand(40, 5)
+    assert (product(a, b) == 240).all()
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (24, 4), (56, 8), (64, 4)])
+def test_uncommon_head_ratios(device, heads, kv_heads):
+    keys = torch.randn(1, 40, kv_heads, 64, device=device).half()
+    values = torch.arange(kv_heads, device=device).half()[:, None].expand_as(keys)
+    query, length = torch.randn(1, heads, 64, device=device).half(), torch.tensor([37], device=device)
+    expected = (torch.arange(heads, device=device) // (heads // kv_heads)).half()[None, :, None].expand_as(query)
+    torch.testing.assert_close(infiniops.attention_decode(query, keys, values, length), expected)
+
+
+def test_stale_slots_are_never_read(device):
+    cache = filled((8, 4, 2, 64), torch.nan, torch.float16, device)
+    table = torch.tensor([[5, 2, 7, 0, -1, 10**6]], device=device)
+    slots = (4 * table[0, :4, None] + torch.arange(4, device=device)).flatten()[:13]
+    ones = filled((13, 2, 64), 1, torch.float16, device)
+    keys, values = cache.clone(), cache.clone()
+    infiniops.write_kv_cache(ones, ones, keys, values, slots)
+    assert (infiniops.attention_decode(ones[:1], keys, values, torch.tensor([13], device=device), table) == 1).all()
+
+
+@on(COMPILED_TARGETS)
+def test_autocast_changes_nothing(device):
+    x, weight = torch.randn(40, 256, device=device), W4Weight.quantize(torch.randn(24, 256, device=device))
+    expected = infiniops.linear_w4(x, weight)
+    with torch.autocast(device, dtype=torch.bfloat16):
+        assert torch.equal(infiniops.linear_w4(x, weight), expected)
+
+
+@on(GPU_TARGETS)
+def test_product_past_2_to_the_31_elements(device):
+    a, weight = filled((32769, 16), 1, torch.int8, device), filled((65536, 16), 1, torch.int8, device)
+    one = torch.ones(1, device=device)
+    result = infiniops.scaled_mm(a, weight.T, one, one)
+    assert result.min() == result.max() == 16
+
+
+@on(GPU_TARGETS)
+def test_cache_past_2_to_the_31_elements(device):
+    cache = torch.zeros(131073, 16, 8, 128, dtype=torch.bfloat16, device=device)
+    three, last_page = filled((1, 8, 128), 3, torch.bfloat16, device), torch.tensor([131072], device=device)
+    infiniops.write_kv_cache(three, three, cache, cache, 16 * last_page)
+    assert (infiniops.attention_decode(three, cache, cache, last_page.sign(), last_page[None]) == 3).all()
+
+
+@on(GPU_TARGETS)
+def test_indices_out_of_range_stay_inside_the_tensors(device):
+    room = filled((2, 6, 16, 2, 64), torch.nan, torch.float16, device)
+    keys, values = room[:, 2:4].fill_(1)
+    token = filled((4, 2, 64), 1, torch.float16, device)
+    infiniops.write_kv_cache(token, token, keys, values, torch.tensor([32, 40, -7, 2**40], device=device))
+    assert room.isnan().sum() == room.numel() - 2 * keys.numel()
+    lengths = torch.tensor([33, 2**40, 20, -5], device=device)
+    table = torch.tensor([[0, 1], [2, -1], [2**40, -(2**40)], [0, 0]], device=device)
+    assert infiniops.attention_decode(token, keys, values, lengths, table)[:, 0, 0].tolist() == [1, 1, 1, 0]

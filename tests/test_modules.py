@@ -1,0 +1,157 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from support import DEFAULT_DISPATCH, relative_error
+from torch import nn
+
+import infiniops
+from infiniops import QuantizationConfig
+from infiniops.nn import DecodeAttention, LinearW4, LinearW8A8, PagedKVCache
+
+LAYERS = pytest.mark.parametrize("kind", [LinearW8A8, LinearW4])
+
+
+def small_model():
+    block = nn.ModuleDict({"up": nn.Linear(64, 96), "down": nn.Linear(96, 64, bias=False)})
+    return nn.ModuleDict({"block": block, "lm_head": nn.Linear(64, 10)})
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize(("kind", "rounding"), [(LinearW8A8, 0.005), (LinearW4, 0.08)])
+def test_from_float_keeps_the_layers_function(device, kind, rounding):
+    linear, x = nn.Linear(200, 50, device=device), torch.randn(2, 3, 200, device=device)
+    layer = kind.from_float(linear)
+    assert relative_error(layer.dequantize(), linear.weight.detach()) < rounding
+    assert relative_error(layer(x), x @ layer.dequantize().T + layer.bias) < 0.01
+
+
+def test_stored_format():
+    """What a release has saved must keep loading: these names, dtypes and bit orders are fixed."""
+    w4, w8 = LinearW4(8, 1, group_size=16), LinearW8A8(2, 1, bias=False)
+    w4.load_state_dict(
+        {
+            "weight_codes": torch.tensor([[0x76543210]], dtype=torch.int32),
+            "weight_scales": torch.tensor([[0.5]]),
+            "weight_zeros": torch.tensor([[2]], dtype=torch.uint8),
+            "group_size": torch.tensor(16),
+            "bias": torch.zeros(1),
+        }
+    )
+    w8.load_state_dict({"weight_packed": torch.tensor([[-128, 3]]).char(), "weight_scale": torch.tensor([2.0])})
+    assert w4.dequantize().tolist() == [[-1, -0.5, 0, 0.5, 1, 1.5, 2, 2.5]]
+    assert w8.dequantize().tolist() == [[-256, 6]]
+
+
+@DEFAULT_DISPATCH
+@LAYERS
+@pytest.mark.parametrize(("into", "assign"), [("cpu", False), ("meta", True)])
+def test_a_state_dict_loads_on_any_device(device, kind, into, assign):
+    saved, loaded = kind(200, 50, device=device), kind(200, 50, device=into)
+    loaded.load_state_dict({name: tensor.cpu() for name, tensor in saved.state_dict().items()}, assign=assign)
+    assert torch.equal(loaded.dequantize(), saved.dequantize().cpu())
+    assert getattr(loaded, "layout", "cpu_panels") == "cpu_panels"
+
+
+@DEFAULT_DISPATCH
+@LAYERS
+def test_a_captured_graph_sees_a_loaded_state_dict(device, kind):
+    layer, other, x = kind(200, 50, device=device), kind(200, 50, device=device), torch.randn(2, 200, device=device)
+    graph, places = infiniops.capture(layer, x), [tensor.data_ptr() for tensor in layer.buffers()]
+    layer.load_state_dict(other.state_dict())
+    assert places == [tensor.data_ptr() for tensor in layer.buffers()]
+    assert torch.equal(graph(x), other(x))
+
+
+def test_another_group_size_needs_assign():
+    saved, layer = LinearW4(160, 8, group_size=96), LinearW4(160, 8)  # Both have two groups.
+    before = layer.dequantize()
+    with pytest.raises(RuntimeError, match="group_size must be the layer's 128, got 96"):
+        layer.load_state_dict(saved.state_dict())
+    assert torch.equal(layer.dequantize(), before)
+    layer.load_state_dict(saved.state_dict(), assign=True)
+    assert torch.equal(layer.dequantize(), saved.dequantize())
+
+
+@LAYERS
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_that_does_not_fit_changes_nothing(kind, assign):
+    layer = kind(64, 8)
+    before, floats = layer.dequantize(), {name: tensor.float() for name, tensor in kind(64, 8).state_dict().items()}
+    for state, says in ((floats, "must be torch.int"), (kind(32, 8).state_dict(), "must be of shape")):
+        with pytest.raises(RuntimeError, match=says):
+            layer.load_state_dict(state, assign=assign)
+        assert torch.equal(layer.dequantize(), before)
+
+
+@DEFAULT_DISPATCH
+@LAYERS
+def test_moves_casts_and_copies_keep_the_weight(device, kind):
+    layer = kind(200, 50)
+    weight = layer.dequantize()
+    layer.to(device, torch.bfloat16)
+    assert layer.bias.dtype == torch.bfloat16
+    assert getattr(layer, "layout", None) != "plain"
+    for other in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer).cpu().half()):
+        assert torch.equal(other.dequantize().cpu(), weight)
+
+
+@LAYERS
+def test_the_meta_device(kind):
+    with torch.device("meta"):
+        layer = kind(200, 50)
+        assert layer(torch.empty(3, 200)).shape == (3, 50)
+    source = kind(200, 50)
+    layer.to_empty(device="cpu").load_state_dict(source.state_dict())
+    assert torch.equal(layer.dequantize(), source.dequantize())
+
+
+def test_quantize_follows_ignore_and_overrides():
+    model = small_model()
+    assert infiniops.quantize_(model, QuantizationConfig(group_size=32, overrides={"down": "w8a8"})) is model
+    assert [type(layer) for layer in (*model.block.values(), model.lm_head)] == [LinearW4, LinearW8A8, nn.Linear]
+    assert model.block.up.group_size == 32
+
+
+def test_quantize_keeps_a_shared_layer_shared():
+    shared = nn.Linear(8, 8)
+    model = infiniops.quantize_(nn.Sequential(shared, shared), "w8a8")
+    assert isinstance(model[0], LinearW8A8)
+    assert model[0] is model[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "error", "says"),
+    [
+        (QuantizationConfig(overrides={"dwon": "w8a8"}), ValueError, "'dwon' matches no module"),
+        (QuantizationConfig(overrides={"down": "fp8"}), NotImplementedError, "fp8"),
+        (QuantizationConfig(kv_cache="int8"), NotImplementedError, "kv_cache"),
+        (QuantizationConfig(ignore=()), ValueError, "lm_head: weight must be finite"),
+    ],
+)
+def test_a_config_that_does_not_fit_leaves_the_model_as_it_was(config, error, says):
+    model = small_model()
+    model.lm_head.weight.data[0, 0] = torch.inf
+    before = list(model.modules())
+    with pytest.raises(error, match=says):
+        infiniops.quantize_(model, config)
+    assert list(model.modules()) == before
+
+
+def test_quantize_warns_of_a_pattern_that_matches_nothing():
+    with pytest.warns(UserWarning, match="'lmhead' matches no module"):
+        infiniops.quantize_(small_model(), QuantizationConfig(ignore="lmhead"))
+
+
+@DEFAULT_DISPATCH
+def test_attention_over_a_cache_written_through_its_block_table(device):
+    attention = DecodeAttention(PagedKVCache(6, 4, 2, 16, device=device), scale=0.3)
+    table, lengths = torch.tensor([[4, 1, 3], [0, 5, 2]], device=device), torch.tensor([10, 7], device=device)
+    positions = torch.arange(10, device=device) - (10 - lengths[:, None])
+    (keys, values), query = torch.randn(2, 2, 10, 2, 16, device=device), torch.randn(2, 2, 16, device=device)
+    attention.cache.write(keys.flatten(0, 1), values.flatten(0, 1), attention.cache.slots(table, positions).flatten())
+    logits = 0.3 * torch.einsum("bhd,bthd->bth", query, keys).masked_fill(positions[..., None] < 0, -torch.inf)
+    expected = torch.einsum("bth,bthd->bhd", logits.softmax(dim=1), values)
+    assert relative_error(attention(query, lengths, table), expected) < 0.002
+    assert not attention.state_dict()

@@ -1,0 +1,79 @@
+import pickle
+
+import pytest
+import torch
+from support import DEFAULT_DISPATCH
+
+import infiniops
+from infiniops import W4Weight
+from infiniops_backends.cpu.panel_layout import PANELS
+from infiniops_backends.cupy.fragment_layout import FRAGMENTS
+
+
+@pytest.mark.parametrize(("group_size", "groups"), [(32, 4), (48, 3), (128, 1), (-1, 1)])
+def test_a_weight_is_code_minus_zero_times_scale(group_size, groups):
+    codes, scales, zeros = torch.randint(16, (5, 100)), torch.rand(5, groups), torch.randint(16, (5, groups))
+    group = torch.arange(100) // (100 if group_size == -1 else group_size)
+    weight = W4Weight.from_codes(codes, scales, zeros, group_size=group_size)
+    assert (weight.shape, weight.layout) == ((5, 100), "plain")
+    assert torch.equal(weight.dequantize(), (codes - zeros[:, group]) * scales[:, group])
+    symmetric = W4Weight.from_codes(codes, scales, group_size=group_size)
+    assert torch.equal(symmetric.dequantize(), (codes - 8) * scales[:, group])
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_quantize_is_within_half_a_step(symmetric):
+    original = torch.randn(9, 576) * torch.logspace(-3, 3, 9)[:, None]
+    original[0], original[1], original[2] = 0, 5, original[2].abs() + 1
+    weight = W4Weight.quantize(original, symmetric=symmetric)
+    steps = weight.scales.repeat_interleave(128, dim=1)[:, :576]
+    assert ((weight.dequantize() - original).abs() <= 0.5001 * steps).all()
+    assert (steps <= original.abs().amax(dim=1, keepdim=True) / 7.49 + 1e-37).all()
+
+
+@pytest.mark.parametrize("layout", [PANELS, FRAGMENTS], ids=lambda layout: layout.name)
+@pytest.mark.parametrize("shape", [(64, 256), (1, 1), (17, 100), (130, 576), (0, 32), (3, 0)])
+def test_packing_loses_nothing(layout, shape):
+    plain = W4Weight.quantize(torch.randn(shape), 32)
+    packed = W4Weight(*(tensor.contiguous() for tensor in layout.pack(plain)), shape, 32, layout.name)
+    for restored, original in zip(layout.unpack(packed), (plain.codes, plain.scales, plain.zeros), strict=True):
+        assert torch.equal(restored, original)
+
+
+@DEFAULT_DISPATCH
+def test_a_prepacked_weight_serves_every_backend_and_travels_plain(device):
+    plain = W4Weight.quantize(torch.randn(128, 512, device=device))
+    packed, x = plain.prepack(), torch.randn(2, 512, device=device).half()
+    assert packed.layout != "plain"
+    assert packed.prepack() is packed
+    assert 8 * packed.nbytes / (128 * 512) <= 4.4
+    for backend in infiniops.available_backends(device):
+        with infiniops.use_backend(backend):
+            torch.testing.assert_close(infiniops.linear_w4(x, packed), infiniops.linear_w4(x, plain))
+    assert packed.to(device).layout == packed.layout
+    assert packed.to("meta").layout == "plain"
+    restored = pickle.loads(pickle.dumps(packed))
+    assert restored.layout == "plain"
+    assert torch.equal(restored.dequantize(), plain.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "says"),
+    [
+        ({"codes": torch.full((2, 64), 16)}, ValueError, "codes must be from 0 to 15"),
+        ({"zeros": torch.full((2, 2), -1)}, ValueError, "zeros must be from 0 to 15"),
+        ({"zeros": torch.ones(2, 2)}, TypeError, "zeros must be torch.uint8"),
+        ({"group_size": 24}, ValueError, "a multiple of 16"),
+        ({"group_size": 64}, ValueError, r"scales must be of shape \[2, 1\], got \[2, 2\]"),
+        ({"g_idx": torch.zeros(64)}, NotImplementedError, "g_idx"),
+    ],
+)
+def test_bad_codes_are_refused(changes, error, says):
+    good = {"codes": torch.ones(2, 64, dtype=torch.uint8), "scales": torch.ones(2, 2), "group_size": 32}
+    with pytest.raises(error, match=says):
+        W4Weight.from_codes(**good | changes)
+
+
+def test_a_weight_with_nan_is_refused():
+    with pytest.raises(ValueError, match="finite"):
+        W4Weight.quantize(torch.tensor([[1.0, torch.nan]]))
