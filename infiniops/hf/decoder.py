@@ -1,6 +1,7 @@
 """A model's paged caches and its captured decoding step, kept from one `generate` to the next."""
 
 import weakref
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..dispatch import forced_backend
-from ..graph import Graph, capture
+from ..graph import capture
 from ..nn import DecodeAttention
 from ..planning import ceil_div
 from .attention import PAGE_SIZE, Step
+from .tape import Tape
 
 _CAPACITY_STEP = 256
 """Caches grow by this many tokens, so that requests of like length share one graph."""
@@ -26,7 +28,7 @@ class Decoder:
         self.identity = _identity(model)
         pages = torch.arange(batch * self.capacity // PAGE_SIZE, dtype=torch.int32, device=model.device)
         self._forward = _Forward(model, pages.view(batch, -1))
-        self._graph: Graph[Tensor] | None = None
+        self._step: Callable[[Tensor, Tensor], Tensor] | None = None
 
     @classmethod
     def for_model(cls, model: Any, batch: int, tokens: int) -> "Decoder":
@@ -42,10 +44,17 @@ class Decoder:
         return self._forward.prefill(input_ids, positions)
 
     def decode(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """Both are [B, 1]. The warm-up before a capture stores the same keys as the step itself, so it is harmless."""
-        if self._graph is None:
-            self._graph = capture(self._forward.decode, tokens, positions)
-        return self._graph(tokens, positions)
+        """Both are [B, 1]."""
+        if self._step is None:
+            self._step = self._record(tokens, positions)
+        return self._step(tokens, positions)
+
+    def _record(self, *inputs: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """Recording runs the step, which stores the same keys as the real one will, and so is harmless."""
+        tape = Tape(self._forward.decode, *inputs)
+        if not tape.repeatable:
+            return self._forward.decode
+        return capture(tape if inputs[0].is_cpu else self._forward.decode, *inputs)
 
 
 class _Forward:

@@ -18,10 +18,9 @@ def check_supported(model: Any, tokens: int) -> None:
     window = getattr(config, "sliding_window", None)
     if window and tokens > window and layer_types != {"full_attention"}:
         raise refuse(f"a sliding window of {window} tokens, shorter than the {tokens} asked for")
-    ropes = [getattr(config, "rope_parameters", None) or {}]
-    for rope in ropes + [each for each in ropes[0].values() if isinstance(each, dict)]:
-        if rope.get("rope_type") in ("dynamic", "longrope"):
-            raise refuse("a rotary embedding that changes with the length")
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and tokens > (short := rope.get("original_max_position_embeddings", 0)):
+        raise refuse(f"a rotary embedding that changes past {short} tokens")
     context = getattr(config, "max_position_embeddings", None)
     if context and tokens > context:
         raise ValueError(f"hf.generate: the prompt and new tokens take {tokens} positions, but {name} has {context}")

@@ -1,8 +1,8 @@
 """The path from `torch.library` to a backend, which every operator shares."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -14,6 +14,7 @@ from ..dispatch import choose, forced_backend
 from ..planning import next_power_of_two
 
 _library = torch.library.Library("infiniops", "DEF")
+_operators: dict[Any, "Operator"] = {}
 _describing: ContextVar[bool] = ContextVar("describing", default=False)
 
 
@@ -43,6 +44,7 @@ class Operator:
         self.name, self._operands = name, operands
         returns = ", ".join(["Tensor"] * results)
         self._default = _define(f"{name}({parameters}) -> ({returns})", self._run, self._fake)
+        _operators[self._default] = self
         if results:
             torch.library.register_autograd(self._default, self._backward, setup_context=_remember, lib=_library)
         if results == 1:
@@ -73,24 +75,34 @@ class Operator:
         self._launch(self._operands(*args[:-1]), args[-1:])
 
     def _launch(self, operands: Operands, outputs: tuple[Tensor, ...]) -> None:
-        first, sizes, layout = operands.describe()
-        device, rows = first.device, first.shape[0]
-        call = Call(self.name, describe_device(device), first.dtype, next_power_of_two(rows), sizes, layout)
+        first, call = self._describe(operands)
         if _describing.get():
             raise _Described(call)
+        launch = _bind(call, first, operands, outputs)
         if first.is_cpu:
             operands.check_indices()
-        implementation = choose(call, forced_backend()).implementation
-        if not (outputs[-1] if outputs else first).numel():
-            return
-        if layout != PLAIN and layout not in implementation.layouts:
-            operands = operands.unpacked()
-        elsewhere = first.is_cuda and device.index != torch.cuda.current_device()
-        with torch.cuda.device(device) if elsewhere else nullcontext():
-            implementation.run(call, operands, *outputs)
+        if first.is_cuda and first.device.index != torch.cuda.current_device():
+            with torch.cuda.device(first.device):
+                launch()
+        else:
+            launch()
+
+    def _describe(self, operands: Operands) -> tuple[Tensor, Call]:
+        first, sizes, layout = operands.describe()
+        rows = next_power_of_two(first.shape[0])
+        return first, Call(self.name, describe_device(first.device), first.dtype, rows, sizes, layout)
 
     def _backward(self, context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return tuple(like and _refuse_backward(gradients[-1], self.name, *like) for like in context.differentiable)
+
+
+def bind_call(overload: Any, args: Sequence[Any], outputs: tuple[Tensor, ...]) -> Callable[[], None] | None:
+    """If `overload` is one of ours, the launch that repeats a call of it into `outputs`, with no check or choice."""
+    if (operator := _operators.get(overload)) is None:
+        return None
+    operands = operator._operands(*args)
+    first, call = operator._describe(operands)
+    return _bind(call, first, operands, outputs)
 
 
 def describe_call(make_call: Callable[[], object]) -> Call:
@@ -108,6 +120,15 @@ def describe_call(make_call: Callable[[], object]) -> Call:
 
 class _Described(Exception):
     pass
+
+
+def _bind(call: Call, first: Tensor, operands: Operands, outputs: tuple[Tensor, ...]) -> Callable[[], None]:
+    implementation = choose(call, forced_backend()).implementation
+    if not (outputs[-1] if outputs else first).numel():
+        return lambda: None
+    if call.layout != PLAIN and call.layout not in implementation.layouts:
+        return lambda: implementation.run(call, operands.unpacked(), *outputs)
+    return partial(implementation.run, call, operands, *outputs)
 
 
 def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
