@@ -84,8 +84,8 @@ class QuantizationConfig:
         path.write_text(text, encoding="utf-8")
 
     def to_dict(self) -> dict[str, Any]:
-        overrides = self.overrides and {pattern: config.to_dict() for pattern, config in self.overrides.items()}
-        return vars(self) | {"ignore": list(self.ignore), "overrides": overrides}
+        overrides = {pattern: config.to_dict() for pattern, config in (self.overrides or {}).items()}
+        return vars(self) | {"ignore": list(self.ignore), "overrides": overrides or None}
 
     def for_layer(self, name: str) -> "QuantizationConfig | None":
         """The config that governs a layer, or None if it stays in floating point."""

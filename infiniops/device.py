@@ -3,6 +3,7 @@
 import platform
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -50,7 +51,7 @@ def describe_device(device: torch.device) -> Device:
     """Describe a tensor's device."""
     if device.type != "cuda":
         return Device(device.type, platform.machine() if device.type == "cpu" else str(device))
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Device(
         kind="cuda",
         name=gpu.name,

@@ -34,5 +34,5 @@ def load_backends(device: Device) -> dict[str, Registry]:
 
 def available_backends(device: DeviceLike | None = None) -> list[str]:
     """The names of the backends that run on `device`; for None, on the CPU or the current GPU."""
-    devices = ["cpu", resolve_device(None)] if device is None else [device]
-    return sorted({name for each in devices for name in load_backends(describe_device(resolve_device(each)))})
+    devices = {resolve_device(device), resolve_device("cpu" if device is None else device)}
+    return sorted({name for each in devices for name in load_backends(describe_device(each))})

@@ -10,9 +10,9 @@ from infiniops.backend import Call
 from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.ops.write_kv_cache import WriteKVCache
 
-from .jit import dense, serial, threaded
+from .jit import Floats, dense, serial, threaded
 
-Floats, Indices = NDArray[np.float32], NDArray[np.int64]
+Indices = NDArray[np.int64]
 Strides = tuple[int, int, int, int]
 
 

@@ -12,9 +12,9 @@ from infiniops.ops.quantize import SMALLEST_SCALE, Quantize
 from infiniops.ops.scaled_mm import ScaledMM
 from infiniops.planning import EXACT_INT32_TERMS
 
-from .jit import dense, float32_result, serial, threaded
+from .jit import Floats, dense, float32_result, serial, threaded
 
-Floats, Codes = NDArray[np.float32], NDArray[np.int8]
+Codes = NDArray[np.int8]
 
 _MOST_INTEGER_ROWS = 32
 """With more tokens, widening the weights for PyTorch's float32 product pays."""

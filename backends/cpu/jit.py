@@ -5,8 +5,12 @@ from threading import Lock
 from typing import Any
 
 import numba
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+Floats = NDArray[np.float32]
 
 # Sums may be reordered, which lets them vectorize. NaN, infinity and division keep their exact meaning.
 _OPTIONS: dict[str, Any] = {"cache": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}

@@ -9,10 +9,11 @@ from torch import Tensor
 from infiniops.backend import Call
 from infiniops.ops.linear_w4 import LinearW4A16
 
-from .jit import dense, float32_result, serial, threaded
+from .jit import Floats, dense, float32_result, serial, threaded
 from .panel_layout import PANEL, PANELS
 
-Floats, Words, Zeros = NDArray[np.float32], NDArray[np.int32], NDArray[np.uint8]
+Words = NDArray[np.int32]
+Zeros = NDArray[np.uint8]
 
 _MOST_DIRECT_ROWS = 8
 """With more tokens, expanding a few panels at a time for PyTorch's float32 product pays."""

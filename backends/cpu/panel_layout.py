@@ -19,7 +19,7 @@ def _pack(weight: W4Weight) -> tuple[Tensor, Tensor, Tensor]:
     n = weight.shape[0]
 
     def by_panel(rows: Tensor) -> Tensor:
-        return pad(rows, (0, 0, 0, -n % PANEL)).unflatten(0, (ceil_div(n, PANEL), PANEL)).mT
+        return pad(rows, (0, 0, 0, -n % PANEL)).view(ceil_div(n, PANEL), PANEL, rows.shape[1]).mT
 
     return by_panel(weight.codes), by_panel(weight.scales), by_panel(weight.zeros)
 

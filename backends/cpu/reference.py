@@ -3,6 +3,8 @@
 Products are written with `out=`, which autocast leaves in float32.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -76,7 +78,7 @@ def _biased(result: Tensor, bias: Tensor | None) -> Tensor:
     return result if bias is None else result + bias
 
 
-_DEFINITIONS = {
+_DEFINITIONS: dict[str, Callable[..., None]] = {
     "quantize_int8": quantize,
     "quantize_fp8": quantize,
     "scaled_mm": scaled_mm,

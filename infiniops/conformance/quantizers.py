@@ -24,6 +24,7 @@ def _case(draw: Draw, code: torch.dtype, operator: Callable[[Tensor, Tensor | No
     m, k = draw.size("M", (1, 2, 16, 64), (0, 3, 37, 300)), draw.size("K", (128, 576, 4096), (0, 1, 33, 3420, 9001))
     dtype, form = draw.dtype(), draw.pick("scale", "dynamic", "dynamic", "dynamic", "tensor", "rows", "ties")
     x, largest = draw.activations(dtype, m, k), LARGEST_CODE[code]
+    given: Tensor | None
     if form == "ties":  # Quotients that are exact, and often halfway between two codes or past the last one.
         x, given = (draw.integers(-1000, 1000, m, k) / 8).to(dtype), torch.tensor(0.25)
     else:

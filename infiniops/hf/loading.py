@@ -82,6 +82,6 @@ def _turn_conv1d_into_linear(model: nn.Module) -> None:
     """GPT-2's `Conv1D` is a linear layer that stores its weight transposed."""
     for name, module in list(model.named_modules()):
         if isinstance(module, Conv1D):
-            linear = nn.Linear(*module.weight.shape, device="meta").eval()
+            linear = nn.Linear(module.nx, module.nf, device="meta").eval()
             linear.weight, linear.bias = nn.Parameter(module.weight.T), module.bias
             model.set_submodule(name, linear)

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from infiniops.hf.tape import Tape
+from infiniops.nn import LinearW8A8
+
+
+def test_a_tape_follows_its_inputs_through_views_copies_and_writes():
+    layer, total = LinearW8A8(8, 6), torch.zeros(2, 3)
+
+    def step(x):
+        y = layer(x).T.reshape(2, 3, 2)[..., 0].to(torch.float32, copy=True)  # reshape copies here, but need not.
+        largest, where = y.max(dim=1)
+        total.add_(y)
+        return torch.zeros(2).add_(largest) + y[torch.arange(2), where]
+
+    with torch.inference_mode():
+        tape = Tape(step, torch.randn(2, 8))
+        assert tape.repeatable
+        for x in torch.randn(3, 2, 8):
+            total.zero_()
+            replayed, added = tape(x), total.clone()
+            assert torch.equal(replayed, step(x))
+            assert torch.equal(2 * added, total)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x * x[0].item(),
+        lambda x: x if x.sum() > 0 else -x,
+        lambda x: x * x.tolist()[0],
+        lambda x: x[x > 0],
+        lambda x: torch.where(x > 0)[0],
+    ],
+)
+def test_a_step_that_reads_values_is_not_repeatable(step):
+    with torch.inference_mode():
+        assert not Tape(step, torch.ones(3)).repeatable
