@@ -45,9 +45,10 @@ def compile_cuda_launches(gpu, built):
 
 def run_every_tile(gpu):
     """The largest tiles need a model's sizes, which the conformance cases stay below."""
-    weight, scale = torch.empty(4096, 128, dtype=torch.int8), torch.ones(1)
-    packed = infiniops.W4Weight.quantize(torch.ones(4096, 128)).prepack()
-    for m in (1, 16, 64, 256, 512, 4096):
+    scale = torch.ones(1)
+    for m, n in [(1, 4096), (16, 6144), (16, 14336), (32, 28672), (64, 4096), (256, 4096), (4096, 4096)]:
+        weight = torch.empty(n, 128, dtype=torch.int8)
+        packed = infiniops.W4Weight.quantize(weight.float()).prepack()
         a = torch.empty(m, 128, dtype=torch.int8)
         infiniops.scaled_mm(a, weight.T, scale, scale)
         for fast_accum in (False, True) if gpu.architecture >= 89 else ():

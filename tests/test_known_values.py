@@ -24,6 +24,15 @@ def test_k_is_no_multiple_of_a_tile(device):
     assert (infiniops.linear_w4(x, weight.prepack()) == 171).all()
 
 
+def test_a_mean_in_the_activations_cancels_no_digits(device):
+    codes = torch.full((3, 4096), 11)
+    codes[:, 5] = 10
+    weight = W4Weight.from_codes(codes, torch.ones(3, 1), torch.full((3, 1), 11), group_size=-1).to(device).prepack()
+    x = 100 * torch.rand(1, 4096, device=device)
+    x[0, 5] = 1
+    assert (infiniops.linear_w4(x, weight) == -1).all()
+
+
 def test_k_is_no_multiple_of_16(device):
     ones = filled((5, 3420), 1, FP8, device)
     assert (product(ones, ones.T) == 3420).all()
@@ -100,6 +109,24 @@ def test_autocast_changes_nothing(device):
     expected = infiniops.linear_w4(x, weight)
     with torch.autocast(device, dtype=torch.bfloat16):
         assert torch.equal(infiniops.linear_w4(x, weight), expected)
+
+
+@on(GPU_TARGETS)
+@pytest.mark.parametrize("n", [4096, 6144, 8200, 14336, 28672])
+def test_every_tiling_at_a_models_sizes(device, n):
+    """Tiles follow N and the batch, and the conformance cases are too small to reach most of them."""
+    codes, scale = torch.randint(-127, 128, (n, 4224), device=device).float(), torch.rand(n, device=device)
+    weight = W4Weight.quantize(codes * scale[:, None]).prepack()
+    for m in (1, 2, 3, 7, 13, 30, 64, 100, 1000):
+        x, row_scale = torch.randint(-127, 128, (m, 4224), device=device).float(), torch.rand(m, 1, device=device)
+        results = [(infiniops.linear_w4(x.bfloat16(), weight), x @ weight.dequantize().T)]
+        for dtype, fast_accum in ((torch.int8, False), (FP8, False), (FP8, True)):
+            a, b = x.to(dtype), codes.to(dtype).T
+            exact = a.float() @ b.float() * row_scale * scale
+            results.append((infiniops.scaled_mm(a, b, row_scale, scale, fast_accum=fast_accum), exact))
+        for result, exact in results:
+            assert (result - exact).norm() <= 0.006 * exact.norm()
+            assert ((result - exact).abs() <= 0.02 * exact.abs().amax(dim=1, keepdim=True)).all()
 
 
 @on(GPU_TARGETS)

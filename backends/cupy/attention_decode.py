@@ -13,7 +13,7 @@ from infiniops.planning import MOST_PARTS, ceil_div, plan_splits
 
 from .kernel import Kernel, copy_bytes, tile_bytes, view
 
-WARPS, STAGES, BLOCKS_PER_SM = 4, 2, 2
+_STAGES = 2
 
 
 def attention_decode(call: Call, operands: AttentionDecode, out: Tensor) -> None:
@@ -22,7 +22,7 @@ def attention_decode(call: Call, operands: AttentionDecode, out: Tensor) -> None
     pages, page_size, kv_heads, _ = keys.shape
     ratio = heads // kv_heads
     blocks = batch * kv_heads * ceil_div(ratio, 16)
-    splits = plan_splits(query, blocks, int(BLOCKS_PER_SM * call.device.sm_count))
+    splits = plan_splits(query, blocks, resident_blocks=call.device.sm_count)
     scratch = (splits.means.data_ptr(), splits.log_weights.data_ptr())
     indices = (operands.seq_lens.dtype, torch.int32 if table is None else table.dtype)
     copies = (copy_bytes(query), min(copy_bytes(keys), copy_bytes(values)))
@@ -47,8 +47,8 @@ def _attend(
     cache_copy: int,
 ) -> Kernel:
     tile = tile_bytes(16, 32 * ceil_div(head_dim, 32) * dtype.itemsize)
-    ring = 2 * STAGES * tile
-    warps = min(WARPS, (device.shared_memory - tile) // ring)
+    ring = 2 * _STAGES * tile
+    warps = next(count for count in (8, 4, 2, 1) if tile + count * ring <= device.shared_memory)
     return Kernel(
         "attention_decode",
         device,
@@ -59,7 +59,7 @@ def _attend(
         Page=page,
         HEAD_DIM=head_dim,
         WARPS=warps,
-        STAGES=STAGES,
+        STAGES=_STAGES,
         QUERY_COPY_BYTES=query_copy,
         CACHE_COPY_BYTES=cache_copy,
     )

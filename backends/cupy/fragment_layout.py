@@ -27,7 +27,7 @@ def _pack(weight: W4Weight) -> tuple[Tensor, Tensor, Tensor]:
     codes = unpack_nibbles(words).view(tiles, 2, 8, blocks, 4, 2, 4, 2).permute(0, 3, 2, 6, 4, 7, 5, 1)
 
     def by_tile(values: Tensor) -> Tensor:
-        return pad(values, (0, 0, 0, -n % 16)).unflatten(0, (tiles, 2, 8)).permute(0, 3, 2, 1).flatten(1)
+        return pad(values, (0, 0, 0, -n % 16)).view(tiles, 2, 8, values.shape[1]).permute(0, 3, 2, 1).flatten(1)
 
     return pack_nibbles(codes.flatten(1)), by_tile(weight.scales), by_tile(weight.zeros)
 
@@ -39,7 +39,7 @@ def _unpack(weight: W4Weight) -> tuple[Tensor, Tensor, Tensor]:
     codes = unpack_nibbles(weight.codes).view(tiles, blocks, 8, 4, 4, 2, 2, 2).permute(0, 7, 2, 1, 4, 6, 3, 5)
 
     def by_row(values: Tensor) -> Tensor:
-        return values.unflatten(1, (values.shape[1] // 16, 8, 2)).permute(0, 3, 2, 1).flatten(0, 2)[:n]
+        return values.view(tiles, values.shape[1] // 16, 8, 2).permute(0, 3, 2, 1).flatten(0, 2)[:n]
 
     return pack_nibbles(codes.reshape(16 * tiles, 64 * blocks)[:n, :k]), by_row(weight.scales), by_row(weight.zeros)
 

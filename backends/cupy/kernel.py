@@ -10,6 +10,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from infiniops.device import Device
+from infiniops.planning import ceil_div
 
 from .compiler import Setting, build, checked
 
@@ -73,7 +74,7 @@ def copy_bytes(tensor: Tensor) -> int:
 
 def tile_bytes(rows: int, row_bytes: int) -> int:
     """The size of a `Tile`."""
-    return rows * (row_bytes + 16)
+    return rows * 128 * ceil_div(row_bytes, 128)
 
 
 def _early_start() -> Any:

@@ -9,7 +9,7 @@ from infiniops.backend import PLAIN, Call
 from infiniops.ops.linear_w4 import LinearW4A16
 
 from .kernel import copy_bytes, tile_bytes, view
-from .product import Product, Tiling
+from .product import Product, Tiling, tiles_per_sm
 
 
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
@@ -23,11 +23,18 @@ def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
 
 
 def choose_tiling(call: Call) -> Tiling:
-    if call.rows <= 8:
-        return Tiling(call.rows, 1, 1, 8, 128, 4, 4)
-    if call.rows <= 32:
-        return Tiling(call.rows, 2, 1, 4, 128, 3, 4)
-    return Tiling(64, 2, 2, 2, 128, 3, 0)
+    tokens, tiles = call.rows, tiles_per_sm(call)
+    if tokens <= 2:
+        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=16 if tiles == 1 else 4, stages=4)
+    if tokens <= 8:
+        return Tiling(tokens, min(tiles, 2), row_warps=1, k_warps=8 if tiles == 1 else 4, stages=4 if tiles <= 2 else 3)
+    if tokens <= 32 and tiles * tokens <= 112:  # More would not fit in a warp's registers.
+        return Tiling(tokens, row_tiles=tiles, row_warps=1, k_warps=8 if tiles <= 3 else 4, stages=3)
+    if tokens <= 32:
+        return Tiling(tokens, row_tiles=2, row_warps=4, k_warps=2, stages=2 if tokens == 16 else 3)
+    if tokens == 64 and tiles <= 2:
+        return Tiling(64, row_tiles=1, row_warps=2, k_warps=4, stages=3)
+    return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=2)
 
 
 @cache

@@ -9,7 +9,9 @@ from infiniops.backend import Call
 from infiniops.planning import ceil_div
 
 from .compiler import Setting
-from .kernel import Kernel, view
+from .kernel import Kernel, tile_bytes, view
+
+WARP_K = 128
 
 
 class Tiling(NamedTuple):
@@ -19,9 +21,7 @@ class Tiling(NamedTuple):
     row_tiles: int
     row_warps: int
     k_warps: int
-    warp_k: int
     stages: int
-    prefetched_stages: int
 
     @property
     def outputs(self) -> int:
@@ -29,24 +29,38 @@ class Tiling(NamedTuple):
 
     @property
     def stage_k(self) -> int:
-        return self.k_warps * self.warp_k
+        return self.k_warps * WARP_K
+
+    def shrunk(self) -> "Tiling":
+        """One step down in shared memory: fewer stages, then fewer warps along K, keeping a thread for each output."""
+        if self.stages > 2:
+            return self._replace(stages=self.stages - 1)
+        return self._replace(k_warps=self.k_warps // 2, row_tiles=min(self.row_tiles, self.k_warps))
+
+
+def tiles_per_sm(call: Call) -> int:
+    """How many tiles of 16 outputs fall to each SM.
+
+    Every block reads all of its tokens from L2. With one or two that is cheap, and many small blocks balance best; with
+    more, a block should take its SM's whole share of the outputs.
+    """
+    return ceil_div(call.sizes[0], 16 * call.device.sm_count)
 
 
 class Product:
-    """A product's kernel. A tiling too large for the device gives up stages, then the warps that divide K."""
+    """A product's kernel, with the tiling shrunk until it fits the device."""
 
     def __init__(
         self, name: str, call: Call, tiling: Tiling, stage_bytes: Callable[[Tiling], int], **settings: Setting
     ) -> None:
         def shared_bytes(t: Tiling) -> int:
-            return max(t.stages * stage_bytes(t), 4 * t.k_warps * t.tokens * (t.outputs + 4))
+            return max(t.stages * stage_bytes(t), tile_bytes(1, 4 * t.k_warps * t.tokens * (t.outputs + 4)))
 
         while shared_bytes(tiling) > call.device.shared_memory:
-            shorter_ring = tiling._replace(stages=tiling.stages - 1)
-            tiling = shorter_ring if tiling.stages > 2 else tiling._replace(k_warps=tiling.k_warps // 2)
+            tiling = tiling.shrunk()
         constants = {field.upper(): value for field, value in tiling._asdict().items()}
         threads = 32 * tiling.row_warps * tiling.k_warps
-        self._kernel = Kernel(name, call.device, threads, shared_bytes(tiling), **constants, **settings)
+        self._kernel = Kernel(name, call.device, threads, shared_bytes(tiling), WARP_K=WARP_K, **constants, **settings)
         self._tokens, self._outputs = tiling.tokens, tiling.outputs
 
     def launch(self, operands: tuple[int, ...], out: Tensor, bias: Tensor | None, k: int) -> None:

@@ -20,7 +20,7 @@ def _tuned(call: Call) -> int:
 
 def _tuned_for_small_batches(call: Call) -> int:
     """Larger ones are bound by arithmetic, where Triton's kernels are ahead."""
-    return TUNED if call.rows <= 32 else GENERAL - 1
+    return TUNED if call.rows <= 64 else GENERAL - 1
 
 
 def _declines_product(call: Call) -> str | None:

@@ -10,7 +10,7 @@ from infiniops.ops.scaled_mm import ScaledMM
 from infiniops.planning import EXACT_INT32_TERMS
 
 from .kernel import copy_bytes, tile_bytes, view
-from .product import Product, Tiling
+from .product import Product, Tiling, tiles_per_sm
 
 
 def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:
@@ -22,11 +22,16 @@ def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:
 
 
 def choose_tiling(call: Call) -> Tiling:
-    if call.rows <= 8:
-        return Tiling(call.rows, 1, 1, 4, 128, 4, 4)
-    if call.rows <= 32:
-        return Tiling(call.rows, 2, 1, 4, 128, 3, 4)
-    return Tiling(64, 2, 2, 2, 128, 3, 0)
+    tokens, tiles = call.rows, tiles_per_sm(call)
+    if tokens <= 2:
+        return Tiling(tokens, row_tiles=2 if tiles == 2 else 1, row_warps=1, k_warps=8, stages=4)
+    if tokens <= 16:
+        return Tiling(tokens, 3 if tiles == 3 else 1, row_warps=1, k_warps=8, stages=3 if tokens == 16 else 4)
+    if tokens == 32:
+        return Tiling(32, row_tiles=min(tiles, 2), row_warps=1, k_warps=8 if tiles <= 2 else 4, stages=3)
+    if tokens == 64 and tiles <= 3:
+        return Tiling(64, row_tiles=tiles, row_warps=1, k_warps=4, stages=4)
+    return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=3)
 
 
 @cache

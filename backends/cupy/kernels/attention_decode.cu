@@ -32,7 +32,6 @@ struct Shared {
     Softmax::Summary summary;
   } warps[WARPS];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's count of shared memory is too low");
 
 // Neighbouring blocks take the KV heads of the same tokens, which lie side by side in memory.
 struct Share {
@@ -89,7 +88,7 @@ struct Reader {
 #pragma unroll 8
       for (int run = 0; run < CacheTile::RUNS_PER_ROW; run += ACROSS) {
         const int d = (run + lane() % ACROSS) * CacheTile::RUN;
-        CacheTile::copy_run(&tile.cells[key][d], from + d * column_stride, key < live_keys && d < HEAD_DIM);
+        tile.copy_run(tile.place(key, d), from + d * column_stride, key < live_keys && d < HEAD_DIM);
       }
     }
   }
@@ -117,7 +116,7 @@ __device__ void merge_warps(const Arguments& args, const Share& share, const Sha
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(const __grid_constant__ Arguments args) {
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+  Shared& shared = shared_as<Shared>();
   Stage* ring = shared.warps[warp()].ring;
   const Share share(args);
   wait_for_previous_kernel();

@@ -6,6 +6,7 @@
 #include "tile.cuh"
 
 template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int THREADS> struct Feed {
+  static_assert((THREADS & (THREADS - 1)) == 0, "places are joined bit by bit");
   using Target = Tile<T, ROWS, COLUMNS, COPY_BYTES>;
 
   // The band starts at `first_row` and has `rows` rows. A tile's other rows are left as they are: in a product they
@@ -14,7 +15,7 @@ template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int THREADS> struct Fe
       : band(matrix.data + first_row * matrix.stride[0]), row_stride(matrix.stride[0]),
         column_stride(COPY_BYTES ? 1 : matrix.stride[1]), rows(rows), columns(columns),
         mine(band + my_row() * row_stride + my_column() * column_stride), rows_below(rows - my_row()),
-        columns_right(columns - my_column()), place(my_row() * sizeof(Target::cells[0]) + my_column() * sizeof(T)) {
+        columns_right(columns - my_column()), place(Target::place(my_row(), my_column())) {
     // Hides where these came from, or the compiler would save registers by working them out again for each tile.
     asm("" : "+l"(mine), "+r"(rows_below), "+r"(columns_right), "+r"(place));
   }
@@ -22,7 +23,6 @@ template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int THREADS> struct Fe
   // Starts copying the tile that begins at `column`.
   __device__ void fill(Target& tile, int column) const {
     constexpr int UNROLL = COPY_BYTES == 16 ? ROWS : 2;
-    Target& shifted = *reinterpret_cast<Target*>(reinterpret_cast<u8*>(&tile) + place);
     const T* from = mine + u32(column) * column_stride;
 #pragma unroll UNROLL
     for (int r = 0; r < ROWS; r += DOWN, from += DOWN * row_stride) {
@@ -30,16 +30,17 @@ template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int THREADS> struct Fe
       for (int c = 0; c < COLUMNS; c += ACROSS * Target::RUN) {
         const bool inside = Target::RUNS_PER_ROW % ACROSS == 0 || my_column() < COLUMNS - c;
         if (inside && r < rows_below)
-          Target::copy_run(&shifted.cells[r][c], from + c * column_stride, c < columns_right - column);
+          tile.copy_run(Target::join(place, Target::place(r, c)), from + c * column_stride, c < columns_right - column);
       }
     }
   }
 
-  // Asks L2 for the first `tiles` tiles. A warp issues one request at a time, so the rows are dealt out among warps.
-  __device__ void prefetch_first(int tiles) const {
+  // Asks L2 for the first tile; asking for more slows the kernel that is still running. A warp issues one
+  // request at a time, so the rows are dealt out among warps.
+  __device__ void prefetch_first() const {
     const int row = lane() * (THREADS / 32) + warp();
-    if (COPY_BYTES == 16 && tiles > 0 && row < rows && columns > 0)
-      prefetch(band + row * row_stride, smaller(columns, tiles * COLUMNS) * sizeof(T));
+    if (COPY_BYTES == 16 && row < rows && columns > 0)
+      prefetch(band + row * row_stride, smaller(columns, COLUMNS) * sizeof(T));
   }
 
  private:

@@ -11,7 +11,7 @@ struct Arguments {
 };
 
 // The columns that are sure to share a group: the largest power of two that divides both sizes.
-constexpr int SPAN = smaller(GROUP_WIDTH & -GROUP_WIDTH, WARP_K & -WARP_K);
+constexpr int SPAN = smaller(GROUP_WIDTH & -GROUP_WIDTH, WARP_K);
 
 struct FourBitOperands {
   using Sum = float;

@@ -2,11 +2,19 @@
 #pragma once
 #include "numbers.cuh"
 
-extern __shared__ __align__(16) u8 shared_memory[];
+extern __shared__ __align__(128) u8 shared_memory[];
 
 __device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The block's shared memory. The shuffle keeps its address in a register; otherwise the compiler works it out from a
+// slow special register before every copy.
+template <class Shared> __device__ Shared& shared_as() {
+  static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's count of shared memory is too low");
+  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(WHOLE_WARP, shared_address(shared_memory), 0)));
+}
+
 // Copies BYTES from global to shared memory; if not `live`, reads nothing and writes zeros.
+// It takes no L2 eviction hint: with one, NVRTC 13.0 can emit an illegal instruction for sm_90.
 template <int BYTES> __device__ void copy_async(void* to, const void* from, bool live) {
   const u32 address = shared_address(to), read = live ? BYTES : 0;
   if constexpr (BYTES == 16)

@@ -13,7 +13,7 @@ struct BFloat { u16 bits; };
 
 // A lane's share of an 8-row tensor-core matrix: 4 neighbouring 8-bit elements, or 2 wider ones.
 template <class T> struct Pack { u32 bits; };
-template <> struct Pack<float> { float x, y; };
+template <> struct alignas(8) Pack<float> { float x, y; };
 
 // As the launcher passes a tensor. Strides count elements; `data` is null for an absent one.
 template <class T, int RANK> struct View {
@@ -29,7 +29,7 @@ template <class T> __device__ constexpr T ceil_div(T size, T part) { return (siz
 constexpr u32 WHOLE_WARP = 0xffffffffu;
 
 // In a tensor-core matrix, four lanes share a row: lane (quad, member) holds Pack number `member` of row `quad`.
-__device__ inline int lane() { return threadIdx.x % 32; }
-__device__ inline int warp() { return threadIdx.x / 32; }
+__device__ inline u32 lane() { return threadIdx.x % 32; }
+__device__ inline u32 warp() { return threadIdx.x / 32; }
 __device__ inline int quad() { return lane() / 4; }
 __device__ inline int member() { return lane() % 4; }

@@ -16,7 +16,7 @@ constexpr int THREADS = 32 * ROW_WARPS * K_WARPS;
 constexpr int OUTPUTS = 16 * ROW_TILES * ROW_WARPS;
 constexpr int STAGE_K = WARP_K * K_WARPS;
 constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
-static_assert(THREADS % OUTPUTS == 0, "each thread finishes one output");
+static_assert(THREADS >= OUTPUTS, "each thread finishes one output");
 
 template <class T> using WarpSums = T[ROW_TILES][TOKEN_TILES][4];
 
@@ -49,8 +49,7 @@ template <class Operands> __device__ void product(const Operands& operands, cons
     typename Operands::Stage ring[STAGES];
     float sums[K_WARPS][TOKENS][OUTPUTS + 4];
   };
-  static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's count of shared memory is too low");
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+  Shared& shared = shared_as<Shared>();
 
   operands.prefetch();
   wait_for_previous_kernel();
@@ -93,7 +92,7 @@ template <class Operands> __device__ void product(const Operands& operands, cons
       }
   __syncthreads();
 
-  if (column >= share.outputs) return;
+  if (column >= share.outputs || threadIdx.x >= THREADS / OUTPUTS * OUTPUTS) return;
 #pragma unroll
   for (int pass = 0; pass < ceil_div(TOKENS, THREADS / OUTPUTS); ++pass) {
     const int token = pass * (THREADS / OUTPUTS) + threadIdx.x / OUTPUTS;

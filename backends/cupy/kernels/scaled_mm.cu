@@ -20,7 +20,7 @@ struct EightBitOperands {
   WeightFeed weights;
   View<const float, 1> token_scales, output_scales;
 
-  __device__ void prefetch() const { weights.prefetch_first(PREFETCHED_STAGES); }
+  __device__ void prefetch() const { weights.prefetch_first(); }
 
   __device__ void fill(Stage& stage, int k) const {
     weights.fill(stage.weights, k);

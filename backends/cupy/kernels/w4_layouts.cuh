@@ -39,7 +39,7 @@ struct PlainWeights {
         scales(w.scales.data + share.first_output * w.groups), zeros(w.zeros.data + share.first_output * w.groups),
         rows(share.outputs), groups(w.groups) {}
 
-  __device__ void prefetch() const { code_feed.prefetch_first(PREFETCHED_STAGES); }
+  __device__ void prefetch() const { code_feed.prefetch_first(); }
 
   __device__ void fill(Stage& stage, u32 k) const { code_feed.fill(stage.codes, k / 8); }
 
@@ -49,8 +49,8 @@ struct PlainWeights {
     for (int step = 0; step < 4; ++step)
 #pragma unroll
       for (int m = 0; m < 4; ++m) {
-        const u32* word = &stage.codes.cells[16 * tile + quad() + m % 2 * 8][offset / 8 + 2 * step + m / 2];
-        codes.at[step][m] = reinterpret_cast<const u8*>(word)[member()] * 0x1001u;
+        const u32 word = stage.codes.place(16 * tile + quad() + m % 2 * 8, offset / 8 + 2 * step + m / 2);
+        codes.at[step][m] = stage.codes.at<u8>(word + member()) * 0x1001u;
       }
     return codes;
   }
@@ -93,9 +93,9 @@ struct FragmentWeights {
         zero_feed(w.zeros, share.first_output / 16, ceil_div(share.outputs, 16), 16 * w.groups) {}
 
   __device__ void prefetch() const {
-    code_feed.prefetch_first(PREFETCHED_STAGES);
-    scale_feed.prefetch_first(PREFETCHED_STAGES);
-    zero_feed.prefetch_first(PREFETCHED_STAGES);
+    code_feed.prefetch_first();
+    scale_feed.prefetch_first();
+    zero_feed.prefetch_first();
   }
 
   __device__ void fill(Stage& stage, u32 k) const {
@@ -105,7 +105,7 @@ struct FragmentWeights {
   }
 
   __device__ Codes codes(const Stage& stage, int tile, int offset) const {
-    const uint4 loaded = *reinterpret_cast<const uint4*>(&stage.codes.cells[tile][2 * offset + 4 * lane()]);
+    const uint4 loaded = stage.codes.at<uint4>(stage.codes.place(tile, 4 * lane()) + 8 * offset);
     const u32 words[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
     Codes codes;
 #pragma unroll
@@ -117,9 +117,9 @@ struct FragmentWeights {
 
   __device__ Group group(const Stage& stage, int tile, u32 stage_start, int offset) const {
     const u32 into_group = STAGE_K % GROUP_WIDTH ? stage_start % GROUP_WIDTH : 0;
-    const int place = (into_group + offset) / GROUP_WIDTH * 16 + 2 * quad();
-    const float2 scale = *reinterpret_cast<const float2*>(&stage.scales.cells[tile][place]);
-    const u8* zero = &stage.zeros.cells[tile][place];
-    return {{scale.x, scale.y}, {zero[0], zero[1]}};
+    const u32 column = (into_group + offset) / GROUP_WIDTH * 16 + 2 * quad();
+    const float2 scale = stage.scales.at<float2>(stage.scales.place(tile, column));
+    const u32 zeros = stage.zeros.at<u16>(stage.zeros.place(tile, column));
+    return {{scale.x, scale.y}, {zeros & 0xff, zeros >> 8}};
   }
 };
