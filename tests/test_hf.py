@@ -16,6 +16,7 @@ from infiniops.nn import LinearW4, LinearW8A8
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+SIZES |= {"tie_word_embeddings": False}  # A tied random model repeats one token whatever it attends to.
 GROUPED = {"intermediate_size": 160, "num_key_value_heads": 2, "head_dim": 16}
 PROMPTS = torch.tensor([[5, 17, 80, 3, 44, 9], [0, 0, 0, 61, 2, 30]])
 
@@ -48,13 +49,42 @@ def test_load_swaps_the_linear_layers(tmp_path, device, scheme, kind, error):
 
 
 @on(COMPILED_TARGETS)
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral", "gpt2", "diffllama"])
 def test_generate_is_greedy_for_each_padded_prompt(tmp_path, device, model_type):
     model = hf.load(save(tmp_path, model_type), "w4a16", device=device)
     for prompts in (PROMPTS, PROMPTS.flip(0), PROMPTS[:1, :1]):
         tokens = hf.generate(model, prompts, 20, attention_mask=prompts != 0)
         assert torch.equal(tokens[:, :-20].cpu(), prompts)
         assert_greedy(model, tokens, prompts)
+
+
+def test_leading_pad_ids_are_padding_without_a_mask(tmp_path):
+    model = hf.load(save(tmp_path), device="cpu")
+    assert_greedy(model, hf.generate(model, PROMPTS, 8), PROMPTS)
+
+
+@DEFAULT_DISPATCH
+def test_a_change_to_the_model_is_never_hidden_by_a_recording(tmp_path, device):
+    model, calls = hf.load(save(tmp_path), device=device), []
+    layer = model.model.layers[0]
+    changes = [
+        lambda: setattr(layer.mlp, "act_fn", torch.nn.Tanh()),
+        lambda: setattr(layer.self_attn, "scaling", 2.0),
+        lambda: layer.mlp.register_forward_hook(lambda module, x, y: calls.append(1) or 0 * y),
+    ]
+    with torch.autocast(device, torch.bfloat16):
+        hf.generate(model, PROMPTS, 8)
+    for change in changes:
+        change()
+        assert_greedy(model, hf.generate(model, PROMPTS, 8), PROMPTS)
+    assert len(calls) == 8 + len(PROMPTS)
+
+
+def test_a_logit_rule_that_is_not_applied_is_named(tmp_path):
+    model = hf.load(save(tmp_path), device="cpu")
+    model.generation_config.repetition_penalty = 1.1
+    with pytest.warns(UserWarning, match="repetition_penalty"):
+        hf.generate(model, PROMPTS, 1)
 
 
 def test_stopping_pads_and_streams_as_transformers_does(tmp_path):
@@ -111,21 +141,50 @@ def test_generate_refuses_bad_arguments(tmp_path, options, says):
 
 @pytest.mark.parametrize(
     ("model_type", "settings", "says"),
-    [("mistral", {"sliding_window": 8}, "sliding window"), ("gemma2", {}, "soft cap")],
+    [
+        ("mistral", {"sliding_window": 8}, "sliding window"),
+        ("gemma2", {}, "soft cap"),
+        ("llama", {"is_causal": False}, "not causal"),
+        ("llama", {"attention_chunk_size": 8}, "chunks"),
+    ],
 )
 def test_attention_that_we_lack_is_refused_by_name(tmp_path, model_type, settings, says):
     model = hf.load(save(tmp_path, model_type, **settings), device="cpu")
     with pytest.raises(NotImplementedError, match=says):
         hf.generate(model, PROMPTS)
-    assert model(PROMPTS).logits.isfinite().all()
+    assert model(PROMPTS, use_cache=False).logits.isfinite().all()
 
 
-def test_a_checkpoint_never_loads_into_garbage(tmp_path):
-    tensors = load_file(save(tmp_path) / "model.safetensors")
-    del tensors["model.layers.1.mlp.up_proj.weight"]
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match=r"model\.layers\.1\.mlp\.up_proj\.weight"):
-        hf.load(tmp_path, "w8a8")
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("damage", "error", "says"),
+    [
+        (lambda tensors: tensors.pop(UP), ValueError, f"lacks 1 of the model's tensors, such as {UP}"),
+        (lambda tensors: tensors.update({UP: torch.ones(3, 64)}), ValueError, rf"{UP} in .* is \[3, 64\]"),
+        (lambda tensors: tensors.update({f"{UP}_scale": torch.ones(1)}), NotImplementedError, "already quantized"),
+        (lambda tensors: tensors["model.norm.weight"].fill_(torch.nan), RuntimeError, "NaN"),
+    ],
+)
+def test_a_damaged_checkpoint_never_gives_text(tmp_path, damage, error, says):
+    tensors = {name: tensor.clone() for name, tensor in load_file(save(tmp_path) / "model.safetensors").items()}
+    damage(tensors)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(error, match=says):
+        hf.generate(hf.load(tmp_path, "w8a8", device="cpu"), PROMPTS)
+
+
+def test_a_cut_off_file_is_named(tmp_path):
+    weights = save(tmp_path) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:5000])
+    with pytest.raises(ValueError, match=f"cannot read the model {tmp_path}"):
+        hf.load(tmp_path)
+
+
+def test_quantized_checkpoints_are_neither_written_nor_read(tmp_path):
+    with pytest.raises(NotImplementedError, match="state_dict"):
+        hf.load(save(tmp_path), "w8a8", device="cpu").save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "gptq"}}))
     with pytest.raises(NotImplementedError, match="already quantized"):

@@ -32,8 +32,10 @@ def test_a_tape_follows_its_inputs_through_views_copies_and_writes():
         lambda x: x * x.tolist()[0],
         lambda x: x[x > 0],
         lambda x: torch.where(x > 0)[0],
+        lambda x: torch.tensor([0.0, 0, 0]).add_(x),
+        lambda x: (x + 1).unsqueeze_(0),
     ],
 )
-def test_a_step_that_reads_values_is_not_repeatable(step):
+def test_a_step_that_a_recording_cannot_follow_is_not_repeatable(step):
     with torch.inference_mode():
         assert not Tape(step, torch.ones(3)).repeatable

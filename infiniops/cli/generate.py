@@ -41,7 +41,8 @@ def generate(
             progress.update(task, description="Quantizing", completed=done, total=total)
 
         quantized = hf.load(model, config, device=device, progress=show)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        with hf.loading.reading(f"the tokenizer of {model}"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         input_ids = _encode(tokenizer, prompt)
         progress.reset(task, description="Building kernels", total=None)
         hf.generate(quantized, input_ids, min(2, max_new_tokens))

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from threading import Lock
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,9 +11,7 @@ from ..ops.checks import INDICES, Checks
 from .attention import our_attention
 from .decoder import Decoder
 from .sampling import Sampler
-from .support import check_supported
-
-_locks: "WeakKeyDictionary[Any, Lock]" = WeakKeyDictionary()
+from .support import check_model
 
 
 def generate(
@@ -39,7 +35,7 @@ def generate(
         model: a `transformers` causal language model.
         input_ids: [B, T], padded on the left.
         max_new_tokens: the most tokens to add.
-        attention_mask: [B, T], 0 for padding.
+        attention_mask: [B, T], 0 for padding. Without it, leading pad ids are padding.
         temperature: 0 is greedy.
         top_k: when sampling, keep this many of the likeliest tokens.
         top_p: when sampling, keep the fewest likeliest tokens that have this much probability.
@@ -53,13 +49,13 @@ def generate(
                 Checks("hf.generate").wrong("max_new_tokens", "an integer from 0 up", repr(max_new_tokens))
             )
         length = int(positions.max()) + 1 + max_new_tokens
-        check_supported(model, length)
+        check_model(model, length)
         sampler = Sampler(temperature, top_k, top_p, seed, model.device)
         pieces = [input_ids.to(model.device, torch.int64)]
         if streamer is not None:
             streamer.put(input_ids.cpu())
-        with _locks.setdefault(model, Lock()), our_attention(model), torch.inference_mode():
-            tokens = _tokens(Decoder.for_model(model, len(input_ids), length), pieces[0], positions, sampler)
+        with our_attention(model), torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
+            tokens = _tokens(Decoder.for_model(model, len(input_ids), length), pieces[0], positions, length, sampler)
             for token in islice(_until_stopped(tokens, model.generation_config), max_new_tokens):
                 pieces.append(token)
                 if streamer is not None:
@@ -70,9 +66,9 @@ def generate(
             streamer.end()
 
 
-def _tokens(decoder: Decoder, prompt: Tensor, positions: Tensor, sampler: Sampler) -> Iterator[Tensor]:
+def _tokens(decoder: Decoder, prompt: Tensor, positions: Tensor, length: int, sampler: Sampler) -> Iterator[Tensor]:
     """New tokens [B, 1], without end. Each step runs only when its token is asked for."""
-    token, position = sampler(decoder.prefill(prompt, positions)), positions[:, -1:]
+    token, position = sampler(decoder.prefill(prompt, positions, length)), positions[:, -1:]
     while True:
         yield token
         position = position + 1
@@ -80,8 +76,7 @@ def _tokens(decoder: Decoder, prompt: Tensor, positions: Tensor, sampler: Sample
 
 
 def _until_stopped(tokens: Iterator[Tensor], config: Any) -> Iterator[Tensor]:
-    stop_ids = torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
-    if not stop_ids:
+    if not (stop_ids := _stop_ids(config)):
         yield from tokens
         return
     padding = stop_ids[0] if config.pad_token_id is None else config.pad_token_id
@@ -95,6 +90,18 @@ def _until_stopped(tokens: Iterator[Tensor], config: Any) -> Iterator[Tensor]:
             return
 
 
+def _stop_ids(config: Any) -> list[int]:
+    return torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
+
+
+def _implied_mask(config: Any, input_ids: Tensor) -> Tensor:
+    """A prompt's leading pad ids are padding, unless that id also ends texts, and so may begin one."""
+    live = torch.ones_like(input_ids)
+    if getattr(config, "pad_token_id", None) is not None and config.pad_token_id not in _stop_ids(config):
+        live[:, :-1] = (input_ids[:, :-1] != config.pad_token_id).cumsum(dim=1)
+    return live
+
+
 def _prompt_positions(model: Any, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     """Check the prompts, and number their tokens from 0; padding gets -1."""
     check = Checks("hf.generate")
@@ -104,7 +111,8 @@ def _prompt_positions(model: Any, input_ids: Tensor, attention_mask: Tensor | No
     vocabulary = model.get_input_embeddings().num_embeddings
     if (bad := input_ids[(input_ids < 0) | (input_ids >= vocabulary)]).numel():
         raise ValueError(check.wrong("input_ids", f"from 0 to {vocabulary - 1}", int(bad[0])))
-    live = torch.ones_like(input_ids) if attention_mask is None else torch.as_tensor(attention_mask)
+    config = getattr(model, "generation_config", None)
+    live = _implied_mask(config, input_ids) if attention_mask is None else torch.as_tensor(attention_mask)
     if live.shape != input_ids.shape:
         raise ValueError(check.wrong("attention_mask", f"of shape {list(input_ids.shape)}", list(live.shape)))
     live = live.to(model.device) != 0

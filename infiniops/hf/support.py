@@ -1,26 +1,64 @@
 """Which models `generate` can decode. The rest are refused by name, as they would give wrong text without an error."""
 
+import warnings
 from typing import Any
 
+from torch import Tensor
 
-def check_supported(model: Any, tokens: int) -> None:
+# Settings that change what `transformers` picks even when it is greedy, each with its neutral value.
+_LOGIT_RULES = {"repetition_penalty": 1, "num_beams": 1, "guidance_scale": 1, "no_repeat_ngram_size": 0}
+_LOGIT_RULES |= dict.fromkeys(["min_length", "min_new_tokens", "bad_words_ids", "sequence_bias", "suppress_tokens"], 0)
+_LOGIT_RULES |= dict.fromkeys(["begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"], 0)
+
+
+def check_model(model: Any, tokens: int) -> None:
     """Raise unless the model's only memory of earlier tokens is plain attention over all `tokens` of them."""
-    name, config = type(model).__name__, model.config.get_text_config(decoder=True)
-
-    def refuse(feature: str) -> NotImplementedError:
-        return NotImplementedError(f"hf.generate: {name} has {feature}, which is not implemented yet")
-
+    if not getattr(model, "generation_config", None):
+        raise TypeError(f"hf.generate: model must be a causal language model, got {type(model).__name__}")
+    config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder or not model._supports_attention_backend:
-        raise refuse("an attention of its own")
+        raise refusal(model, "an attention of its own")
     layer_types = set(getattr(config, "layer_types", None) or ())
     if layer_types - {"full_attention", "sliding_attention"}:
-        raise refuse("layers other than attention over the whole sequence")
-    window = getattr(config, "sliding_window", None)
-    if window and tokens > window and layer_types != {"full_attention"}:
-        raise refuse(f"a sliding window of {window} tokens, shorter than the {tokens} asked for")
+        raise refusal(model, "layers other than attention over the whole sequence")
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and tokens > (short := rope.get("original_max_position_embeddings", 0)):
-        raise refuse(f"a rotary embedding that changes past {short} tokens")
-    context = getattr(config, "max_position_embeddings", None)
-    if context and tokens > context:
-        raise ValueError(f"hf.generate: the prompt and new tokens take {tokens} positions, but {name} has {context}")
+    limits = {
+        "a sliding window": layer_types != {"full_attention"} and getattr(config, "sliding_window", None),
+        "attention in chunks": getattr(config, "attention_chunk_size", None),
+        "a changing temperature": getattr(config, "attn_temperature_tuning", None) and config.floor_scale - 1,
+        "a changing rotary embedding": rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"],
+    }
+    for feature, limit in limits.items():
+        if limit and tokens > limit:
+            raise refusal(model, f"{feature} past {limit} tokens")
+    if (context := getattr(config, "max_position_embeddings", None)) and tokens > context > 0:
+        raise ValueError(
+            f"hf.generate: the prompt and new tokens take {tokens} positions, but {type(model).__name__} has {context}"
+        )
+    for name, neutral in _LOGIT_RULES.items():
+        if (value := getattr(model.generation_config, name, None)) and value != neutral:
+            warnings.warn(f"hf.generate does not apply the model's generation_config.{name}={value}", stacklevel=3)
+
+
+def check_attention(
+    module: Any, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any], tokens: int
+) -> None:
+    """The same for what one layer asks of its attention."""
+    window = options.get("sliding_window")
+    lacking = {
+        "a mask of its own": mask is not None,
+        "values of another size than its keys": key.shape != value.shape,
+        "attention that is not causal": False in (options.get("is_causal"), getattr(module, "is_causal", None)),
+        f"a sliding window past {window} tokens": window and tokens > window,
+        "a soft cap": options.get("softcap") is not None,
+        "sinks": options.get("s_aux") is not None,
+        "a position bias": options.get("position_bias") is not None,
+        "dropout, as it is in training mode": options.get("dropout"),
+    }
+    for feature, present in lacking.items():
+        if present:
+            raise refusal(module, feature)
+
+
+def refusal(module: Any, feature: str) -> NotImplementedError:
+    return NotImplementedError(f"hf.generate: {type(module).__name__} has {feature}, which is not implemented")

@@ -24,8 +24,8 @@ class Tape:
         with _Recorder() as recorder, _ValueWatch() as watch:
             self._output = fn(*self._inputs)
         self._steps = recorder.steps
-        self.repeatable = not (recorder.read_values or watch.read_values)
-        """False if `fn` looked at a tensor's values, as some mixtures of experts do. Then no recording can stand in."""
+        self.repeatable = recorder.repeatable and watch.repeatable
+        """False if values passed between tensors and Python, as in some mixtures of experts: no recording sees that."""
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         for recorded, given in zip(self._inputs, inputs, strict=True):
@@ -39,7 +39,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Callable[[], object]] = []
-        self.read_values = False
+        self.repeatable = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         # Whole, a composite operator could hide a look at the values, and its parts are cheaper to call.
@@ -48,7 +48,7 @@ class _Recorder(TorchDispatchMode):
                 return result
         run = partial(func, *args, **kwargs or {})
         result, operands = run(), _tensors((args, kwargs))
-        self.read_values |= _reads_values(func, operands)
+        self.repeatable &= _is_repeatable(func, operands)
         storages = [operand.untyped_storage() for operand in operands]
         if launch := bind_call(func, args, tuple(_tensors(result))):
             self.steps.append(launch)
@@ -62,17 +62,18 @@ class _Recorder(TorchDispatchMode):
 class _ValueWatch(TorchFunctionMode):
     """For the ways to read a tensor that never reach the dispatcher."""
 
-    read_values = False
+    repeatable = True
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        self.read_values |= func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+        self.repeatable &= func not in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
         return func(*args, **kwargs or {})
 
 
-def _reads_values(func: Any, operands: list[Tensor]) -> bool:
+def _is_repeatable(func: Any, operands: list[Tensor]) -> bool:
     if func is torch.ops.aten.index.Tensor:  # Only a mask makes the result's shape depend on values.
-        return any(index.dtype in (torch.bool, torch.uint8) for index in operands[1:])
-    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+        return all(index.dtype not in (torch.bool, torch.uint8) for index in operands[1:])
+    obstacles = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view)
+    return func is not torch.ops.aten.lift_fresh.default and not any(tag in func.tags for tag in obstacles)
 
 
 def _tensors(values: Any) -> list[Tensor]:
