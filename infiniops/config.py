@@ -33,7 +33,7 @@ class QuantizationConfig:
         symmetric: for 4-bit weights, whether to do without zero points.
         kv_cache: None, "fp8" or "int8".
         ignore: patterns of the layers that stay in floating point.
-        overrides: pattern to the config, preset or mapping of keys for those layers. The first match wins.
+        overrides: pattern to the config, preset or changed keys for those layers. The first match wins.
     """
 
     scheme: str = "w4a16"
@@ -44,15 +44,18 @@ class QuantizationConfig:
     overrides: Mapping[str, "QuantizationConfig"] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        clean = {
+        weights = {
             "scheme": _choice("scheme", self.scheme, SCHEMES),
             "group_size": _group_size(self.group_size),
             "symmetric": _flag("symmetric", self.symmetric),
-            "kv_cache": None if _text(self.kv_cache) == "none" else _choice("kv_cache", self.kv_cache, KV_CACHES),
-            "ignore": _patterns("ignore", self.ignore),
-            "overrides": _overrides(self.overrides),
         }
-        for name, value in clean.items():
+        kv_cache = _choice("kv_cache", self.kv_cache, ("none", *KV_CACHES))
+        rest = {
+            "kv_cache": None if kv_cache == "none" else kv_cache,
+            "ignore": _patterns("ignore", self.ignore),
+            "overrides": _overrides(self.overrides, weights),
+        }
+        for name, value in (weights | rest).items():
             object.__setattr__(self, name, value)
 
     @classmethod
@@ -152,17 +155,21 @@ def _patterns(key: str, value: Any) -> tuple[str, ...]:
     return patterns
 
 
-def _overrides(value: Any) -> Mapping[str, QuantizationConfig] | None:
+def _overrides(value: Any, inherited: dict[str, Any]) -> Mapping[str, QuantizationConfig] | None:
     if not isinstance(value, Mapping | None):
         raise TypeError(f"overrides must map patterns to configs, got {value!r}")
     if not value:
         return None
-    return MappingProxyType({pattern: _override(value[pattern]) for pattern in _patterns("overrides", list(value))})
+    return MappingProxyType(
+        {pattern: _override(value[pattern], inherited) for pattern in _patterns("overrides", list(value))}
+    )
 
 
-def _override(value: Any) -> QuantizationConfig:
+def _override(value: Any, inherited: dict[str, Any]) -> QuantizationConfig:
     if isinstance(value, str):
         value = QuantizationConfig.load(_choice("preset", value, SCHEMES))
+    elif isinstance(value, Mapping):
+        value = {**inherited, **value}
     config = value if isinstance(value, QuantizationConfig) else _from_mapping(value)
     if config.overrides or config.kv_cache or config.ignore not in ((), QuantizationConfig.ignore):
         raise ValueError("an override sets only scheme, group_size and symmetric; the other keys belong at the top")

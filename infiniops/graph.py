@@ -1,11 +1,14 @@
 """Recording a function once and replaying it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+
+from .dispatch import forced_backend, use_backend
 
 Result = TypeVar("Result")
 
@@ -15,7 +18,7 @@ class Graph(Generic[Result]):
 
     def __init__(self, fn: Callable[..., Result], example_inputs: tuple[Any, ...]) -> None:
         # Holding `fn` keeps alive the weights that the recorded kernels point at.
-        self._fn = fn
+        self._fn, self._backend = fn, forced_backend()
         with torch.inference_mode(False):  # Or the graph could be called only in inference mode.
             self._inputs = [x.detach().clone() if isinstance(x, Tensor) else x for x in example_inputs]
         gpus = [x.device for x in self._inputs if isinstance(x, Tensor) and x.is_cuda]
@@ -36,12 +39,12 @@ class Graph(Generic[Result]):
     def __call__(self, *inputs: Any) -> Result:
         self._check(inputs)
         with torch.no_grad():
-            for recorded, given in zip(self._inputs, inputs, strict=True):
-                if isinstance(recorded, Tensor):
-                    recorded.copy_(given)
-            if self._graph is None:
-                return self._fn(*self._inputs)
-        self._graph.replay()
+            _copy(self._inputs, inputs)
+            if self._graph is not None:
+                self._graph.replay()
+            else:
+                with use_backend(self._backend) if self._backend else nullcontext(), torch.inference_mode():
+                    _copy(tree_leaves(self._outputs), tree_leaves(self._fn(*self._inputs)))
         return self._outputs
 
     def _check(self, inputs: tuple[Any, ...]) -> None:
@@ -59,7 +62,7 @@ def capture(fn: Callable[..., Result], *example_inputs: Any) -> Graph[Result]:
 
     The warm-up really runs, side effects included. A call of the graph copies its tensors into the recorded inputs and
     replays; other shapes, dtypes or devices raise, as do other values of a number or flag. On a device with no graphs,
-    a call runs `fn`.
+    a call runs `fn`, and still returns the same output tensors each time.
     """
     for index, value in enumerate(example_inputs):
         if not isinstance(value, Tensor | int | float | str | None):
@@ -67,6 +70,14 @@ def capture(fn: Callable[..., Result], *example_inputs: Any) -> Graph[Result]:
                 f"capture: input {index} is a {type(value).__name__}; pass tensors one by one, and close over the rest"
             )
     return Graph(fn, example_inputs)
+
+
+def _copy(recorded: Sequence[Any], given: Sequence[Any]) -> None:
+    """A source may be one of the targets, as when outputs are fed back: it is read before any is written."""
+    pairs = [(old, new) for old, new in zip(recorded, given, strict=True) if isinstance(old, Tensor) and old is not new]
+    written = [old.untyped_storage() for old, _ in pairs]
+    for old, new in [(old, new.clone() if new.untyped_storage() in written else new) for old, new in pairs]:
+        old.copy_(new)
 
 
 def _signature(value: Any) -> str:

@@ -66,6 +66,8 @@ class W4Weight:
         check.tensor("weight", weight, FLOATS, ("N", "K"))
         check_group_size(check.operator, group_size)
         check_finite(check.operator, weight)
+        if symmetric not in (False, True):
+            raise TypeError(check.wrong("symmetric", "True or False", repr(symmetric)))
         k = weight.shape[1]
         width = max(k, 1) if group_size == -1 else group_size
         groups = 1 if group_size == -1 else ceil_div(k, width)
@@ -121,7 +123,7 @@ class W4Weight:
             tensors = find_layout(self.layout, device).unpack(self)
         else:
             tensors = find_layout(layout, device).pack(self.unpack())
-        codes, scales, zeros = (tensor.contiguous() for tensor in tensors)
+        codes, scales, zeros = (tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
         return replace(self, codes=codes, scales=scales, zeros=zeros, layout=layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -149,7 +151,7 @@ def unpack_nibbles(words: Tensor) -> Tensor:
 def check_group_size(caller: str, group_size: int) -> None:
     if type(group_size) is not int or (group_size != -1 and (group_size <= 0 or group_size % 16)):
         raise ValueError(
-            f"{caller}: group_size must be a multiple of 16, such as 32, 64 or 128, or -1 for whole rows, "
+            f"{caller}: group_size must be an int: a multiple of 16, such as 128, or -1 for whole rows, "
             f"got {group_size!r}"
         )
 

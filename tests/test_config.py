@@ -62,6 +62,11 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, text, says):
         QuantizationConfig.load(tmp_path / "bad.yaml")
 
 
+def test_an_override_keeps_the_keys_that_it_leaves_out():
+    config = QuantizationConfig(group_size=32, symmetric=True, overrides={"up": {"group_size": 64}})
+    assert config.for_layer("up") == QuantizationConfig(group_size=64, symmetric=True)
+
+
 def test_a_source_that_does_not_exist():
     with pytest.raises(ValueError, match="unknown preset 'w8a9'; did you mean 'w8a8'"):
         QuantizationConfig.load("w8a9")

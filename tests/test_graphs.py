@@ -49,6 +49,16 @@ def test_a_graph_follows_its_inputs_and_gives_the_eager_bits(device):
 
 
 @DEFAULT_DISPATCH
+def test_a_graphs_outputs_are_overwritten_and_may_be_fed_back(device):
+    one, two = torch.ones(1, device=device), torch.full((1,), 2.0, device=device)
+    graph = infiniops.capture(lambda a, b: (b, a, a - b), one, one)
+    first = graph(one, two)
+    assert torch.cat(first).tolist() == [2, 1, -1]
+    graph(*first[:2])
+    assert torch.cat(first).tolist() == [1, 2, 1]
+
+
+@DEFAULT_DISPATCH
 def test_a_graph_refuses_other_inputs(device):
     x = torch.ones(2, device=device)
     with torch.inference_mode():
@@ -71,6 +81,26 @@ def test_compile_has_no_break_and_no_recompile(device):
         inputs = step_inputs(batch, device)
         with torch.compiler.set_stance(stance):
             assert torch.equal(compiled(*inputs), step(*inputs))
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compile_writes_to_caches_that_are_views(device, dynamic):
+    def write(x, kv, other_values, slots):
+        infiniops.write_kv_cache(x, 2 * x, kv[0], kv[1], slots)
+        infiniops.write_kv_cache(x, 3 * x, kv[2], other_values, slots)
+
+    torch.compiler.reset()
+    compiled = torch.compile(write, fullgraph=True, dynamic=dynamic)
+    kv, other = torch.zeros(3, 7, 4, 5, 8, device=device), torch.zeros(2, 7, 4, 5, 8, device=device)
+    x, slots = torch.ones(2, 5, 8, device=device), torch.tensor([-1, 6], device=device)
+    compiled(x, kv, other[1], slots)
+    caches = torch.cat([kv, other])
+    assert caches[:, 1, 2].mean(dim=(1, 2)).tolist() == [1, 2, 1, 0, 3]
+    assert caches.sum() == 7 * 40
+    if device == "cpu":
+        with pytest.raises(ValueError, match="slots must be below 28"):
+            compiled(x, kv, other[1], slots + 22)
 
 
 def test_compile_accepts_an_input_that_requires_grad():

@@ -124,7 +124,8 @@ def test_quantize_keeps_a_shared_layer_shared():
 @pytest.mark.parametrize(
     ("config", "error", "says"),
     [
-        (QuantizationConfig(overrides={"dwon": "w8a8"}), ValueError, "'dwon' matches no module"),
+        (QuantizationConfig(overrides={"dwon": "w8a8"}), ValueError, "'dwon' matches no nn.Linear"),
+        (QuantizationConfig(overrides={"lm_head": "w8a8"}), ValueError, "outside ignore"),
         (QuantizationConfig(overrides={"down": "fp8"}), NotImplementedError, "fp8"),
         (QuantizationConfig(kv_cache="int8"), NotImplementedError, "kv_cache"),
         (QuantizationConfig(ignore=()), ValueError, "lm_head: weight must be finite"),
@@ -137,6 +138,18 @@ def test_a_config_that_does_not_fit_leaves_the_model_as_it_was(config, error, sa
     with pytest.raises(error, match=says):
         infiniops.quantize_(model, config)
     assert list(model.modules()) == before
+
+
+def test_quantize_loses_no_hook():
+    model = small_model()
+    model.block.down.register_forward_hook(print)
+    with pytest.raises(ValueError, match=r"block\.down has hooks"):
+        infiniops.quantize_(model, "w8a8")
+
+
+@LAYERS
+def test_a_state_dict_owns_its_memory_as_safetensors_requires(kind):
+    assert all(tensor.nbytes == tensor.untyped_storage().nbytes() for tensor in kind(128, 3).state_dict().values())
 
 
 def test_quantize_warns_of_a_pattern_that_matches_nothing():

@@ -57,17 +57,7 @@ def attention_decode(call: Call, operands: AttentionDecode, out: Tensor) -> None
 
 
 def write_kv_cache(call: Call, operands: WriteKVCache) -> None:
-    if operands.capacity == 0:
-        return
-    slots, page_size = operands.slots, operands.key_cache.shape[1]
-    kept = (slots >= 0) & (slots < operands.capacity)
-    # Dropping the skipped tokens would wait for the device. Instead they repeat the write of the first kept token
-    # or, if there is none, put back what the slot held.
-    token = torch.arange(len(slots), device=slots.device).where(kept, kept.int().argmax())
-    slots, kept = slots[token].clamp(0, operands.capacity - 1), kept[token, None, None]
-    place = (slots // page_size, slots % page_size)
-    for new, cache in ((operands.key, operands.key_cache), (operands.value, operands.value_cache)):
-        cache[place] = new[token].where(kept, cache[place])
+    operands.write_by_indexing()
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:

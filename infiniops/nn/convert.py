@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from torch import nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from ..config import ConfigLike, QuantizationConfig, matches
 from ..device import DeviceLike
@@ -61,7 +60,6 @@ def _plan(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str],
             "quantize_: a lone nn.Linear cannot be swapped in place; use from_float of an infiniops.nn layer"
         )
     modules = dict(model.named_modules(remove_duplicate=False))
-    _check_patterns(config, list(modules))
     names_of: dict[nn.Linear, list[str]] = {}
     for name, module in modules.items():
         if isinstance(module, nn.Linear) and _is_swappable(module, modules[name.rpartition(".")[0]]):
@@ -70,9 +68,14 @@ def _plan(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str],
     for linear, names in names_of.items():
         if layer_config := config.for_layer(names[0]):
             check_finite(f"quantize_: {names[0]}", linear.weight)
+            if linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear):
+                raise ValueError(
+                    f"quantize_: {names[0]} has hooks, which swapping would lose; remove them or ignore it"
+                )
             plan.append((names, layer_config))
         if any(config.for_layer(name) != layer_config for name in names):
             raise ValueError(f"quantize_: {' and '.join(names)} are one layer, but the config treats them differently")
+    _check_patterns(config, list(modules), [name for names, _ in plan for name in names])
     if not plan and not any(isinstance(module, QuantizedLinear) for module in modules.values()):
         warnings.warn("quantize_: the model has no nn.Linear that the config quantizes", stacklevel=3)
     return plan
@@ -80,14 +83,14 @@ def _plan(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str],
 
 def _is_swappable(linear: nn.Linear, parent: nn.Module) -> bool:
     """Not one with a forward of its own, nor one of PyTorch's whose parent reads the weight in place of calling it."""
-    read_by_parent = isinstance(linear, NonDynamicallyQuantizableLinear) or type(parent) is nn.TransformerEncoderLayer
+    read_by_parent = isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer)
     return type(linear).forward is nn.Linear.forward and not read_by_parent
 
 
-def _check_patterns(config: QuantizationConfig, names: list[str]) -> None:
+def _check_patterns(config: QuantizationConfig, names: list[str], swapped: list[str]) -> None:
     for pattern in config.overrides or ():
-        if not any(matches(pattern, name) for name in names):
-            raise ValueError(f"quantize_: the override {pattern!r} matches no module of the model")
+        if not any(matches(pattern, name) for name in swapped):
+            raise ValueError(f"quantize_: the override {pattern!r} matches no nn.Linear outside ignore={config.ignore}")
     for pattern in config.ignore:
         if pattern not in QuantizationConfig.ignore and not any(matches(pattern, name) for name in names):
             warnings.warn(f"quantize_: the ignored pattern {pattern!r} matches no module of the model", stacklevel=4)

@@ -76,31 +76,34 @@ class LinearW4(QuantizedLinear):
         destination.update({prefix + name: tensor for name, tensor in plain.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """PyTorch loads into a plain stand-in. Packing that into the resident buffers lets captured graphs see it."""
         metadata, _, missing, _, errors = args
         assign, resident = metadata.get("assign_to_params_buffers", False), self.quantized_weight
-        stored = state_dict.pop(prefix + "group_size", None)
-        if stored is None:
+        if (stored := state_dict.pop(prefix + "group_size", None)) is None:
             missing.append(prefix + "group_size")
         group_size = self.group_size if stored is None or stored.is_meta else int(stored)
-        if group_size != self.group_size and not assign:
+        replacing = assign and all(prefix + name in state_dict for name in _named_tensors(resident))
+        if group_size != self.group_size and not replacing:
             errors.append(
                 f"{prefix}group_size must be the layer's {self.group_size}, got {group_size}: "
-                f"build the layer with group_size={group_size}, or load with assign=True"
+                f"build the layer with group_size={group_size}, or load all its tensors with assign=True"
             )
             return
-        # PyTorch loads into a plain copy. Packing that into the resident buffers lets captured graphs see it.
-        regrouped = group_size != self.group_size
-        self._hold(_blank(resident.shape, group_size) if regrouped else resident.unpack())
+        blank = torch.empty(resident.shape, device="meta")
+        self._hold(W4Weight.quantize(blank, group_size) if replacing else resident.unpack())
+        earlier_errors = len(errors)
         super()._load_from_state_dict(state_dict, prefix, *args)
         loaded = self.quantized_weight
-        if not assign:
-            for name, tensor in _named_tensors(loaded.repack(resident.layout)).items():
-                _named_tensors(resident)[name].copy_(tensor)
-        whole = len({tensor.device for tensor in _named_tensors(loaded).values()}) == 1
-        if not assign or (regrouped and (not whole or loaded.codes.is_meta)):
-            self._hold(resident)
-        elif whole:
-            self._hold(loaded.prepack())
+        self._hold(resident)
+        if len(errors) > earlier_errors:
+            return
+        if assign:  # Tensor by tensor, a weight may be left partly on the meta device, and cannot be packed yet.
+            self._hold(
+                loaded.prepack() if loaded.codes.device == loaded.scales.device == loaded.zeros.device else loaded
+            )
+            return
+        for name, tensor in _named_tensors(loaded.repack(resident.layout)).items():
+            self.get_buffer(name).copy_(tensor)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles are plain too, so that they open on any device."""
@@ -114,7 +117,3 @@ class LinearW4(QuantizedLinear):
 
 def _named_tensors(weight: W4Weight) -> dict[str, Tensor]:
     return {"weight_codes": weight.codes, "weight_scales": weight.scales, "weight_zeros": weight.zeros}
-
-
-def _blank(shape: tuple[int, int], group_size: int) -> W4Weight:
-    return W4Weight.quantize(torch.empty(shape, device="meta"), group_size)

@@ -38,6 +38,6 @@ class LinearW8A8(QuantizedLinear):
 
     def _quantize(self, weight: Tensor, config: QuantizationConfig) -> None:
         weight = weight.float().contiguous()
-        scale = (weight.abs().amax(dim=1) / 127).clamp(min=SMALLEST_SCALE)
+        scale = (nn.functional.pad(weight.abs(), (0, 1)).amax(dim=1) / 127).clamp(min=SMALLEST_SCALE)  # K may be 0.
         self.register_buffer("weight_packed", (weight / scale[:, None]).round_().to(torch.int8))
         self.register_buffer("weight_scale", scale)

@@ -43,12 +43,12 @@ class Operator:
     def __init__(self, name: str, operands: Callable[..., Operands], parameters: str, results: int = 1) -> None:
         self.name, self._operands = name, operands
         returns = ", ".join(["Tensor"] * results)
-        self._default = _define(f"{name}({parameters}) -> ({returns})", self._run, self._fake)
+        self._default = define(f"{name}({parameters}) -> ({returns})", self._run, self._fake)
         _operators[self._default] = self
         if results:
             torch.library.register_autograd(self._default, self._backward, setup_context=_remember, lib=_library)
         if results == 1:
-            self._out = _define(f"{name}.out({parameters}, Tensor(a!) out) -> ()", self._run_into, lambda *args: None)
+            self._out = define(f"{name}.out({parameters}, Tensor(a!) out) -> ()", self._run_into, lambda *args: None)
 
     def __call__(self, *args: Any) -> Any:
         return self._default(*args)
@@ -57,6 +57,7 @@ class Operator:
         """Run an operator whose result backends see with the shape `flat` and users with `shape`."""
         if out is not None and _can_write_directly(out, args):
             self._out(*args, out if shape == flat else out.view(flat))
+            torch.autograd.graph.increment_version(out)
             return out
         result: Tensor = self._default(*args)
         result = result if shape == flat else result.view(shape)
@@ -131,7 +132,8 @@ def _bind(call: Call, first: Tensor, operands: Operands, outputs: tuple[Tensor, 
     return partial(implementation.run, call, operands, *outputs)
 
 
-def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register an overload of `torch.ops.infiniops` for every device."""
     name = schema.partition("(")[0]
     _library.define(schema)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
@@ -163,7 +165,7 @@ def _raise_inference_only(gradient: Tensor, name: str, shape: list[int], dtype: 
 
 
 # An operator and not a plain `raise`, because torch.compile traces the backward pass even if it never runs.
-_refuse_backward = _define(
+_refuse_backward = define(
     "_refuse_backward(Tensor gradient, str name, SymInt[] shape, ScalarType dtype) -> Tensor",
     _raise_inference_only,
     lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype),

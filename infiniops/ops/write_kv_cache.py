@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..backend import PLAIN
 from .attention_decode import check_caches
 from .checks import ACTIVATIONS, INDICES, Checks
-from .operator import Operands, Operator
+from .operator import Operands, Operator, define
 
 
 def write_kv_cache(
@@ -40,9 +41,14 @@ def write_kv_cache(
     check.writable("key_cache", key_cache)
     check.writable("value_cache", value_cache)
     check.tensor("slots", slots, INDICES, (tokens,))
-    if key.requires_grad or value.requires_grad:
-        key, value = key.detach(), value.detach()
-    _OPERATOR(key, value, key_cache, value_cache, slots)
+    with torch.no_grad():
+        if not torch.compiler.is_compiling():
+            _OPERATOR(key, value, key_cache, value_cache, slots)
+            return
+        # Inductor (seen in PyTorch 2.11 and 2.13) loses the offset of a view, such as `kv[1]`, that a custom operator
+        # writes to. It compiles plain indexing correctly.
+        slots = _checked_slots(slots, key_cache.shape[0] * key_cache.shape[1]) if slots.is_cpu else slots
+        WriteKVCache(key, value, key_cache, value_cache, slots).write_by_indexing()
 
 
 @dataclass(slots=True)
@@ -63,8 +69,36 @@ class WriteKVCache(Operands):
         return self.key, tuple(self.key.shape[1:]), PLAIN
 
     def check_indices(self) -> None:
-        if (last := self.slots.numpy().max(initial=-1)) >= self.capacity:
-            raise ValueError(Checks("write_kv_cache").wrong("slots", f"below {self.capacity}", last))
+        _check_slots(self.slots, self.capacity)
+
+    def write_by_indexing(self) -> None:
+        """The operator's definition.
+
+        Dropping the skipped tokens would wait for the device. Instead they repeat the write of the first kept token
+        or, if there is none, put back what the slot held.
+        """
+        slots, page_size = self.slots, self.key_cache.shape[1]
+        if self.capacity == 0 or slots.numel() == 0:
+            return
+        kept = (slots >= 0) & (slots < self.capacity)
+        token = torch.arange(slots.shape[0], device=slots.device).where(kept, kept.int().argmax())
+        slots, kept = slots[token].clamp(0, self.capacity - 1), kept[token, None, None]
+        place = (slots // page_size, slots % page_size)
+        for new, cache in ((self.key, self.key_cache), (self.value, self.value_cache)):
+            cache[place] = new[token].where(kept, cache[place])
+
+
+def _check_slots(slots: Tensor, capacity: int) -> Tensor:
+    if (last := slots.numpy().max(initial=-1)) >= capacity:
+        raise ValueError(Checks("write_kv_cache").wrong("slots", f"below {capacity}", last))
+    return slots
+
+
+_checked_slots = define(
+    "_checked_slots(Tensor slots, SymInt capacity) -> Tensor",
+    lambda slots, capacity: _check_slots(slots, capacity).clone(),
+    lambda slots, capacity: slots.clone(),
+)
 
 
 _OPERATOR = Operator(
