@@ -12,6 +12,8 @@ from .graph import capture
 from .nn.convert import quantize_
 from .nn.functional import (
     attention_decode,
+    grouped_scaled_mm,
+    linear_fp8,
     linear_w4,
     linear_w8a8i8,
     quantize_fp8,
@@ -29,6 +31,8 @@ __all__ = [
     "available_backends",
     "capture",
     "explain",
+    "grouped_scaled_mm",
+    "linear_fp8",
     "linear_w4",
     "linear_w8a8i8",
     "nn",

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 
 PLAIN = "plain"
 
+# Options that not every backend need know of. See `Registry.options`.
+NO_OPTIONS: frozenset[str] = frozenset()
+BLOCK_SCALES = frozenset({"block scales"})
+ZERO_POINTS = frozenset({"activation zero points"})
+
 # Ranks. Of the implementations that accept a call, the highest runs.
 BASELINE, GENERAL, TUNED = 0, 10, 20
 
@@ -28,8 +33,9 @@ class Call(NamedTuple):
     rows: int
     """The tokens or sequences, rounded up to a power of two."""
     sizes: tuple[int, ...]
-    """What a model fixes: (N, K) for a product, (K,) for a quantizer, (H, Hkv, D) or (Hkv, D) for a cache."""
+    """What a model fixes: (N, K) or (N, K, G) for a product, (K,) for a quantizer, (H, Hkv, D) or (Hkv, D)."""
     layout: str = PLAIN
+    options: frozenset[str] = NO_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class Registry:
 
     implementations: Mapping[str, Implementation]
     layouts: tuple[Layout, ...] = ()
+    options: frozenset[str] = NO_OPTIONS
+    """Those that it serves. A call with any other is declined for it, so that no backend can ignore a new option."""
 
 
 @dataclass(frozen=True)
@@ -78,10 +86,3 @@ def needs_ampere(device: Device) -> str | None:
     if device.vendor != "nvidia":
         return "runs only on an NVIDIA GPU"
     return None if device.architecture >= 80 else f"needs sm_80 or later, not sm_{device.architecture}"
-
-
-def needs_fp8_hardware(call: Call) -> str | None:
-    """An `Implementation.declines` for kernels that leave fp8 to the GPU's own instructions."""
-    uses_fp8 = call.dtype == torch.float8_e4m3fn or call.operator == "quantize_fp8"
-    too_old = call.device.vendor == "nvidia" and call.device.architecture < 89
-    return f"fp8 needs sm_89 or later, not sm_{call.device.architecture}" if uses_fp8 and too_old else None

@@ -25,6 +25,11 @@ class Device:
     shared_memory: int = 0
     """The most bytes that one block may opt in to."""
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it has instructions for fp8. Without them, kernels decode the bytes themselves."""
+        return self.vendor == "nvidia" and self.architecture >= 89
+
     def __str__(self) -> str:
         if self.vendor != "nvidia":
             return f"{self.kind} ({self.name})"

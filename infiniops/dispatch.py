@@ -94,6 +94,8 @@ def _consider(backend: str, call: Call) -> Implementation | str:
         return registry
     if (implementation := registry.implementations.get(call.operator)) is None:
         return f"does not implement {call.operator}"
+    if unknown_options := call.options - registry.options:
+        return f"does not implement {' or '.join(sorted(unknown_options))}"
     return implementation.declines(call) or implementation
 
 

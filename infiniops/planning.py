@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .backend import Call
+
 EXACT_INT32_TERMS = 2**17 - 1
 """How many int8 products an int32 sum is sure to hold."""
 
@@ -18,6 +20,11 @@ def ceil_div(size: int, part: int) -> int:
 
 def next_power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
+
+
+def rows_per_group(call: Call) -> int:
+    """The batch that a grouped product's tiles should suit: twice the mean, since groups are uneven."""
+    return min(call.rows, next_power_of_two(ceil_div(2 * call.rows, call.sizes[2] or 1)))
 
 
 class Splits(NamedTuple):

@@ -10,11 +10,9 @@ from torch.nn.functional import pad
 from .backend import PLAIN, Call
 from .device import DeviceLike, describe_device, resolve_device
 from .dispatch import choose_layout, find_layout, forced_backend
-from .ops.checks import FLOATS, INDICES, SCALES, Checks
+from .ops.checks import FLOATS, INTEGERS, SCALES, Checks
 from .ops.quantize import SMALLEST_SCALE
 from .planning import ceil_div
-
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, *INDICES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +41,13 @@ class W4Weight:
         """From integer `codes` [N, K] in 0..15, with `scales` and integer `zeros` [N, groups]. No zeros means 8."""
         check = Checks("W4Weight.from_codes")
         check.absent(g_idx=g_idx)
-        check.tensor("codes", codes, _INTEGERS, ("N", "K"))
+        check.tensor("codes", codes, INTEGERS, ("N", "K"))
         check_group_size(check.operator, group_size)
         n, k = codes.shape
         groups = (n, 1 if group_size == -1 else ceil_div(k, group_size))
         check.tensor("scales", scales, SCALES, groups)
         zeros = codes.new_full(groups, 8) if zeros is None else zeros
-        check.tensor("zeros", zeros, _INTEGERS, groups)
+        check.tensor("zeros", zeros, INTEGERS, groups)
         for name, values in (("codes", codes), ("zeros", zeros)):
             if values.numel() and not values.is_meta:
                 low, high = map(int, values.aminmax())

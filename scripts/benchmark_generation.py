@@ -63,7 +63,7 @@ def on_gpu() -> None:
         with torch.device("cuda"):
             AutoModelForCausalLM.from_config(LLAMA_3_8B, dtype=torch.bfloat16).save_pretrained(folder)
         print(f"128 tokens after 128, {torch.cuda.get_device_name()}")
-        for scheme in ("w4a16", "w8a8"):
+        for scheme in ("w4a16", "w8a8", "fp8"):
             before = torch.cuda.memory_allocated()
             model = hf.load(folder, scheme)
             print(f"{scheme}: {(torch.cuda.memory_allocated() - before) / 1e9:.2f} GB resident")

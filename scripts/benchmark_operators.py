@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ import infiniops
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 WEIGHTS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 CACHES = [(1, 1024, 128), (1, 32768, 128), (16, 4096, 128), (64, 4096, 128), (256, 1024, 128), (64, 4096, 64)]
+EXPERTS = [(8, 128, 14336, 4096), (8, 8192, 14336, 4096), (128, 128, 1536, 2048), (128, 8192, 1536, 2048)]
 COLD_BYTES = 250_000_000
 
 
@@ -112,6 +113,44 @@ def product_rows(batches: Sequence[int]) -> Iterator[str]:
             yield f"| {m}, {n}, {k} | {cells} | {bf16:.1f} | {max(each[2] for each in timed):.4f} |"
 
 
+def time_other_forms(m: int, n: int, k: int) -> list[float]:
+    x, fp8, int8 = torch.randn(m, k, dtype=BF16), torch.randn(n, k).to(FP8), torch.randint(-127, 128, (n, k)).char()
+    scale, block_scales = torch.rand(n), torch.rand(k // 128, n // 128)
+    (rows, row_scales), (blocks, token_scales) = infiniops.quantize_fp8(x), infiniops.quantize_fp8(x, block=128)
+    codes, code_scales, zero_points = infiniops.quantize_int8(x, symmetric=False)
+    return [
+        cold(lambda w: infiniops.scaled_mm(rows, w.T, row_scales, scale), fp8),
+        cold(lambda w: infiniops.scaled_mm(blocks, w.T, token_scales, block_scales), fp8),
+        cold(lambda w: infiniops.scaled_mm(codes, w.T, code_scales, scale, zero_point_a=zero_points), int8),
+        cold(lambda w: infiniops.linear_w8a8i8(x, w, scale), int8),
+        cold(lambda w: infiniops.linear_fp8(x, w, scale, fast_accum=True), fp8),
+    ]
+
+
+def time_grouped(groups: int, m: int, n: int, k: int) -> tuple[float, float]:
+    a, weights = torch.randn(m, k).to(FP8), torch.randn(groups, n, k).to(FP8)
+    scales, sizes = (torch.rand(m), torch.rand(groups, n)), torch.full((groups,), m // groups)
+    ends = sizes.cumsum(dim=0).int()
+    return (
+        cold(lambda w: infiniops.grouped_scaled_mm(a, w.mT, *scales, sizes, fast_accum=True), weights),
+        cold(lambda w: torch._scaled_grouped_mm(a, w.mT, *scales, ends, out_dtype=BF16, use_fast_accum=True), weights),
+    )
+
+
+def other_form_rows(batches: Sequence[int]) -> Iterator[str]:
+    yield "| M | fp8, exact sums | fp8, block scales | int8, zero points | `linear_w8a8i8` | `linear_fp8` |"
+    yield "|---" * 6 + "|"
+    for m in batches:
+        yield f"| {m} | {' | '.join(f'{each:.1f}' for each in time_other_forms(m, 4096, 4096))} |"
+
+
+def grouped_rows() -> Iterator[str]:
+    yield "| groups, M, N, K | InfiniOps | PyTorch |"
+    yield "|---" * 3 + "|"
+    for shape in EXPERTS:
+        yield "| {}, {}, {}, {} | {:.1f} | {:.1f} |".format(*shape, *time_grouped(*shape))
+
+
 def attention_rows() -> Iterator[str]:
     yield "| batch, context, D | InfiniOps | cuDNN, dense | error |"
     yield "|---" * 4 + "|"
@@ -122,5 +161,6 @@ def attention_rows() -> Iterator[str]:
 if __name__ == "__main__":
     torch.set_default_device("cuda")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    for row in chain([""], product_rows([int(m) for m in sys.argv[1:]] or [1, 16]), [""], attention_rows()):
-        print(row, flush=True)
+    batches = [int(m) for m in sys.argv[1:]] or [1, 16]
+    for table in (product_rows(batches), attention_rows(), other_form_rows(batches), grouped_rows()):
+        print("", *table, sep="\n", flush=True)

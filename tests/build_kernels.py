@@ -6,7 +6,6 @@ other tests put Triton in its interpreter.
 """
 
 import sys
-from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -43,7 +42,7 @@ def compile_cuda_launches(gpu, built):
     return patch("infiniops_backends.cupy.kernel.Kernel.launch", compile_only)
 
 
-def run_every_tile(gpu):
+def run_every_tile():
     """The largest tiles need a model's sizes, which the conformance cases stay below."""
     scale = torch.ones(1)
     for m, n in [(1, 4096), (16, 6144), (16, 14336), (32, 28672), (64, 4096), (256, 4096), (4096, 4096)]:
@@ -51,8 +50,9 @@ def run_every_tile(gpu):
         packed = infiniops.W4Weight.quantize(weight.float()).prepack()
         a = torch.empty(m, 128, dtype=torch.int8)
         infiniops.scaled_mm(a, weight.T, scale, scale)
-        for fast_accum in (False, True) if gpu.architecture >= 89 else ():
+        for fast_accum in (False, True):
             infiniops.scaled_mm(a.view(support.FP8), weight.view(support.FP8).T, scale, scale, fast_accum=fast_accum)
+        infiniops.linear_fp8(a.bfloat16(), weight.view(support.FP8), torch.ones(n // 128, 1))
         infiniops.linear_w4(a.bfloat16(), packed)
         infiniops.linear_w4(a.float(), packed)
     cache = torch.empty(1, 16, 1, 256)
@@ -67,11 +67,10 @@ def main(backend, gpu, cases):
         {"nvidia": compile_triton_launches, "cupy": compile_cuda_launches}[backend](gpu, built),
         infiniops.use_backend(backend),
     ):
-        run_every_tile(gpu)
+        run_every_tile()
         for operator in OPERATORS:
             for seed in range(cases):
-                with suppress(infiniops.BackendError) if gpu.architecture < 89 else nullcontext():  # It has no fp8.
-                    make_case(operator, seed, "cpu").run()
+                make_case(operator, seed, "cpu").run()
     print(*sorted(built), sep="\n")
 
 

@@ -15,6 +15,14 @@ def arguments(name):
     return {
         "scaled_mm": {"a": codes[:3], "b": codes.T, "scale_a": torch.ones(3), "scale_b": torch.ones(6)},
         "linear_w8a8i8": {"input": x, "weight_packed": codes, "weight_scale": torch.ones(6)},
+        "linear_fp8": {"input": x, "weight_packed": codes.to(FP8), "weight_scale": torch.ones(1, 2)},
+        "grouped_scaled_mm": {
+            "a": codes[:3],
+            "b": codes.T.expand(2, -1, -1),
+            "scale_a": torch.ones(3),
+            "scale_b": torch.ones(2, 6),
+            "m_sizes": torch.tensor([1, 2]),
+        },
         "linear_w4": {"input": x, "weight": W4Weight.quantize(codes.float())},
         "quantize_int8": {"x": x},
         "quantize_fp8": {"x": x},
@@ -42,6 +50,13 @@ def call(name, **changes):
         ("linear_w8a8i8", "input", torch.ones(3, 255), ValueError, "[..., 256], got [3, 255]"),
         ("linear_w8a8i8", "input_scale", torch.ones(2), ValueError, "one element"),
         ("linear_w8a8i8", "out", torch.ones(6).expand(3, 6), ValueError, "an expanded view"),
+        ("scaled_mm", "scale_b", torch.ones(2, 1), ValueError, "[6] or [1, 6], got [2, 1]"),
+        ("scaled_mm", "zero_point_a", torch.ones(3), TypeError, "got torch.float32"),
+        ("grouped_scaled_mm", "scale_b", torch.ones(6), ValueError, "[2, 6], got [6]"),
+        ("grouped_scaled_mm", "m_sizes", torch.tensor([2, 2]), ValueError, "at most 3, got [2, 2]"),
+        ("grouped_scaled_mm", "m_sizes", torch.tensor([-1, 2]), ValueError, "from 0 up"),
+        ("linear_fp8", "weight_scale", torch.ones(2, 1), ValueError, "[6] or [6, 1] or [1, 2], got [2, 1]"),
+        ("quantize_fp8", "block", 64, ValueError, "None or 128, got 64"),
         ("linear_w4", "weight", torch.ones(6, 256), TypeError, "a W4Weight, got Tensor"),
         ("linear_w4", "input", torch.ones(3, 256).double(), TypeError, "got torch.float64"),
         ("linear_w4", "activation", "fp4", ValueError, "None or 'int8'"),
@@ -65,12 +80,21 @@ def test_error_names_the_operator_the_argument_and_what_fits(name, argument, val
     assert says in str(raised.value)
 
 
-BLOCK_SCALED = {
-    "a": torch.ones(3, 256).to(FP8),
-    "b": torch.ones(256, 6).to(FP8),
-    "scale_a": torch.ones(3, 2),
-    "scale_b": torch.ones(2, 1),
-}
+@pytest.mark.parametrize(
+    ("name", "changes", "says"),
+    [
+        ("scaled_mm", {"scale_b": torch.ones(2, 1)}, r"scale_a must be of shape \[3, 2\]"),
+        ("scaled_mm", {"scale_a": torch.ones(3, 2)}, "scale_a must be one element or"),
+        ("scaled_mm", {"zero_point_a": torch.ones(1).int()}, "zero_point_a must be None for fp8"),
+        ("quantize_int8", {"scale": torch.ones(1), "symmetric": False}, "scale must be None"),
+    ],
+)
+def test_arguments_that_do_not_go_together(name, changes, says):
+    fp8 = {"a": torch.ones(3, 256).to(FP8), "b": torch.ones(256, 6).to(FP8)} if name == "scaled_mm" else {}
+    with pytest.raises(ValueError, match=says):
+        call(name, **fp8, **changes)
+
+
 ATTENTION_OPTIONS = {"k_scale": 1.0, "v_scale": 1.0, "window": 4, "softcap": 30.0, "return_lse": True}
 ATTENTION_OPTIONS |= {"sinks": torch.ones(4), "alibi_slopes": torch.ones(4), "query": torch.ones(2, 2, 4, 16)}
 
@@ -78,11 +102,7 @@ ATTENTION_OPTIONS |= {"sinks": torch.ones(4), "alibi_slopes": torch.ones(4), "qu
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("scaled_mm", {"zero_point_a": torch.ones(1, dtype=torch.int32)}),
-        ("scaled_mm", BLOCK_SCALED),
         ("linear_w4", {"activation": "int8"}),
-        ("quantize_int8", {"symmetric": False}),
-        ("quantize_fp8", {"block": 128}),
         ("write_kv_cache", {"k_scale": 1.0}),
         ("write_kv_cache", {"key_cache": torch.ones(4, 8, 2, 16, dtype=torch.int8)}),
         ("attention_decode", {"key_cache": torch.ones(4, 8, 2, 16).to(FP8)}),

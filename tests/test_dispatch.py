@@ -16,7 +16,7 @@ VENDOR = """
 from infiniops.backend import TUNED, Backend, Implementation, Registry
 
 BACKEND = Backend(__name__)
-REGISTRY = Registry({"linear_w4": Implementation(
+REGISTRY = Registry({"quantize_fp8": Implementation(print, rank=lambda call: TUNED), "linear_w4": Implementation(
     run=lambda call, operands, out: out.fill_(42),
     rank=lambda call: TUNED,
     declines=lambda call: "serves at most 4 rows" if call.rows > 4 else None,
@@ -49,6 +49,7 @@ def test_choice_on_a_gpu(gpu):
     assert chosen("scaled_mm", gpu, torch.int8, rows=16) == "cupy"
     assert chosen("scaled_mm", gpu, torch.int8, rows=4096) == "nvidia"
     assert chosen("linear_w4", gpu, rows=4096, layout="mma_fragments") == "cupy"
+    assert chosen("scaled_mm", gpu, FP8) == "cupy"
     assert chosen("attention_decode", gpu) == "cupy"
 
 
@@ -69,10 +70,10 @@ def test_choice_of_layout(hardware, forced, layout):
 
 
 def test_falling_to_the_reference_on_a_gpu_warns_once_with_the_reason():
-    with pytest.warns(RuntimeWarning, match="fp8 needs sm_89 or later, not sm_80"):
-        assert chosen("scaled_mm", A100, FP8) == "reference"
+    with pytest.warns(RuntimeWarning, match="needs sm_80 or later, not sm_75"):
+        assert chosen("scaled_mm", T4, FP8) == "reference"
     with warnings.catch_warnings(action="error"):
-        assert chosen("scaled_mm", A100, FP8, rows=2) == "reference"
+        assert chosen("scaled_mm", T4, FP8, rows=2) == "reference"
 
 
 def test_available_backends():
@@ -116,6 +117,13 @@ def test_explain_gives_each_backends_reason(plug_ins):
     assert reasons["vendor"] == "serves at most 4 rows"
     assert reasons["cupy"] == "runs only on an NVIDIA GPU"
     assert "no_such_package" in reasons["broken"]
+
+
+def test_a_plug_in_never_gets_an_option_that_it_has_not_declared(plug_ins):
+    assert "runs on vendor" in infiniops.explain(infiniops.quantize_fp8, torch.ones(4))
+    assert "vendor: does not implement block scales" in infiniops.explain(
+        infiniops.quantize_fp8, torch.ones(4), block=128
+    )
 
 
 def test_explain_runs_nothing():

@@ -10,13 +10,15 @@ import torch
 from support import COMPILED_TARGETS, DEFAULT_DISPATCH, GPU_TARGETS, on
 
 import infiniops
-from infiniops.nn import DecodeAttention, LinearW4, LinearW8A8, PagedKVCache
+from infiniops.nn import DecodeAttention, GroupedLinear, LinearFP8, LinearW4, LinearW8A8, PagedKVCache
 
 
 def decoding_step(device):
     """A function of tokens [B, 128] and lengths [B] that chains every operator."""
     made = {"device": device, "dtype": torch.float16}
     up, down = LinearW4(128, 256, **made), LinearW8A8(256, 128, **made)
+    blocked, sizes = LinearFP8(256, 256, **made, block_scales=True), torch.tensor([0, 1, 0], device=device)
+    experts = GroupedLinear.from_float(torch.randn(3, 32, 128, device=device))
     attention = DecodeAttention(PagedKVCache(40, 64, 2, 64, **made))
     attention.cache.keys.normal_(), attention.cache.values.normal_()
     table = torch.arange(40, device=device)[:, None]
@@ -24,13 +26,16 @@ def decoding_step(device):
     fp8_codes, fp8_scale = infiniops.quantize_fp8(torch.randn(32, 128, device=device))
 
     def step(x, lengths):
-        heads, pages = up(x).view(-1, 4, 64), table[: len(x)]
+        heads, pages = blocked(up(x)).view(-1, 4, 64), table[: len(x)]
         attention.cache.write(heads[:, :2], heads[:, 2:], attention.cache.slots(pages, lengths - 1))
         hidden = down(attention(heads, lengths, pages).flatten(1))
-        (q, q_scale, _), (f, f_scale) = infiniops.quantize_int8(hidden), infiniops.quantize_fp8(hidden)
+        q, q_scale, zero_point = infiniops.quantize_int8(hidden, symmetric=False)
+        f, f_scale = infiniops.quantize_fp8(hidden)
         out = torch.empty(len(x), 32, dtype=torch.bfloat16, device=device)
-        infiniops.scaled_mm(q, codes.T, q_scale, scale.T, out=out)
-        return torch.cat([out, infiniops.scaled_mm(f, fp8_codes.T, f_scale, fp8_scale.T)])
+        infiniops.scaled_mm(q, codes.T, q_scale, scale.T, zero_point_a=zero_point, out=out)
+        return torch.cat(
+            [out, infiniops.scaled_mm(f, fp8_codes.T, f_scale, fp8_scale.T), experts(hidden, sizes).bfloat16()]
+        )
 
     return step
 

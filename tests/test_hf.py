@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from support import COMPILED_TARGETS, DEFAULT_DISPATCH, on, relative_error
 
 from infiniops import hf
-from infiniops.nn import LinearW4, LinearW8A8
+from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
@@ -39,7 +39,10 @@ def assert_greedy(model, tokens, prompts):
 
 
 @DEFAULT_DISPATCH
-@pytest.mark.parametrize(("scheme", "kind", "error"), [("w8a8", LinearW8A8, 0.1), ("w4a16", LinearW4, 0.7)])
+@pytest.mark.parametrize(
+    ("scheme", "kind", "error"),
+    [("w8a8", LinearW8A8, 0.1), ("fp8", LinearFP8, 0.35), ("fp8_block", LinearFP8, 0.35), ("w4a16", LinearW4, 0.7)],
+)
 def test_load_swaps_the_linear_layers(tmp_path, device, scheme, kind, error):
     model, original = hf.load(save(tmp_path), scheme, device=device), hf.load(tmp_path, device=device)
     assert isinstance(model, transformers.LlamaForCausalLM)

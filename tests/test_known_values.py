@@ -1,11 +1,18 @@
 """Inputs that have broken other libraries, each with its right value, on every backend."""
 
+from dataclasses import replace
+from unittest.mock import patch
+
 import pytest
 import torch
 from support import COMPILED_TARGETS, FP8, GPU_TARGETS, on
 
 import infiniops
 from infiniops import W4Weight
+from infiniops.conformance import check_case
+from infiniops.device import Device, describe_device
+from infiniops.dispatch import forced_backend
+from infiniops.ops.block_scales import spread
 
 
 def product(a, b, **options):
@@ -59,16 +66,65 @@ def test_fp8_sums_keep_small_terms_beside_a_large_one(device, m):
     assert ((product(a, a[:16].T) - 81919).abs() <= 0.002 * 81919).all()
 
 
-@on(COMPILED_TARGETS)  # Triton's interpreter reads fp8's NaN as 480.
 def test_every_fp8_byte_decodes_as_in_pytorch(device):
     codes = torch.arange(256, dtype=torch.uint8, device=device).view(FP8)[:, None]
     result = product(codes, filled((1, 1), 1, FP8, device))
     torch.testing.assert_close(result, codes.float(), rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_row_of_zeros_gives_the_bias(device):
-    weight, scale, bias = filled((4, 64), 3, torch.int8, device), torch.ones(4), torch.full((4,), 0.5)
-    result = infiniops.linear_w8a8i8(torch.zeros(2, 64, device=device), weight, scale.to(device), bias.to(device))
+@on(GPU_TARGETS)
+def test_fp8_as_a_gpu_without_fp8_instructions_handles_it(device):
+    """The kernels for sm_80, built for this GPU. Every fp16 number is encoded, and every fp8 byte decoded."""
+    x = torch.arange(-(2**15), 2**15, device=device).short().view(torch.float16)
+    codes = torch.arange(256, dtype=torch.uint8, device=device).view(FP8)[:, None]
+    lacking = replace(describe_device(x.device), name="without fp8")
+    with (
+        patch("infiniops.ops.operator.describe_device", lambda device: lacking),
+        patch.object(Device, "has_fp8", False),
+    ):
+        encoded = infiniops.quantize_fp8(x, torch.ones(1, device=device))[0]
+        decoded = product(codes, filled((1, 1), 1, FP8, device))
+        for seed in range(8):
+            check_case("linear_fp8", seed, forced_backend(), device)
+    torch.testing.assert_close(encoded.float(), x.clamp(-448, 448).to(FP8).float(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(decoded, codes.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_int8_zero_points_do_not_overflow(device):
+    a, zero_point = filled((2, 2**17 - 128), -128, torch.int8, device), torch.tensor([128], device=device)
+    assert (product(a, a.T, zero_point_a=zero_point) == 256 * 128 * a.shape[1]).all()
+
+
+def experts_product(a, weights, sizes):
+    ones = torch.ones(weights.shape[:2], device=a.device)
+    sizes = torch.tensor(sizes, device=a.device)
+    return infiniops.grouped_scaled_mm(a, weights.mT, ones[0, :1], ones, sizes, out_dtype=torch.float32)
+
+
+@pytest.mark.parametrize(("sizes", "rows"), [([0, 3, 0, 2], [256] * 3 + [512] * 2 + [0] * 3), ([0] * 4, [0] * 8)])
+def test_empty_experts_and_spare_rows(device, sizes, rows):
+    weights = torch.arange(1, 5, device=device)[:, None, None].expand(4, 16, 128).to(FP8)
+    assert experts_product(filled((8, 128), 1, FP8, device), weights, sizes).T.tolist() == [rows] * 16
+
+
+@on(GPU_TARGETS)
+def test_group_sizes_out_of_range_stay_inside_the_tensors(device):
+    weights = torch.arange(1, 5, device=device)[:, None, None].expand(4, 16, 128).to(FP8)
+    result = experts_product(filled((4, 128), 1, FP8, device), weights, [-9, 1, 2**62, 2**62])
+    assert result[:, 0].tolist() == [256, 384, 384, 384]
+
+
+@on(GPU_TARGETS)
+def test_experts_past_2_to_the_31_elements(device):
+    weights = torch.zeros(64, 14336, 4096, dtype=torch.int8, device=device)
+    weights[63] = 1
+    assert (experts_product(weights[63, :1], weights, [0] * 63 + [1]) == 4096).all()
+
+
+@pytest.mark.parametrize(("code", "linear"), [(torch.int8, infiniops.linear_w8a8i8), (FP8, infiniops.linear_fp8)])
+def test_a_row_of_zeros_gives_the_bias(device, code, linear):
+    weight, scale, bias = filled((4, 64), 3, code, device), torch.ones(4), torch.full((4,), 0.5)
+    result = linear(torch.zeros(2, 64, device=device), weight, scale.to(device), bias.to(device))
     assert (result == 0.5).all()
 
 
@@ -124,6 +180,9 @@ def test_every_tiling_at_a_models_sizes(device, n):
             a, b = x.to(dtype), codes.to(dtype).T
             exact = a.float() @ b.float() * row_scale * scale
             results.append((infiniops.scaled_mm(a, b, row_scale, scale, fast_accum=fast_accum), exact))
+        token_blocks, weight_blocks = torch.rand(m, 33, device=device), torch.rand(33, -(-n // 128), device=device)
+        exact = (a.float() * spread(token_blocks, 4224)) @ (b.float() * spread(weight_blocks, 4224, n))
+        results.append((infiniops.scaled_mm(a, b, token_blocks, weight_blocks), exact))
         for result, exact in results:
             assert (result - exact).norm() <= 0.006 * exact.norm()
             assert ((result - exact).abs() <= 0.02 * exact.abs().amax(dim=1, keepdim=True)).all()

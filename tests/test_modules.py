@@ -3,14 +3,14 @@ import pickle
 
 import pytest
 import torch
-from support import DEFAULT_DISPATCH, relative_error
+from support import DEFAULT_DISPATCH, FP8, relative_error
 from torch import nn
 
 import infiniops
 from infiniops import QuantizationConfig
-from infiniops.nn import DecodeAttention, LinearW4, LinearW8A8, PagedKVCache
+from infiniops.nn import DecodeAttention, GroupedLinear, LinearFP8, LinearW4, LinearW8A8, PagedKVCache
 
-LAYERS = pytest.mark.parametrize("kind", [LinearW8A8, LinearW4])
+LAYERS = pytest.mark.parametrize("kind", [LinearW8A8, LinearFP8, LinearW4])
 
 
 def small_model():
@@ -19,12 +19,35 @@ def small_model():
 
 
 @DEFAULT_DISPATCH
-@pytest.mark.parametrize(("kind", "rounding"), [(LinearW8A8, 0.005), (LinearW4, 0.08)])
-def test_from_float_keeps_the_layers_function(device, kind, rounding):
+@pytest.mark.parametrize(
+    ("kind", "scheme", "rounding", "activation_rounding"),
+    [
+        (LinearW8A8, None, 0.005, 0.01),
+        (LinearW4, None, 0.08, 0.01),
+        (LinearFP8, None, 0.03, 0.035),
+        (LinearFP8, "fp8_block", 0.03, 0.035),
+    ],
+)
+def test_from_float_keeps_the_layers_function(device, kind, scheme, rounding, activation_rounding):
     linear, x = nn.Linear(200, 50, device=device), torch.randn(2, 3, 200, device=device)
-    layer = kind.from_float(linear)
+    layer = kind.from_float(linear, scheme)
     assert relative_error(layer.dequantize(), linear.weight.detach()) < rounding
-    assert relative_error(layer(x), x @ layer.dequantize().T + layer.bias) < 0.01
+    assert relative_error(layer(x), x @ layer.dequantize().T + layer.bias) < activation_rounding
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize("scheme", ["w8a8", "fp8", "fp8_block"])
+def test_each_expert_is_the_linear_layer_of_its_scheme(device, scheme):
+    linears = [nn.Linear(300, 140, bias=False, device=device) for _ in range(3)]
+    saved = GroupedLinear.from_float(torch.stack([linear.weight for linear in linears]), scheme)
+    experts = GroupedLinear(3, 300, 140, scheme).to(device, torch.half)
+    layers = infiniops.quantize_(nn.Sequential(*linears), scheme)
+    experts.load_state_dict(saved.state_dict())
+    assert torch.equal(experts.dequantize(), torch.stack([layer.dequantize() for layer in layers]))
+    x, sizes = torch.randn(7, 300, device=device), torch.tensor([7, 0, 0], device=device)
+    graph = infiniops.capture(experts, x, sizes)
+    expected = torch.cat([layers[0](x[:2]), layers[2](x[2:6]), x.new_zeros(1, 140)])
+    assert relative_error(graph(x, sizes.new_tensor([2, 0, 4])), expected) < 0.002
 
 
 def test_stored_format():
@@ -42,6 +65,9 @@ def test_stored_format():
     w8.load_state_dict({"weight_packed": torch.tensor([[-128, 3]]).char(), "weight_scale": torch.tensor([2.0])})
     assert w4.dequantize().tolist() == [[-1, -0.5, 0, 0.5, 1, 1.5, 2, 2.5]]
     assert w8.dequantize().tolist() == [[-256, 6]]
+    fp8 = LinearFP8(129, 1, bias=False, block_scales=True)
+    fp8.load_state_dict({"weight_packed": torch.ones(1, 129).to(FP8), "weight_scale": torch.tensor([[2.0, 3.0]])})
+    assert fp8.dequantize().tolist() == [[2] * 128 + [3]]
 
 
 @DEFAULT_DISPATCH
@@ -79,7 +105,7 @@ def test_another_group_size_needs_assign():
 def test_a_state_dict_that_does_not_fit_changes_nothing(kind, assign):
     layer = kind(64, 8)
     before, floats = layer.dequantize(), {name: tensor.float() for name, tensor in kind(64, 8).state_dict().items()}
-    for state, says in ((floats, "must be torch.int"), (kind(32, 8).state_dict(), "must be of shape")):
+    for state, says in ((floats, "must be torch.(int|float8)"), (kind(32, 8).state_dict(), "must be of shape")):
         with pytest.raises(RuntimeError, match=says):
             layer.load_state_dict(state, assign=assign)
         assert torch.equal(layer.dequantize(), before)
@@ -126,7 +152,7 @@ def test_quantize_keeps_a_shared_layer_shared():
     [
         (QuantizationConfig(overrides={"dwon": "w8a8"}), ValueError, "'dwon' matches no nn.Linear"),
         (QuantizationConfig(overrides={"lm_head": "w8a8"}), ValueError, "outside ignore"),
-        (QuantizationConfig(overrides={"down": "fp8"}), NotImplementedError, "fp8"),
+        (QuantizationConfig(overrides={"down": "w4a8"}), NotImplementedError, "w4a8"),
         (QuantizationConfig(kv_cache="int8"), NotImplementedError, "kv_cache"),
         (QuantizationConfig(ignore=()), ValueError, "lm_head: weight must be finite"),
     ],

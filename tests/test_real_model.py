@@ -10,7 +10,7 @@ import transformers
 from support import CPU_TARGETS, GPU_TARGETS, on, relative_error
 
 import infiniops
-from infiniops.nn import LinearW4, LinearW8A8
+from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "The capital of France is Paris, which lies on the Seine. It has been the seat of government for centuries."
@@ -32,7 +32,7 @@ def real_layers():
 
 
 @on([*CPU_TARGETS[1:], *GPU_TARGETS])
-@pytest.mark.parametrize("kind", [LinearW8A8, LinearW4])
+@pytest.mark.parametrize("kind", [LinearW8A8, LinearFP8, LinearW4])
 def test_real_layers_agree_with_the_reference(real_layers, device, kind):
     """The hidden size of 576 leaves a short last group, and the activations have outliers."""
     assert len(real_layers) == 7

@@ -1,4 +1,6 @@
-"""The int8 quantizer and the 8-bit products."""
+"""The quantizers and the 8-bit products."""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -7,11 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infiniops.backend import Call
-from infiniops.ops.linear_w8a8i8 import LinearW8A8I8, quantize_then_multiply
+from infiniops.ops.block_scales import BLOCK
+from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
+from infiniops.ops.linear_8bit import Linear8Bit, quantize_then_multiply
 from infiniops.ops.quantize import SMALLEST_SCALE, Quantize
 from infiniops.ops.scaled_mm import ScaledMM
 from infiniops.planning import EXACT_INT32_TERMS
 
+from . import reference
 from .jit import Floats, dense, float32_result, serial, threaded
 
 Codes = NDArray[np.int8]
@@ -19,33 +24,49 @@ Codes = NDArray[np.int8]
 _MOST_INTEGER_ROWS = 32
 """With more tokens, widening the weights for PyTorch's float32 product pays."""
 _PANEL = 512
+"""How many outputs are widened at once."""
 
 
-def quantize_int8(call: Call, operands: Quantize, q: Tensor, scale: Tensor) -> None:
+def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> None:
+    if q.dtype != torch.int8 or zero_point is not None:  # Numba has no fp8, and no layer uses zero points.
+        reference.quantize(call, operands, q, scale, zero_point)
+        return
     if operands.scale is not None:
         scale.copy_(operands.scale)
     _quantize(dense(operands.x), operands.scale is None, q, scale)
 
 
 def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:
-    a, weight, result = operands.a, operands.b.T, float32_result(out)
-    if a.dtype == torch.int8 and _suits_integers(call, weight):
-        scales = dense(operands.scale_a), dense(operands.scale_b)
+    a, weight = operands.a, operands.b.T
+    if a.dtype == torch.int8 and operands.zero_point_a is None and _suits_integers(len(a), weight):
+        result, scales = float32_result(out), (dense(operands.scale_a), dense(operands.scale_b))
         _multiply(a.contiguous(), weight, *scales, _bias(operands.bias), result)
-    else:
-        a = a.float()
-        for start in range(0, len(weight), _PANEL):
-            torch.mm(a, weight[start : start + _PANEL].float().T, out=result[:, start : start + _PANEL])
-        result.mul_(operands.scale_a[:, None]).mul_(operands.scale_b).add_(
-            0 if operands.bias is None else operands.bias
-        )
-    out.copy_(result)
+        out.copy_(result)
+        return
+    operands = replace(operands, a=a.float())
+    for start in range(0, len(weight), _PANEL):
+        columns, blocks = slice(start, start + _PANEL), slice(start // BLOCK, (start + _PANEL) // BLOCK)
+        scale = operands.scale_b[:, blocks] if operands.blocked else operands.scale_b[columns]
+        bias = None if operands.bias is None else operands.bias[columns]
+        reference.scaled_mm(call, replace(operands, b=weight[columns].T, scale_b=scale, bias=bias), out[:, columns])
 
 
-def linear_w8a8i8(call: Call, operands: LinearW8A8I8, out: Tensor) -> None:
+def grouped_scaled_mm(call: Call, operands: GroupedScaledMM, out: Tensor) -> None:
+    start = 0
+    for group, size in enumerate(operands.m_sizes.tolist()):
+        if size:
+            scaled_mm(call, operands.group(group, slice(start, start + size)), out[start : start + size])
+        start += size
+    out[start:] = 0
+
+
+linear_8bit = quantize_then_multiply(quantize, scaled_mm)
+
+
+def linear_w8a8i8(call: Call, operands: Linear8Bit, out: Tensor) -> None:
     """A small model's decoding step is mostly the cost of calls, so the usual case takes only one."""
-    if operands.input_scale is not None or not _suits_integers(call, operands.weight):
-        quantize_then_multiply(quantize_int8, scaled_mm)(call, operands, out)
+    if operands.input_scale is not None or not _suits_integers(call.rows, operands.weight):
+        linear_8bit(call, operands, out)
         return
     result = float32_result(out)
     _linear(dense(operands.input), operands.weight, dense(operands.weight_scale), _bias(operands.bias), result)
@@ -53,8 +74,8 @@ def linear_w8a8i8(call: Call, operands: LinearW8A8I8, out: Tensor) -> None:
         out.copy_(result)
 
 
-def _suits_integers(call: Call, weight: Tensor) -> bool:
-    return call.rows <= _MOST_INTEGER_ROWS and weight.is_contiguous() and weight.shape[1] <= EXACT_INT32_TERMS
+def _suits_integers(rows: int, weight: Tensor) -> bool:
+    return rows <= _MOST_INTEGER_ROWS and weight.is_contiguous() and weight.shape[1] <= EXACT_INT32_TERMS
 
 
 _NO_BIAS = np.empty(0, np.float32)

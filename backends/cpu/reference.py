@@ -7,31 +7,59 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from infiniops.backend import BASELINE, Call, Implementation, Registry
+from infiniops.backend import BASELINE, BLOCK_SCALES, ZERO_POINTS, Call, Implementation, Registry
 from infiniops.ops.attention_decode import AttentionDecode
+from infiniops.ops.block_scales import BLOCK, spread
+from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
+from infiniops.ops.linear_8bit import quantize_then_multiply
 from infiniops.ops.linear_w4 import LinearW4A16
-from infiniops.ops.linear_w8a8i8 import quantize_then_multiply
 from infiniops.ops.quantize import LARGEST_CODE, SMALLEST_SCALE, Quantize
 from infiniops.ops.scaled_mm import ScaledMM
 from infiniops.ops.write_kv_cache import WriteKVCache
 
 
-def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor) -> None:
-    x, largest = operands.x.float(), LARGEST_CODE[q.dtype]
-    if operands.scale is None:
-        absmax = x.abs().amax(dim=1) if x.shape[1] else torch.zeros_like(scale)
-        # A GPU divides by a number through its reciprocal, which rounds twice; by a tensor, it divides.
-        scale.copy_((absmax / torch.full_like(absmax, largest)).clamp(min=SMALLEST_SCALE))
+def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> None:
+    x, (m, k), largest = operands.x.float(), q.shape, LARGEST_CODE[q.dtype]
+    spans = pad(x, (0, -k % BLOCK)).reshape(m, -1, BLOCK) if operands.block else pad(x, (0, 1))
+    above, below = spans.amax(dim=-1).clamp(min=0), (-spans).amax(dim=-1).clamp(min=0)
+    if operands.scale is not None:
+        scale.copy_(operands.scale.view_as(scale))
     else:
-        scale.copy_(operands.scale)
-    x = x / scale[:, None]
-    q.copy_(x.round().nan_to_num().clamp(-128, 127) if q.dtype == torch.int8 else x.clamp(-largest, largest))
+        # A GPU divides by a number through its reciprocal, which rounds twice; by a tensor, it divides.
+        steps = torch.full_like(scale, largest if zero_point is None else 255)
+        found = torch.maximum(above, below) / steps if zero_point is None else above / steps + below / steps
+        scale.copy_(found.clamp(min=SMALLEST_SCALE))
+    x = x / (spread(scale, k) if operands.block else scale[:, None])
+    if q.dtype != torch.int8:
+        q.copy_(x.clamp(-largest, largest))
+    elif zero_point is None:
+        q.copy_(_saturate(x.round()))
+    else:
+        zero_point.copy_(_saturate((below / scale).round() - 128))
+        q.copy_(_saturate(x.round() + zero_point[:, None]))
 
 
 def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:
-    sums = _matmul(operands.a, operands.b)
-    out.copy_(_biased(sums * operands.scale_a[:, None] * operands.scale_b, operands.bias))
+    a, b, (k, n) = operands.a.float(), operands.b.float(), operands.b.shape
+    if operands.zero_point_a is not None:
+        a = a - operands.zero_point_a[:, None]
+    if operands.blocked:
+        result = _matmul(a * spread(operands.scale_a, k), b * spread(operands.scale_b, k, n))
+    else:
+        result = _matmul(a, b) * operands.scale_a[:, None] * operands.scale_b
+    out.copy_(_biased(result, operands.bias))
+
+
+def grouped_scaled_mm(call: Call, operands: GroupedScaledMM, out: Tensor) -> None:
+    """Every group multiplies every row and keeps its own, since to slice by the sizes would wait for the device."""
+    ends = operands.m_sizes.clamp(0, len(out)).cumsum(dim=0)
+    group_of_row = (torch.arange(len(out), device=out.device)[:, None] >= ends).sum(dim=1, keepdim=True)
+    product = torch.empty_like(out.zero_())
+    for group in range(len(ends)):
+        scaled_mm(call, operands.group(group, slice(None)), product)
+        out.copy_(product.where(group_of_row == group, out))
 
 
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
@@ -60,6 +88,10 @@ def write_kv_cache(call: Call, operands: WriteKVCache) -> None:
     operands.write_by_indexing()
 
 
+def _saturate(codes: Tensor) -> Tensor:
+    return codes.nan_to_num().clamp(-128, 127)
+
+
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.matmul(a.float(), b.float(), out=a.new_empty(0, dtype=torch.float32))
 
@@ -73,8 +105,13 @@ _DEFINITIONS: dict[str, Callable[..., None]] = {
     "quantize_fp8": quantize,
     "scaled_mm": scaled_mm,
     "linear_w8a8i8": quantize_then_multiply(quantize, scaled_mm),
+    "linear_fp8": quantize_then_multiply(quantize, scaled_mm),
+    "grouped_scaled_mm": grouped_scaled_mm,
     "linear_w4": linear_w4,
     "attention_decode": attention_decode,
     "write_kv_cache": write_kv_cache,
 }
-REGISTRY = Registry({name: Implementation(run, rank=lambda call: BASELINE) for name, run in _DEFINITIONS.items()})
+REGISTRY = Registry(
+    {name: Implementation(run, rank=lambda call: BASELINE) for name, run in _DEFINITIONS.items()},
+    options=BLOCK_SCALES | ZERO_POINTS,
+)

@@ -26,7 +26,9 @@ class Kernel:
 
     def __init__(self, name: str, device: Device, threads: int, shared_bytes: int = 0, /, **settings: Setting) -> None:
         self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
-        self.cubin = build(name, {**settings, "SHARED_BYTES": shared_bytes}, device.architecture)
+        self.cubin = build(
+            name, {**settings, "SHARED_BYTES": shared_bytes, "HAS_FP8": int(device.has_fp8)}, device.architecture
+        )
         self._attributes = [_early_start()] if device.architecture >= 90 else []
         self._loaded: dict[int, _Loaded] = {}
 
@@ -56,8 +58,10 @@ class Kernel:
 
 
 def view(tensor: Tensor | None, rank: int = 1) -> tuple[int, ...]:
-    """The fields of a `View` (numbers.cuh). `rank` matters only for an absent tensor."""
-    return (0,) * (1 + rank) if tensor is None else (tensor.data_ptr(), *tensor.stride())
+    """The fields of a `View` (numbers.cuh) of at least `rank` dimensions. Leading ones that it lacks get stride 0."""
+    if tensor is None:
+        return (0,) * (1 + rank)
+    return (tensor.data_ptr(), *(0,) * (rank - tensor.ndim), *tensor.stride())
 
 
 def copy_bytes(tensor: Tensor) -> int:

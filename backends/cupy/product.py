@@ -63,7 +63,7 @@ class Product:
         self._kernel = Kernel(name, call.device, threads, shared_bytes(tiling), WARP_K=WARP_K, **constants, **settings)
         self._tokens, self._outputs = tiling.tokens, tiling.outputs
 
-    def launch(self, operands: tuple[int, ...], out: Tensor, bias: Tensor | None, k: int) -> None:
+    def launch(self, operands: tuple[int, ...], out: Tensor, bias: Tensor | None, k: int, groups: int = 0) -> None:
         m, n = out.shape
-        blocks = ceil_div(m, self._tokens) * ceil_div(n, self._outputs)
+        blocks = (ceil_div(m, self._tokens) + groups) * ceil_div(n, self._outputs)
         self._kernel.launch(blocks, *operands, out.data_ptr(), *view(bias), m, n, k)

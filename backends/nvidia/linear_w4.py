@@ -53,8 +53,8 @@ def _linear_w4(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """Computes the transposed product: tensor cores take only their left operand from registers."""
-    tokens, outputs = locate_tile(m, n, BLOCK_M, BLOCK_N)
-    rows = tl.minimum(outputs, n - 1)
+    row_tile, outputs = locate_tile(n, BLOCK_N)
+    tokens, rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.minimum(outputs, n - 1)
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, k, BLOCK_K):
         columns, words = start + tl.arange(0, BLOCK_K), start // 8 + tl.arange(0, BLOCK_K // 8)

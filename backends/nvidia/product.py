@@ -16,8 +16,8 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
 
-    def grid(self, out: Tensor) -> tuple[int]:
-        return (ceil_div(out.shape[0], self.m) * ceil_div(out.shape[1], self.n),)
+    def grid(self, out: Tensor, spare_row_tiles: int = 0) -> tuple[int]:
+        return ((ceil_div(out.shape[0], self.m) + spare_row_tiles) * ceil_div(out.shape[1], self.n),)
 
     def settings(self) -> dict[str, int]:
         sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
@@ -25,16 +25,12 @@ class Tiles(NamedTuple):
 
 
 @triton.jit
-def locate_tile(
-    m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tokens and outputs, as int64. Tiles go in bands of 8 down M, so that neighbours share in L2."""
-    band_size = 8 * tl.cdiv(n, BLOCK_N)
-    band, place = tl.program_id(0) // band_size, tl.program_id(0) % band_size
-    height = tl.minimum(tl.cdiv(m, BLOCK_M) - 8 * band, 8)
-    tokens = (8 * band + place % height).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    outputs = (place // height).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    return tokens, outputs
+def locate_tile(n: tl.tensor, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's tile of rows, and its outputs, as int64. Tiles go in bands of 8 rows, to share operands in L2."""
+    across = tl.cdiv(n, BLOCK_N)
+    band, place = tl.program_id(0) // (8 * across), tl.program_id(0) % (8 * across)
+    height = tl.minimum(tl.num_programs(0) // across - 8 * band, 8)
+    return (8 * band + place % height).to(tl.int64), (place // height).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Quantizes one row in each program, to int8 or fp8."""
+"""Quantizes to int8 or fp8. A program takes the columns that share a scale: `width` of them, or the end of a row."""
 
 import torch
 import triton
@@ -9,56 +9,76 @@ from infiniops.backend import Call
 from infiniops.ops.quantize import LARGEST_CODE, SMALLEST_SCALE, Quantize
 
 
-def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor) -> None:
-    x, given, codes = operands.x, operands.scale, q.view(torch.int8)
-    _quantize[(x.shape[0],)](
-        *(x, given, codes, scale, x.shape[1], x.stride(), 0 if given is None else given.stride(0)),
-        LARGEST_CODE=LARGEST_CODE[q.dtype],
+def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> None:
+    x, given, (m, k) = operands.x, operands.scale, q.shape
+    _quantize[(scale.numel(),)](
+        *(x, given, q.view(torch.int8), scale, zero_point, k, operands.block or k, scale.numel() // m, x.stride()),
+        0 if given is None else given.stride(0),
+        FP8=q.dtype != torch.int8,
+        STEPS=LARGEST_CODE[q.dtype] if zero_point is None else 255.0,
         SMALLEST_SCALE=SMALLEST_SCALE,
-        BLOCK=2048,
+        BLOCK=operands.block or 2048,
+        num_warps=1 if operands.block else 4,
     )
 
 
-@triton.jit(do_not_specialize=["given_stride"], do_not_specialize_on_alignment=["given"])
+@triton.jit(do_not_specialize=["scales_per_row", "given_stride"], do_not_specialize_on_alignment=["given"])
 def _quantize(
     x: tl.tensor,
     given: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    zero_points: tl.tensor,
     k: tl.tensor,
+    width: tl.tensor,
+    scales_per_row: tl.tensor,
     x_stride: tl.tuple,
     given_stride: tl.tensor,
-    LARGEST_CODE: tl.constexpr,
+    FP8: tl.constexpr,
+    STEPS: tl.constexpr,
     SMALLEST_SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    span = tl.program_id(0).to(tl.int64)
+    row, first = span // scales_per_row, span % scales_per_row * width
     x += row * x_stride[0]
     if given is None:
         # Magnitudes are compared as integers, which keeps their order and puts NaN on top: it must reach the scale.
-        maxima = tl.zeros((BLOCK,), tl.int32)
-        for start in range(0, k, BLOCK):
-            columns = start + tl.arange(0, BLOCK).to(tl.int64)
+        above, below = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+        for start in range(0, width, BLOCK):
+            columns = first + start + tl.arange(0, BLOCK)
             values = tl.load(x + columns * x_stride[1], mask=columns < k, other=0.0).to(tl.float32)
-            maxima = tl.maximum(maxima, values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-        scale = tl.div_rn(tl.max(maxima).to(tl.float32, bitcast=True), LARGEST_CODE)
+            bits = values.to(tl.int32, bitcast=True)
+            if zero_points is None:
+                above = tl.maximum(above, bits & 0x7FFFFFFF)
+            else:
+                above, below = tl.maximum(above, bits), tl.maximum(below, tl.where(bits < 0, bits & 0x7FFFFFFF, 0))
+        scale = tl.div_rn(tl.max(above).to(tl.float32, bitcast=True), STEPS)
+        if zero_points is not None:
+            depth = tl.max(below).to(tl.float32, bitcast=True)
+            scale += tl.div_rn(depth, STEPS)
         smallest = tl.full((), SMALLEST_SCALE, tl.float32)
         scale = tl.where(scale < smallest, smallest, scale)
     else:
-        scale = tl.load(given + row * given_stride)
-    tl.store(scales + row, scale)
-    for start in range(0, k, BLOCK):
-        columns = start + tl.arange(0, BLOCK).to(tl.int64)
+        scale = tl.load(given + span * given_stride)
+    tl.store(scales + span, scale)
+    zero_point = 0
+    if zero_points is not None:
+        zero_point = _round_to_int8(tl.div_rn(depth, scale), -128)
+        tl.store(zero_points + span, zero_point)
+    for start in range(0, width, BLOCK):
+        columns = first + start + tl.arange(0, BLOCK)
         steps = tl.div_rn(tl.load(x + columns * x_stride[1], mask=columns < k).to(tl.float32), scale)
-        rounded = _round_to_int8(steps) if LARGEST_CODE == 127 else _round_to_fp8(steps)
+        rounded = _round_to_fp8(steps) if FP8 else _round_to_int8(steps, zero_point).to(tl.int8)
         tl.store(codes + row * k + columns, rounded, mask=columns < k)
 
 
 @triton.jit
-def _round_to_int8(steps: tl.tensor) -> tl.tensor:
+def _round_to_int8(steps: tl.tensor, offset: tl.tensor) -> tl.tensor:
     """Adding 1.5 * 2^23 rounds half to even and leaves the integer in the lowest bits. NaN becomes 0."""
-    clamped = tl.where(steps == steps, tl.minimum(tl.maximum(steps, -128.0), 127.0), 0.0)
-    return (clamped + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    shifted = tl.minimum(tl.maximum(steps, -512.0), 512.0) + 12582912.0
+    code = shifted.to(tl.int32, bitcast=True) - 0x4B400000 + offset
+    return tl.where(steps == steps, tl.minimum(tl.maximum(code, -128), 127), 0)
 
 
 @triton.jit

@@ -1,12 +1,20 @@
 """What the Triton kernels serve."""
 
-from infiniops.backend import BASELINE, GENERAL, Call, Implementation, Registry, needs_fp8_hardware
-from infiniops.ops.linear_w8a8i8 import quantize_then_multiply
+from infiniops.backend import (
+    BASELINE,
+    BLOCK_SCALES,
+    GENERAL,
+    ZERO_POINTS,
+    Call,
+    Implementation,
+    Registry,
+)
+from infiniops.ops.linear_8bit import quantize_then_multiply
 
 from .attention_decode import attention_decode
 from .linear_w4 import linear_w4
 from .quantize import quantize
-from .scaled_mm import scaled_mm
+from .scaled_mm import grouped_scaled_mm, scaled_mm
 from .write_kv_cache import write_kv_cache
 
 
@@ -19,10 +27,13 @@ REGISTRY = Registry(
     {
         "quantize_int8": Implementation(quantize, _rank),
         "quantize_fp8": Implementation(quantize, _rank),
-        "scaled_mm": Implementation(scaled_mm, _rank, needs_fp8_hardware),
+        "scaled_mm": Implementation(scaled_mm, _rank),
         "linear_w8a8i8": Implementation(quantize_then_multiply(quantize, scaled_mm), _rank),
+        "linear_fp8": Implementation(quantize_then_multiply(quantize, scaled_mm), _rank),
+        "grouped_scaled_mm": Implementation(grouped_scaled_mm, _rank),
         "linear_w4": Implementation(linear_w4, _rank),
         "attention_decode": Implementation(attention_decode, _rank),
         "write_kv_cache": Implementation(write_kv_cache, _rank),
-    }
+    },
+    options=BLOCK_SCALES | ZERO_POINTS,
 )

@@ -1,50 +1,78 @@
-"""The product of two int8 or fp8 matrices, with a scale for each row and each column."""
+"""The product of int8 or fp8 matrices, alone or grouped, with scales for each row and column or for each block."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.backend import Call
+from infiniops.backend import BLOCK_SCALES, Call
+from infiniops.ops.block_scales import BLOCK
+from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
 from infiniops.ops.scaled_mm import ScaledMM
-from infiniops.planning import EXACT_INT32_TERMS, ceil_div
+from infiniops.planning import EXACT_INT32_TERMS, ceil_div, next_power_of_two, rows_per_group
 
 from .product import Tiles, locate_tile, store_tile
 
+# Hopper's fp8 accumulator keeps about 14 bits, so its sums move to float32 after this many terms.
+_SHORT_SUM = tl.constexpr(64)
+
 
 def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:
-    a, b, bias = operands.a, operands.b, operands.bias
-    k, integer = a.shape[1], a.dtype == torch.int8
-    promote = k > EXACT_INT32_TERMS if integer else not operands.fast_accum
-    tiles = choose_tiles(call, promote)
-    _scaled_mm[tiles.grid(out)](
-        *(a, b, operands.scale_a, operands.scale_b, bias, out, *out.shape, k, a.stride(), b.stride()),
-        *(operands.scale_a.stride(0), operands.scale_b.stride(0), 0 if bias is None else bias.stride(0)),
+    _launch(call, operands, out, operands.b[None], operands.scale_b[None], operands.bias, operands.zero_point_a, None)
+
+
+def grouped_scaled_mm(call: Call, operands: GroupedScaledMM, out: Tensor) -> None:
+    _launch(call, operands, out, operands.b, operands.scale_b, None, None, operands.m_sizes)
+
+
+def _launch(
+    call: Call,
+    operands: ScaledMM | GroupedScaledMM,
+    out: Tensor,
+    b: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    zero_points: Tensor | None,
+    sizes: Tensor | None,
+) -> None:
+    """`b` and `scale_b` lead with the group."""
+    a, scale_a, blocked = operands.a, operands.scale_a, call.options == BLOCK_SCALES
+    k, integer, groups = a.shape[1], a.dtype == torch.int8, 0 if sizes is None else len(sizes)
+    promote = bool(call.options) or (k > EXACT_INT32_TERMS if integer else not operands.fast_accum)
+    tiles = choose_tiles(call, call.rows if sizes is None else rows_per_group(call), promote)
+    if not (integer or call.device.has_fp8):
+        a, b = a.view(torch.uint8), b.view(torch.uint8)
+    _scaled_mm[tiles.grid(out, groups)](
+        *(a, b, scale_a, scale_b, bias, zero_points, sizes, out, *out.shape, k, groups, a.stride(), b.stride()),
+        *(scale_a.stride(0), scale_a.stride(-1), scale_b.stride(0), scale_b.stride(1), scale_b.stride(-1)),
+        *(0 if vector is None else vector.stride(0) for vector in (bias, zero_points, sizes)),
         PRODUCT=tl.int32 if integer else tl.float32,
         PROMOTE=promote,
-        **tiles.settings(),
+        BLOCKED=blocked,
+        GROUP_SLOTS=next_power_of_two(groups + 2),
+        **(tiles._replace(k=BLOCK) if blocked else tiles).settings(),
     )
 
 
-def choose_tiles(call: Call, promote: bool) -> Tiles:
-    """The largest tile that still gives most SMs one. Promotion doubles the registers that a tile needs."""
+def choose_tiles(call: Call, rows: int, promote: bool) -> Tiles:
+    """The largest tile within `rows` that still gives most SMs one. Promotion doubles the registers that it needs."""
     roomy = call.device.shared_memory >= 160 * 1024
-    if call.rows <= 32:
-        return Tiles(max(call.rows, 16), 32, 256, warps=4, stages=4)
+    if rows <= 32:
+        return Tiles(max(rows, 16), 32, 256, warps=4, stages=4)
     choices = [Tiles(128, 256, 128, warps=8, stages=3)] if roomy and not promote else []
     choices += [Tiles(128, 128, 128, warps=8, stages=3), Tiles(64, 128, 128, warps=4, stages=4 if roomy else 3)]
     for tiles in choices:
-        if (
-            tiles.m <= call.rows
-            and call.rows // tiles.m * ceil_div(call.sizes[0], tiles.n) >= 0.7 * call.device.sm_count
-        ):
+        if tiles.m <= rows and call.rows // tiles.m * ceil_div(call.sizes[0], tiles.n) >= 0.7 * call.device.sm_count:
             return tiles
     return Tiles(64, 64, 128, warps=4, stages=5)
 
 
 @triton.jit(
-    do_not_specialize=["m", "scale_a_stride", "scale_b_stride", "bias_stride"],
-    do_not_specialize_on_alignment=["scale_a", "scale_b", "bias"],
+    do_not_specialize=[
+        *("m", "groups", "token_stride", "token_block_stride", "group_stride", "block_stride", "output_stride"),
+        *("bias_stride", "zero_point_stride", "size_stride"),
+    ],
+    do_not_specialize_on_alignment=["scale_a", "scale_b", "bias", "zero_points", "sizes"],
 )
 def _scaled_mm(
     a: tl.tensor,
@@ -52,39 +80,110 @@ def _scaled_mm(
     scale_a: tl.tensor,
     scale_b: tl.tensor,
     bias: tl.tensor,
+    zero_points: tl.tensor,
+    sizes: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
+    groups: tl.tensor,
     a_stride: tl.tuple,
     b_stride: tl.tuple,
-    scale_a_stride: tl.tensor,
-    scale_b_stride: tl.tensor,
+    token_stride: tl.tensor,  # These two are scale_a's,
+    token_block_stride: tl.tensor,
+    group_stride: tl.tensor,  # and these three scale_b's.
+    block_stride: tl.tensor,
+    output_stride: tl.tensor,
     bias_stride: tl.tensor,
+    zero_point_stride: tl.tensor,
+    size_stride: tl.tensor,
     PRODUCT: tl.constexpr,
     PROMOTE: tl.constexpr,
+    BLOCKED: tl.constexpr,
+    GROUP_SLOTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    tokens, outputs = locate_tile(m, n, BLOCK_M, BLOCK_N)
+    row_tile, outputs = locate_tile(n, BLOCK_N)
+    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32 if PROMOTE else PRODUCT)
+    if sizes is None:
+        tokens, end = row_tile * BLOCK_M + tl.arange(0, BLOCK_M), m
+    else:
+        group, tokens, end = _find_group(row_tile, sizes, size_stride, groups, m, GROUP_SLOTS, BLOCK_M)
+        if group >= groups:
+            store_tile(sums.to(tl.float32), out, None, 0, tokens[:, None], outputs[None, :], end, n)
+            return
+        b += group * b_stride[0]
+        scale_b += group * group_stride
     columns = tl.arange(0, BLOCK_K).to(tl.int64)
     a += tokens[:, None] * a_stride[0] + columns[None, :] * a_stride[1]
-    b += outputs[None, :] * b_stride[1] + columns[:, None] * b_stride[0]
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32 if PROMOTE else PRODUCT)
+    b += outputs[None, :] * b_stride[2] + columns[:, None] * b_stride[1]
+    scale_a += tokens * token_stride
+    scale_b += (outputs // 128 if BLOCKED else outputs) * output_stride
     for start in range(0, k, BLOCK_K):
         live = tl.arange(0, BLOCK_K) < k - start
-        a_tile = tl.load(a, mask=(tokens < m)[:, None] & live[None, :], other=0.0)
+        a_tile = tl.load(a, mask=(tokens < end)[:, None] & live[None, :], other=0.0)
         b_tile = tl.load(b, mask=(outputs < n)[None, :] & live[:, None], other=0.0)
+        if a_tile.dtype == tl.uint8:
+            a_tile, b_tile = _decode_fp8(a_tile), _decode_fp8(b_tile)
         if not PROMOTE:
             sums = tl.dot(a_tile, b_tile, sums, out_dtype=PRODUCT)
-        elif tl.int32 == PRODUCT:  # An int32 sum over all of K could overflow.
-            sums += tl.dot(a_tile, b_tile, out_dtype=tl.int32).to(tl.float32)
-        else:  # Hopper's fp8 accumulator keeps about 14 bits: move its sums to float32 often.
-            sums = tl.dot(a_tile, b_tile, sums, max_num_imprecise_acc=64)
+        elif BLOCKED:
+            sums += _scale(
+                tl.dot(a_tile, b_tile, max_num_imprecise_acc=_SHORT_SUM), scale_a, scale_b, tokens < end, outputs < n
+            )
+            scale_a += token_block_stride
+            scale_b += block_stride
+        elif tl.int32 == PRODUCT:  # Each tile's sum is exact; an int32 sum over all of K could overflow.
+            tile_sums = tl.dot(a_tile, b_tile, out_dtype=tl.int32)
+            if zero_points is not None:
+                zeros = tl.load(zero_points + tokens * zero_point_stride, mask=tokens < end)
+                tile_sums -= zeros[:, None] * tl.sum(b_tile.to(tl.int32), 0)[None, :]
+            sums += tile_sums.to(tl.float32)
+        else:
+            sums = tl.dot(a_tile, b_tile, sums, max_num_imprecise_acc=_SHORT_SUM)
         a += BLOCK_K * tl.cast(a_stride[1], tl.int64)
-        b += BLOCK_K * tl.cast(b_stride[0], tl.int64)
-    token_scales = tl.load(scale_a + tokens * scale_a_stride, mask=tokens < m)
-    output_scales = tl.load(scale_b + outputs * scale_b_stride, mask=outputs < n)
-    scaled = sums.to(tl.float32) * token_scales[:, None] * output_scales[None, :]
-    store_tile(scaled, out, bias, bias_stride, tokens[:, None], outputs[None, :], m, n)
+        b += BLOCK_K * tl.cast(b_stride[1], tl.int64)
+    result = sums if BLOCKED else _scale(sums.to(tl.float32), scale_a, scale_b, tokens < end, outputs < n)
+    store_tile(result, out, bias, bias_stride, tokens[:, None], outputs[None, :], end, n)
+
+
+@triton.jit
+def _decode_fp8(codes: tl.tensor) -> tl.tensor:
+    """Moved into fp16's fields, a number is 256 times too small. Only NaN, all ones, carries out when 1 is added."""
+    high = codes.to(tl.uint16) << 8
+    magnitude = high >> 1 & 0x3F80
+    return (high & 0x8000 | magnitude | (magnitude + 0x80) & 0x4000).to(tl.float16, bitcast=True) * 256.0
+
+
+@triton.jit
+def _scale(sums: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor, tokens: tl.tensor, outputs: tl.tensor) -> tl.tensor:
+    return sums * tl.load(scale_a, mask=tokens)[:, None] * tl.load(scale_b, mask=outputs)[None, :]
+
+
+@triton.jit
+def _find_group(
+    row_tile: tl.tensor,
+    sizes: tl.tensor,
+    size_stride: tl.tensor,
+    groups: tl.tensor,
+    m: tl.tensor,
+    SLOTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's group, its tokens, and where the group's tokens end.
+
+    Each group starts on a new tile, and the rows after the last group count as one more. The grid allows for the most
+    tiles that any sizes could need; one that is not needed gets no group, and an end of 0.
+    """
+    slots = tl.arange(0, SLOTS)
+    counts = tl.load(sizes + slots * size_stride, mask=slots < groups, other=0).to(tl.int64)
+    counts = tl.where(slots < groups, tl.minimum(tl.maximum(counts, 0), m), m)
+    ends = tl.cumsum(counts, 0)
+    starts, ends = tl.minimum(ends - counts, m), tl.minimum(ends, m)
+    tiles = tl.cdiv(ends - starts, BLOCK_M)
+    tile_ends = tl.cumsum(tiles, 0)
+    group = tl.sum((tile_ends <= row_tile).to(tl.int64))
+    first = tl.sum(tl.where(slots == group, starts + (row_tile - tile_ends + tiles) * BLOCK_M, 0))
+    return group, first + tl.arange(0, BLOCK_M), tl.sum(tl.where(slots == group, ends, 0))

@@ -1,15 +1,20 @@
 """Cases for the matrix products."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ..nn import functional
-from ..ops.checks import FP8
-from ..ops.quantize import SMALLEST_SCALE
+from ..ops.block_scales import count_blocks, spread
+from ..ops.checks import FP8, INDICES
+from ..ops.quantize import LARGEST_CODE, SMALLEST_SCALE
 from ..planning import ceil_div
 from ..w4_weight import W4Weight
 from .case import OPERAND_ROUNDING, Case, Expected
 from .draw import Draw
+from .quantizers import absmax
 
 # The error allowed in a sum, as a share of the root of its terms' squares.
 _FLOAT32_SUM = 2.0**-17
@@ -20,44 +25,92 @@ _FAST_FP8_SUM = 2.0**-5  # and with fast_accum over all of K.
 def scaled_mm(draw: Draw) -> Case:
     m, n, k = _sizes(draw)
     code, dtype = draw.pick("code", torch.int8, FP8), draw.dtype()
-    a, weight = (
-        (draw.integers(-128, 127, rows, k) if code == torch.int8 else 70 * draw.normal(rows, k)).to(code)
-        for rows in (m, n)
-    )
-    scale_a = _scale(draw, "scale_a", 0.01, (m,), (m, 1))
-    scale_b = _scale(draw, "scale_b", 0.002, (n,), (1, n))
+    a, weight = _codes(draw, code, m, k), _codes(draw, code, n, k)
+    zero_point = None
+    if code == torch.int8 and draw.sometimes("zero_point", 0.3):
+        zero_point = draw.integers(-128, 127, *draw.pick("shape", (m,), (m, 1), (1,))).int()
+    exact_a = a.double() - (0 if zero_point is None else zero_point.reshape(-1, 1))
+    if code == FP8 and draw.sometimes("blocks", 0.3):
+        scale_a, scale_b = draw.scales(0.01, m, count_blocks(k)), draw.scales(0.002, count_blocks(k), count_blocks(n))
+        exact = exact_a * spread(scale_a, k), weight.double() * spread(scale_b.T, n, k)
+    else:
+        scale_a, scale_b = _scale(draw, "scale_a", 0.01, (m,), (m, 1)), _scale(draw, "scale_b", 0.002, (n,), (1, n))
+        exact = _scaled(exact_a, scale_a), _scaled(weight, scale_b)
     bias, placed_bias = _bias(draw, n, dtype)
-    fast = code == FP8 and draw.sometimes("fast_accum", 0.3)
-    sum_error = _FAST_FP8_SUM if fast else _FP8_SUM if code == FP8 else _FLOAT32_SUM
-    expected = _product(_scaled(a, scale_a), _scaled(weight, scale_b), bias, dtype, sum_error)
+    fast, sum_error = _accumulation(draw, code)
+    expected = _product(*exact, bias, dtype, sum_error)
     a, b = draw.place("a", a), draw.place("weight", weight).T
-    scales = draw.place("scale_a", scale_a), draw.place("scale_b", scale_b)
+    operands = a, b, draw.place("scale_a", scale_a), draw.place("scale_b", scale_b), placed_bias
+    zero_point = None if zero_point is None else draw.place("zero_point", zero_point)
 
     def operator(out: Tensor | None) -> Tensor:
-        return functional.scaled_mm(a, b, *scales, placed_bias, out_dtype=dtype, fast_accum=fast, out=out)
+        return functional.scaled_mm(*operands, zero_point_a=zero_point, out_dtype=dtype, fast_accum=fast, out=out)
+
+    return draw.case(draw.into(operator, expected), expected)
+
+
+def grouped_scaled_mm(draw: Draw) -> Case:
+    groups, mean = draw.size("G", (4, 8), (0, 1, 3, 33)), draw.pick("mean_rows", 1, 5, 20, 90)
+    n, k = draw.size("N", (64, 192), (0, 1, 17, 257)), draw.size("K", (128, 576), (0, 1, 33, 250, 1031))
+    sizes = draw.integers(-mean // 2, 2 * mean, groups).clamp(min=0)
+    m = draw.note("M", int(sizes.sum()) + draw.pick("spare_rows", 0, 0, 1, 70))
+    code, dtype = draw.pick("code", torch.int8, FP8, FP8), draw.dtype()
+    a, weights = _codes(draw, code, m, k), _codes(draw, code, groups, n, k)
+    if code == FP8 and draw.sometimes("blocks", 0.4):
+        scale_a = draw.scales(0.01, m, count_blocks(k))
+        scale_b = draw.scales(0.002, groups, count_blocks(k), count_blocks(n))
+        exact_a, exact_weights = a.double() * spread(scale_a, k), weights.double() * spread(scale_b.mT, n, k)
+    else:
+        scale_a, scale_b = draw.scales(0.01, *draw.pick("scale_a", (m,), (m, 1))), draw.scales(0.002, groups, n)
+        exact_a, exact_weights = _scaled(a, scale_a), weights.double() * scale_b[..., None]
+    fast, sum_error = _accumulation(draw, code)
+    (exact, allowed), start = torch.zeros(2, m, n, dtype=torch.float64), 0
+    for size, weight in zip(sizes.tolist(), exact_weights, strict=True):
+        part = _product(exact_a[start : start + size], weight, torch.zeros(n), dtype, sum_error)
+        exact[start : start + size], allowed[start : start + size], start = part.exact, part.allowed, start + size
+    expected = Expected("out", dtype, exact, allowed)
+    scale_a[start:] = scale_b[sizes == 0] = torch.nan  # Neither spare rows nor empty groups may count.
+    scales = draw.place("scale_a", scale_a), draw.place("scale_b", scale_b)
+    a, b = draw.place("a", a), draw.place("weights", weights).mT
+    sizes = draw.place("sizes", sizes.to(draw.pick("index", *INDICES)))
+
+    def operator(out: Tensor | None) -> Tensor:
+        return functional.grouped_scaled_mm(a, b, *scales, sizes, out_dtype=dtype, fast_accum=fast, out=out)
 
     return draw.case(draw.into(operator, expected), expected)
 
 
 def linear_w8a8i8(draw: Draw) -> Case:
+    return _linear_8bit(draw, torch.int8, functional.linear_w8a8i8, _FLOAT32_SUM)
+
+
+def linear_fp8(draw: Draw) -> Case:
+    fast, sum_error = _accumulation(draw, FP8)
+    return _linear_8bit(draw, FP8, partial(functional.linear_fp8, fast_accum=fast), sum_error)
+
+
+def _linear_8bit(draw: Draw, code: torch.dtype, linear: Callable[..., Tensor], sum_error: float) -> Case:
     m, n, k = _sizes(draw)
-    dtype = draw.dtype()
-    x, weight = draw.activations(dtype, m, k), draw.integers(-128, 127, n, k).to(torch.int8)
-    weight_scale = _scale(draw, "weight_scale", 0.002, (n,), (n, 1))
+    dtype, largest, blocked = draw.dtype(), LARGEST_CODE[code], code == FP8 and draw.sometimes("blocks", 0.35)
+    x, weight = draw.activations(dtype, m, k), _codes(draw, code, n, k)
+    if blocked:
+        weight_scale = draw.scales(0.002, count_blocks(n), count_blocks(k))
+        exact_weight = weight.double() * spread(weight_scale, n, k)
+    else:
+        weight_scale = _scale(draw, "weight_scale", 0.002, (n,), (n, 1))
+        exact_weight = _scaled(weight, weight_scale)
     bias, placed_bias = _bias(draw, n, dtype)
-    given = draw.scales(0.03, 1) if draw.sometimes("input_scale", 0.2) else None
-    absmax = torch.cat([x.float().abs(), torch.zeros(m, 1)], dim=1).amax(dim=1, keepdim=True)
-    scale = (absmax / 127).clamp(min=SMALLEST_SCALE) if given is None else given
-    codes = (x.float() / scale).round().nan_to_num().clamp(-128, 127)
+    given = draw.scales(4 / largest, 1) if draw.sometimes("input_scale", 0.2) else None
+    scale = (absmax(x.float(), blocked) / largest).clamp(min=SMALLEST_SCALE) if given is None else given
+    scale = spread(scale, k) if blocked and given is None else scale
+    steps = x.float() / scale
+    codes = steps.clamp(-largest, largest).to(FP8) if code == FP8 else steps.round().nan_to_num().clamp(-128, 127)
     lead = _leading_sizes(draw, m)
-    expected = _product(_scaled(codes, scale).view(*lead, k), _scaled(weight, weight_scale), bias, dtype, _FLOAT32_SUM)
+    expected = _product((codes.double() * scale).view(*lead, k), exact_weight, bias, dtype, sum_error)
     operands = draw.place("x", x.view(*lead, k)), draw.place("weight", weight), draw.place("scale", weight_scale)
     input_scale = None if given is None else given.to(draw.device)
-
-    def operator(out: Tensor | None) -> Tensor:
-        return functional.linear_w8a8i8(*operands, placed_bias, out, input_scale=input_scale)
-
-    return draw.case(draw.into(operator, expected), expected)
+    run = draw.into(lambda out: linear(*operands, placed_bias, out, input_scale=input_scale), expected)
+    return draw.case(run, expected)
 
 
 def linear_w4(draw: Draw) -> Case:
@@ -82,6 +135,16 @@ def _sizes(draw: Draw) -> tuple[int, int, int]:
         draw.size("N", (16, 64, 192, 576), (0, 1, 7, 17, 100, 257, 1001)),
         draw.size("K", (64, 128, 576, 1536, 4096), (0, 1, 15, 33, 100, 250, 1031, 3420)),
     )
+
+
+def _codes(draw: Draw, code: torch.dtype, *shape: int) -> Tensor:
+    return (draw.integers(-128, 127, *shape) if code == torch.int8 else 70 * draw.normal(*shape)).to(code)
+
+
+def _accumulation(draw: Draw, code: torch.dtype) -> tuple[bool, float]:
+    """Whether to pass `fast_accum`, and the error then allowed in a sum."""
+    fast = code == FP8 and draw.sometimes("fast_accum", 0.3)
+    return fast, _FAST_FP8_SUM if fast else _FP8_SUM if code == FP8 else _FLOAT32_SUM
 
 
 def _leading_sizes(draw: Draw, m: int) -> tuple[int, ...]:

@@ -2,8 +2,18 @@
 
 from . import functional
 from .attention import DecodeAttention, PagedKVCache
+from .grouped_linear import GroupedLinear
+from .linear_8bit import LinearFP8, LinearW8A8
 from .linear_w4 import LinearW4
-from .linear_w8a8 import LinearW8A8
 from .quantized_linear import QuantizedLinear
 
-__all__ = ["DecodeAttention", "LinearW4", "LinearW8A8", "PagedKVCache", "QuantizedLinear", "functional"]
+__all__ = [
+    "DecodeAttention",
+    "GroupedLinear",
+    "LinearFP8",
+    "LinearW4",
+    "LinearW8A8",
+    "PagedKVCache",
+    "QuantizedLinear",
+    "functional",
+]

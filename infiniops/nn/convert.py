@@ -9,15 +9,17 @@ from torch import nn
 from ..config import ConfigLike, QuantizationConfig, matches
 from ..device import DeviceLike
 from ..w4_weight import check_finite
+from .linear_8bit import LinearFP8, LinearW8A8
 from .linear_w4 import LinearW4
-from .linear_w8a8 import LinearW8A8
 from .quantized_linear import QuantizedLinear
 
 Model = TypeVar("Model", bound=nn.Module)
 Progress = Callable[[int, int], None]
 """Called with the number of layers done and the number in all."""
 
-_LAYERS: dict[str, type[QuantizedLinear]] = {layer.scheme: layer for layer in (LinearW8A8, LinearW4)}
+_LAYERS: dict[str, type[QuantizedLinear]] = {
+    scheme: layer for layer in (LinearW8A8, LinearFP8, LinearW4) for scheme in layer.schemes
+}
 
 
 def quantize_(
@@ -50,7 +52,7 @@ def check_implemented(config: QuantizationConfig) -> None:
         raise NotImplementedError(f"kv_cache={config.kv_cache!r} is not implemented yet")
     for each in (config, *(config.overrides or {}).values()):
         if each.scheme not in _LAYERS:
-            raise NotImplementedError(f"the scheme {each.scheme!r} is not implemented yet; use {' or '.join(_LAYERS)}")
+            raise NotImplementedError(f"the scheme {each.scheme!r} is not implemented yet; use {', '.join(_LAYERS)}")
 
 
 def _plan(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str], QuantizationConfig]]:

@@ -21,7 +21,7 @@ class LinearW4(QuantizedLinear):
     int64 scalar) and `bias`. One with another group size loads only with `assign=True`.
     """
 
-    scheme = "w4a16"
+    schemes = ("w4a16",)
     weight_codes: Tensor
     weight_scales: Tensor
     weight_zeros: Tensor
@@ -36,7 +36,7 @@ class LinearW4(QuantizedLinear):
         *,
         group_size: int = 128,
     ) -> None:
-        config = QuantizationConfig(self.scheme, group_size)
+        config = QuantizationConfig("w4a16", group_size)
         super().__init__(nn.Linear(in_features, out_features, bias, device, dtype), config)
 
     @property
@@ -108,7 +108,7 @@ class LinearW4(QuantizedLinear):
     def __getstate__(self) -> dict[str, Any]:
         """Pickles are plain too, so that they open on any device."""
         plain = _named_tensors(self.quantized_weight.unpack())
-        return dict(super().__getstate__()) | {"_buffers": self._buffers | plain, "layout": PLAIN}
+        return super().__getstate__() | {"_buffers": self._buffers | plain, "layout": PLAIN}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -1,1 +1,1 @@
-"""The operators: each file holds one's signature, checks, operands and registration."""
+"""The operators: a file holds one operator's, or a close pair's, signature, checks, operands and registration."""

@@ -11,6 +11,7 @@ ACTIVATIONS = (torch.float16, torch.bfloat16, torch.float32)
 FLOATS = (*ACTIVATIONS, torch.float64)
 SCALES = (*FLOATS, FP8, torch.float8_e5m2, torch.float8_e8m0fnu)
 INDICES = (torch.int32, torch.int64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, *INDICES)
 
 Shape = tuple[int | str, ...]
 """A string stands for a size that may be anything."""
@@ -55,11 +56,16 @@ class Checks:
 
     def scale(self, name: str, value: Tensor, count: int, *shapes: Shape) -> Tensor:
         """Check a scale of one element or of one of `shapes`, and return it as float32 [count]."""
-        self.tensor(name, value, SCALES)
+        return self.vector(name, value, SCALES, torch.float32, count, *shapes)
+
+    def vector(
+        self, name: str, value: Tensor, dtypes: Sequence[torch.dtype], dtype: torch.dtype, count: int, *shapes: Shape
+    ) -> Tensor:
+        self.tensor(name, value, dtypes)
         if value.numel() != 1 and not fits(value, *shapes):
             expected = f"one element or of shape {_spell(shapes)}" if shapes else "one element"
             raise ValueError(self.wrong(name, expected, list(value.shape)))
-        value = value if value.dtype == torch.float32 else value.float()
+        value = value if value.dtype == dtype else value.to(dtype)
         return value if value.shape == (count,) else value.reshape(-1).expand(count)
 
     def bias(self, bias: Tensor | None, count: int) -> Tensor | None:

@@ -8,10 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..backend import PLAIN, Call
+from ..backend import NO_OPTIONS, PLAIN, Call
 from ..device import describe_device
 from ..dispatch import choose, forced_backend
 from ..planning import next_power_of_two
+from .checks import ACTIVATIONS
 
 _library = torch.library.Library("infiniops", "DEF")
 _operators: dict[Any, "Operator"] = {}
@@ -24,6 +25,9 @@ class Operands:
     def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
         """The first operand, whose first dimension is the batch; then a `Call`'s sizes and layout."""
         raise NotImplementedError
+
+    def options(self) -> frozenset[str]:
+        return NO_OPTIONS
 
     def allocate(self) -> tuple[Tensor, ...]:
         """New, contiguous outputs."""
@@ -41,7 +45,7 @@ class Operator:
     """Registers `torch.ops.infiniops.<name>` and, where there is one result, its `.out` overload."""
 
     def __init__(self, name: str, operands: Callable[..., Operands], parameters: str, results: int = 1) -> None:
-        self.name, self._operands = name, operands
+        self.name, self._operands = name.partition(".")[0], operands
         returns = ", ".join(["Tensor"] * results)
         self._default = define(f"{name}({parameters}) -> ({returns})", self._run, self._fake)
         _operators[self._default] = self
@@ -91,10 +95,13 @@ class Operator:
     def _describe(self, operands: Operands) -> tuple[Tensor, Call]:
         first, sizes, layout = operands.describe()
         rows = next_power_of_two(first.shape[0])
-        return first, Call(self.name, describe_device(first.device), first.dtype, rows, sizes, layout)
+        return first, Call(
+            self.name, describe_device(first.device), first.dtype, rows, sizes, layout, operands.options()
+        )
 
     def _backward(self, context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(like and _refuse_backward(gradients[-1], self.name, *like) for like in context.differentiable)
+        gradient = next(each for each in gradients if each is not None and each.dtype in ACTIVATIONS)
+        return tuple(like and _refuse_backward(gradient, self.name, *like) for like in context.differentiable)
 
 
 def bind_call(overload: Any, args: Sequence[Any], outputs: tuple[Tensor, ...]) -> Callable[[], None] | None:

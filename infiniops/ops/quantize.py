@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..backend import PLAIN
+from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS
+from .block_scales import BLOCK, count_blocks
 from .checks import FP8, Checks
 from .operator import Operands, Operator
 
@@ -19,18 +20,21 @@ LARGEST_CODE = {torch.int8: 127.0, FP8: 448.0}
 def quantize_int8(
     x: Tensor, scale: Tensor | None = None, *, symmetric: bool = True
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return `(q, scale, zero_point)` with `x ≈ q * scale`. Rounding is half to even, and saturates.
+    """Return `(q, scale, zero_point)` with `x ≈ (q - zero_point) * scale`. Rounding is half to even, and saturates.
 
     Args:
         x: [..., K].
         scale: one element or [..., 1], returned as it is. Without it each row gets absmax / 127, as float32 [..., 1].
-        symmetric: False is not implemented yet, so `zero_point` is None.
+        symmetric: if False, each row's range, widened to hold zero, is spread over [-128, 127], and `zero_point` is
+            int32 [..., 1]. Otherwise it is None.
     """
     check = Checks("quantize_int8")
-    if not symmetric:
-        raise check.unsupported("symmetric=False")
-    q, scale = _quantize(_INT8, check, x, scale)
-    return q, scale, None
+    if symmetric:
+        return *_quantize(_INT8, check, x, scale, None), None
+    if scale is not None:
+        raise ValueError(check.wrong("scale", "None with symmetric=False, which finds each row's own", "a tensor"))
+    q, scale, zero_point = _INT8_ASYMMETRIC(check.rows("x", x))
+    return q.view(x.shape), scale.view(*x.shape[:-1], 1), zero_point.view(*x.shape[:-1], 1)
 
 
 def quantize_fp8(x: Tensor, scale: Tensor | None = None, *, block: int | None = None) -> tuple[Tensor, Tensor]:
@@ -39,38 +43,51 @@ def quantize_fp8(x: Tensor, scale: Tensor | None = None, *, block: int | None = 
     Args:
         x: [..., K].
         scale: one element or [..., 1], returned as it is. Without it each row gets absmax / 448, as float32 [..., 1].
-        block: not implemented yet.
+        block: 128 gives a scale to each 128 columns, which makes that shape [..., ceil(K/128)].
     """
     check = Checks("quantize_fp8")
-    check.absent(block=block)
-    return _quantize(_FP8, check, x, scale)
+    if block not in (None, BLOCK):
+        raise ValueError(check.wrong("block", f"None or {BLOCK}", repr(block)))
+    return _quantize(_FP8, check, x, scale, block)
 
 
-def _quantize(operator: Operator, check: Checks, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+def _quantize(
+    operator: Operator, check: Checks, x: Tensor, scale: Tensor | None, block: int | None
+) -> tuple[Tensor, Tensor]:
     rows = check.rows("x", x)
-    scale_shape = (*x.shape[:-1], 1)
-    given = None if scale is None else check.scale("scale", scale, rows.shape[0], scale_shape)
-    q, row_scales = operator(rows, given)
-    return q.view(x.shape), row_scales.view(scale_shape) if scale is None else scale
+    per_row = count_blocks(rows.shape[1]) if block else 1
+    scale_shape = (*x.shape[:-1], per_row)
+    given = None if scale is None else check.scale("scale", scale, rows.shape[0] * per_row, scale_shape)
+    q, scales = operator(rows, given, block)
+    return q.view(x.shape), scales.view(scale_shape) if scale is None else scale
 
 
 @dataclass(slots=True)
 class Quantize(Operands):
-    """The outputs are the codes [M, K] and the scales used, float32 [M]."""
+    """The outputs are the codes [M, K]; the scales used, float32 [M] or [M, blocks]; and any zero points, int32 [M]."""
 
     x: Tensor
     """[M, K]."""
-    scale: Tensor | None
-    """float32 [M], or None for each row's own."""
-    dtype: torch.dtype
+    scale: Tensor | None = None
+    """float32, flat, with an element for each scale of the output; None to find them."""
+    block: int | None = None
+    dtype: torch.dtype = torch.int8
+    symmetric: bool = True
 
     def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
         return self.x, (self.x.shape[1],), PLAIN
 
+    def options(self) -> frozenset[str]:
+        return BLOCK_SCALES if self.block else NO_OPTIONS if self.symmetric else ZERO_POINTS
+
     def allocate(self) -> tuple[Tensor, ...]:
-        shape = self.x.shape
-        return self.x.new_empty(shape, dtype=self.dtype), self.x.new_empty(shape[:1], dtype=torch.float32)
+        m, k = self.x.shape
+        q = self.x.new_empty((m, k), dtype=self.dtype)
+        scale = self.x.new_empty((m, count_blocks(k)) if self.block else (m,), dtype=torch.float32)
+        return (q, scale) if self.symmetric else (q, scale, self.x.new_empty((m,), dtype=torch.int32))
 
 
-_INT8 = Operator("quantize_int8", partial(Quantize, dtype=torch.int8), "Tensor x, Tensor? scale", results=2)
-_FP8 = Operator("quantize_fp8", partial(Quantize, dtype=FP8), "Tensor x, Tensor? scale", results=2)
+_PARAMETERS = "Tensor x, Tensor? scale, int? block"
+_INT8 = Operator("quantize_int8", Quantize, _PARAMETERS, results=2)
+_INT8_ASYMMETRIC = Operator("quantize_int8.asymmetric", partial(Quantize, symmetric=False), "Tensor x", results=3)
+_FP8 = Operator("quantize_fp8", partial(Quantize, dtype=FP8), _PARAMETERS, results=2)

@@ -61,8 +61,7 @@ struct Reader {
     if (position >= end) return;
     const i64 column = position / args.page_size;
     offset = position - column * args.page_size;
-    const View<const Page, 2> table = args.table;
-    page = table.data ? table.data[share.sequence * table.stride[0] + column * table.stride[1]] : Page(share.sequence);
+    page = args.table.data ? args.table.at(share.sequence, column) : Page(share.sequence);
   }
 
   __device__ void start_copying(Stage& stage) {
@@ -121,10 +120,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(const __g
   const Share share(args);
   wait_for_previous_kernel();
 
-  const i64 length = clamp<i64>(args.lengths.data[share.sequence * args.lengths.stride[0]], 0, args.capacity);
-  const View<const T, 2> query{args.query.data + share.sequence * args.query.stride[0],
-                               {args.query.stride[1], args.query.stride[2]}};
-  QueryFeed(query, share.first_head, share.heads, HEAD_DIM).fill(shared.queries, 0);
+  const i64 length = clamp<i64>(args.lengths.at(share.sequence), 0, args.capacity);
+  QueryFeed(args.query.slice(share.sequence), share.first_head, share.heads, HEAD_DIM).fill(shared.queries, 0);
   commit_copies();
 
   const i64 part_length = 16 * ceil_div(length, 16 * args.parts);

@@ -32,7 +32,15 @@ template <> __device__ inline Int8 from_float(float x) {
 }
 template <> __device__ inline Fp8 from_float(float x) {
   u16 codes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(codes) : "f"(x));
+  if constexpr (HAS_FP8) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(codes) : "f"(x));
+  } else {
+    const float magnitude = fminf(fabsf(x), 448);
+    const u32 bits = __float_as_uint(magnitude);
+    const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);  // Drop 20 bits, half to even; rebias.
+    const u32 subnormal = __float_as_uint(magnitude + 16384) & 15;                // The last place of 2^14 is 2^-9.
+    codes = (x != x ? 0x7f : magnitude < 0x1p-6f ? subnormal : normal) | (__float_as_uint(x) >> 24 & 0x80);
+  }
   return {u8(codes)};
 }
 
@@ -40,8 +48,15 @@ template <> __device__ inline Fp8 from_float(float x) {
 __device__ inline Pack<Half> widen(Pack<Fp8> codes, int half) {
   u16 pairs[2];
   u32 bits;
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(codes.bits));
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(pairs[half]));
+  if constexpr (HAS_FP8) {
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(codes.bits));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(pairs[half]));
+  } else {
+    // Moved into fp16's fields, a number is 256 times too small. Only NaN, all ones, carries out when 1 is added.
+    const u32 high = (half ? codes.bits : codes.bits << 8) & 0xff00ff00, magnitude = high >> 1 & 0x3f803f80;
+    bits = (high & 0x80008000) | magnitude | ((magnitude + 0x00800080) & 0x40004000);
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(bits) : "r"(0x5c005c00));
+  }
   return {bits};
 }
 

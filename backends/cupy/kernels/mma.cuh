@@ -47,11 +47,3 @@ __device__ inline void mma(float (&sums)[4], Fragment<Fp8> a, Pack<Fp8> b0, Pack
     mma(sums, wide, widen(b0, half), widen(b1, half));
   }
 }
-
-// For a K so long that an int32 sum could overflow.
-__device__ inline void mma(float (&sums)[4], Fragment<Int8> a, Pack<Int8> b0, Pack<Int8> b1) {
-  int part[4] = {};
-  mma(part, a, b0, b1);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] += part[i];
-}

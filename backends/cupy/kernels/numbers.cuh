@@ -19,6 +19,17 @@ template <> struct alignas(8) Pack<float> { float x, y; };
 template <class T, int RANK> struct View {
   T* data;
   i64 stride[RANK];
+
+  template <class... Index> __device__ T& at(Index... index) const {
+    static_assert(sizeof...(Index) == RANK);
+    i64 offset = 0;
+    int dimension = 0;
+    ((offset += i64(index) * stride[dimension++]), ...);
+    return data[offset];
+  }
+
+  // One matrix of a stack.
+  __device__ View<T, 2> slice(i64 index) const { return {data + index * stride[0], {stride[1], stride[2]}}; }
 };
 
 template <class T> __device__ constexpr T smaller(T a, T b) { return a < b ? a : b; }

@@ -31,8 +31,8 @@ struct Share {
   i64 first_token, first_output;
   int tokens, outputs;
 
-  __device__ explicit Share(const Result& result) {
-    const u32 token_blocks = ceil_div<i64>(result.m, TOKENS);
+  __device__ explicit Share(const Result& result, u32 spare_token_blocks = 0) {
+    const u32 token_blocks = ceil_div<i64>(result.m, TOKENS) + spare_token_blocks;
     first_token = i64(blockIdx.x % token_blocks) * TOKENS;
     first_output = i64(blockIdx.x / token_blocks) * OUTPUTS;
     tokens = smaller<i64>(result.m - first_token, TOKENS);
@@ -66,7 +66,7 @@ template <class Operands> __device__ void product(const Operands& operands, cons
   const int column = threadIdx.x % OUTPUTS;
   const i64 output = smaller(share.first_output + column, result.n - 1);
   const float output_scale = operands.output_scale(output);
-  const Bias bias = result.bias.data ? result.bias.data[output * result.bias.stride[0]] : Bias{};
+  const Bias bias = result.bias.data ? result.bias.at(output) : Bias{};
 
   WarpSums<typename Operands::Sum> sums = {};
 #pragma unroll 1

@@ -1,0 +1,63 @@
+"""What every module with quantized weights shares."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..config import ConfigLike, QuantizationConfig
+from ..ops.checks import FP8
+
+
+class QuantizedModule(nn.Module):
+    """A module whose buffers are codes and scales, which no cast may touch."""
+
+    schemes: ClassVar[tuple[str, ...]]
+    """Those that it can hold; the first is its default."""
+
+    @classmethod
+    def _load_config(cls, caller: str, config: ConfigLike | None) -> QuantizationConfig:
+        config = QuantizationConfig(cls.schemes[0]) if config is None else QuantizationConfig.load(config)
+        if config.scheme not in cls.schemes:
+            raise ValueError(f"{caller}: the config's scheme must be {' or '.join(cls.schemes)}, got {config.scheme}")
+        return config
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        stored = [buffer for buffer in self._buffers.values() if buffer is not None]
+
+        def keep_dtype(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            if converted.dtype != tensor.dtype and any(tensor is buffer for buffer in stored):
+                return tensor.to(converted.device)
+            return converted
+
+        return super()._apply(keep_dtype, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch cannot unpickle an fp8 tensor, so such buffers travel as bytes."""
+        as_bytes = {name: each.view(torch.uint8) for name, each in self.named_buffers() if each.dtype == FP8}
+        return dict(super().__getstate__()) | {"_buffers": self._buffers | as_bytes, "fp8_buffers": list(as_bytes)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in vars(self).pop("fp8_buffers"):
+            self.register_buffer(name, self.get_buffer(name).view(FP8))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Scales of any float dtype become float32. Codes of another dtype are refused: a cast would corrupt them."""
+        errors: list[str] = args[-1]
+        for name, buffer in self.named_buffers(recurse=False):
+            if not isinstance(given := state_dict.get(prefix + name), Tensor):
+                continue
+            if given.is_floating_point() and buffer.dtype == torch.float32:
+                given = given.to(buffer.dtype)
+            if given.dtype != buffer.dtype:
+                errors.append(f"{prefix}{name} must be {buffer.dtype}, got {given.dtype}")
+                return
+            if given.shape != buffer.shape:
+                errors.append(f"{prefix}{name} must be of shape {list(buffer.shape)}, got {list(given.shape)}")
+                return
+            state_dict[prefix + name] = given.contiguous()
+        with torch.no_grad():
+            super()._load_from_state_dict(state_dict, prefix, *args)
