@@ -80,7 +80,8 @@ def test_a_change_to_the_model_is_never_hidden_by_a_recording(tmp_path, device):
     for change in changes:
         change()
         assert_greedy(model, hf.generate(model, PROMPTS, 8), PROMPTS)
-    assert len(calls) == 8 + len(PROMPTS)
+    # Besides the checks above: on a CPU every step; on a GPU the prefill, and three runs to record a graph.
+    assert len(calls) - len(PROMPTS) == (8 if device == "cpu" else 4)
 
 
 def test_a_logit_rule_that_is_not_applied_is_named(tmp_path):

@@ -30,8 +30,9 @@ class Decoder:
         self.identity = _identity(model)
         pages = torch.arange(batch * self.capacity // PAGE_SIZE, dtype=torch.int32, device=model.device)
         self._forward = _Forward(model, pages.view(batch, -1))
-        # A hook expects to be called at each step, so then nothing is recorded.
-        self._step: Callable[[Tensor, Tensor], Tensor] | None = self._forward.decode if _has_hooks(model) else None
+        # On a CPU a recording is our own choice, and must not keep a hook from being called at each step.
+        unrecorded = model.device.type == "cpu" and _hooks(model)
+        self._step: Callable[[Tensor, Tensor], Tensor] | None = self._forward.decode if unrecorded else None
 
     @classmethod
     def for_model(cls, model: Any, batch: int, tokens: int) -> "Decoder":
@@ -91,9 +92,10 @@ def _identity(model: Any) -> list[Any]:
     owners = [*model.modules(), model.config.get_text_config(decoder=True)]
     settings = [[value if isinstance(value, _PLAIN) else id(value) for value in vars(each).values()] for each in owners]
     places = [tensor.data_ptr() for tensor in chain(model.parameters(), model.buffers())]
-    return [forced_backend(), _has_hooks(model), [type(each) for each in owners], settings, places]
+    return [forced_backend(), _hooks(model), [type(each) for each in owners], settings, places]
 
 
-def _has_hooks(model: Any) -> bool:
-    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return bool(everywhere) or any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+def _hooks(model: Any) -> list[int]:
+    """The ids of the forward hooks that reach the model."""
+    everywhere = [*nn.modules.module._global_forward_hooks, *nn.modules.module._global_forward_pre_hooks]
+    return everywhere + [key for each in model.modules() for key in (*each._forward_hooks, *each._forward_pre_hooks)]
