@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 import torch
@@ -12,6 +13,14 @@ from infiniops_backends.cpu import reference
 SLICES = 8
 
 
+def suits_the_interpreter(operator, seed):
+    """Triton's interpreter has no bfloat16 arithmetic, and takes minutes over the thousands of programs that quantize a
+    large batch by blocks. It gets a sample of the rest; a GPU runs every case."""
+    description = make_case(operator, seed, "cpu").description
+    many_blocks = operator.endswith("fp8") and "blocks" in description and re.search(r"\bM=\d\d", description)
+    return "bfloat16" not in description and not many_blocks
+
+
 @pytest.mark.parametrize("part", range(SLICES))
 @pytest.mark.parametrize("operator", OPERATORS)
 @pytest.mark.parametrize("target", ALL_TARGETS)
@@ -19,8 +28,7 @@ def test_backend_conforms(target, operator, part):
     backend, device = target
     seeds = SEEDS[part::SLICES]
     if target == ("nvidia", "cpu"):
-        # Triton's interpreter is slow, and has no bfloat16 arithmetic. A GPU runs every case.
-        seeds = [seed for seed in seeds if "bfloat16" not in make_case(operator, seed, device).description][:6]
+        seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), 5))
     assert seeds
     for seed in seeds:
         check_case(operator, seed, backend, device)
