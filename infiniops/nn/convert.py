@@ -39,7 +39,7 @@ def quantize_(
     for done, (names, layer_config) in enumerate(plan, start=1):
         linear = model.get_submodule(names[0])
         assert isinstance(linear, nn.Linear)
-        layer = _LAYERS[layer_config.scheme].from_float(linear, layer_config, device=device)
+        layer = _LAYERS[layer_config.scheme]._from_checked(linear, layer_config, device)
         for name in names:
             model.set_submodule(name, layer)
         if progress:

@@ -33,6 +33,10 @@ class QuantizedLinear(QuantizedModule):
             raise TypeError(f"{caller}: linear must be a torch.nn.Linear, got {type(linear).__name__}")
         config = cls._load_config(caller, config)
         check_finite(caller, linear.weight)
+        return cls._from_checked(linear, config, device)
+
+    @classmethod
+    def _from_checked(cls, linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None) -> Self:
         layer = cls.__new__(cls)
         QuantizedLinear.__init__(layer, linear, config, device)
         return layer
