@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from importlib.resources import files
@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from .spelling import unknown
+from .unique_keys import UniqueKeyLoader, without_duplicates
 from .w4_weight import check_group_size
 
 SCHEMES = ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8")
@@ -75,8 +76,8 @@ class QuantizationConfig:
             raise ValueError(unknown("preset", str(source), SCHEMES))
         try:
             if _is_json(path):
-                return _from_mapping(json.loads(path.read_bytes(), object_pairs_hook=_without_duplicates))
-            return _from_mapping(yaml.load(path.read_bytes(), _Loader))
+                return _from_mapping(json.loads(path.read_bytes(), object_pairs_hook=without_duplicates))
+            return _from_mapping(yaml.load(path.read_bytes(), UniqueKeyLoader))
         except (ValueError, TypeError, yaml.YAMLError) as error:
             raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
 
@@ -178,20 +179,3 @@ def _override(value: Any, inherited: dict[str, Any]) -> QuantizationConfig:
 
 def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
-
-
-def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    mapping: dict[Any, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"the key {key!r} appears twice")
-        mapping[key] = value
-    return mapping
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML would keep the last of two equal keys and say nothing."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_duplicates((key.value, None) for key, _ in node.value)
-        return super().construct_mapping(node, deep)

@@ -4,12 +4,13 @@ import sys
 
 import typer
 
+from .bench import bench
 from .check import check
 from .generate import generate
 from .info import info
 
 app = typer.Typer(help="Quantized LLM inference.", no_args_is_help=True, add_completion=False)
-for command in (generate, info, check):
+for command in (generate, info, check, bench):
     app.command()(command)
 
 

@@ -1,0 +1,16 @@
+# Every operator, at sizes that suit a CPU.
+- workloads: [w4, int8, fp8, linear_int8, linear_fp8, quantize_int8, quantize_fp8]
+  m: [1, 16]
+  n: 2048
+  k: 1024
+
+- workloads: grouped_fp8
+  groups: 4
+  m: [4, 32]
+  n: 512
+  k: 1024
+
+- workloads: [decode_bf16, write_kv_cache]
+  m: [1, 4]
+  context: 256
+  head_dim: 64

@@ -1,0 +1,40 @@
+"""PyTorch with no quantization or paging. Its operands are the problem's, dequantized, so the same reference holds."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from ...nn.eight_bit_weights import dequantize_weight
+from ..problem import Entry
+from ..problems.attention import Decode
+from ..problems.eight_bit import Grouped, Product
+from ..problems.four_bit import W4Product
+
+_FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+def enter(problem: W4Product | Product | Decode) -> Entry:
+    if isinstance(problem, Decode):
+        return _decode(problem)
+    if isinstance(problem, W4Product):
+        return Entry(partial(linear, problem.x), (problem.weight.dequantize(torch.bfloat16),))
+    x = problem.tokens.dequantize().bfloat16()
+    if isinstance(problem, Grouped):
+        groups = zip(problem.weight, problem.weight_scale, strict=True)
+        weights = torch.stack([dequantize_weight(*group).bfloat16() for group in groups])
+        ends = problem.m_sizes.cumsum(dim=0).int()
+        return Entry(lambda weights: torch._grouped_mm(x, weights.mT, ends), (weights,))
+    return Entry(partial(linear, x), (dequantize_weight(problem.weight, problem.weight_scale).bfloat16(),))
+
+
+def _decode(problem: Decode) -> Entry:
+    query = problem.query[:, :, None]
+
+    def attend(keys: Tensor, values: Tensor) -> Tensor:
+        with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
+            return scaled_dot_product_attention(query, keys, values, enable_gqa=True)[:, :, 0]
+
+    return Entry(attend, (problem.dense(problem.key_cache), problem.dense(problem.value_cache)), note="dense cache")

@@ -1,0 +1,41 @@
+"""GemLite's Triton kernels."""
+
+from typing import Any
+
+import torch
+from gemlite import core, helper
+from torch import Tensor
+
+from ..problem import Entry
+from ..problems.eight_bit import Linear, Product
+from ..problems.four_bit import W4Product
+
+
+def enter(problem: W4Product | Product) -> Entry:
+    if isinstance(problem, W4Product):
+        packer = helper.A16W4_HQQ_INT(problem.device, torch.bfloat16)
+        return _whole_layer(
+            packer.from_weights(problem.codes(), problem.weight.scales, problem.weight.zeros), problem.x
+        )
+    packer = helper.A8W8_dynamic(problem.device, torch.bfloat16, fp8=problem.scheme == "fp8" and problem.weight.dtype)
+    layer = packer.from_weights(problem.weight, scales=problem.weight_scale)
+    return _whole_layer(layer, problem.x) if isinstance(problem, Linear) else _product_alone(layer, problem)
+
+
+def _whole_layer(layer: Any, x: Tensor) -> Entry:
+    settings = layer.get_meta_args()
+    operands = tuple(tensor.data for tensor in layer.get_tensor_args())
+    return Entry(lambda *tensors: core.forward_functional(x, None, list(tensors), settings), operands)
+
+
+def _product_alone(layer: Any, problem: Product) -> Entry:
+    """A layer always quantizes its input, so its kernel is called here with the arguments that it would get."""
+    a, scale_a, _ = problem.tokens
+    kernel = core.GEMLITE_TRITON_MAPPING[core.get_matmul_type(problem.m, layer.W_nbits)]
+    settings, no_zeros = layer.get_meta_args()[1:-1], layer.zeros.data
+    tuning_key = 100 * layer.input_dtype.value + layer.W_nbits
+
+    def multiply(weight: Tensor, scale: Tensor) -> Any:
+        return kernel.forward(a, weight.T, scale[None], no_zeros, scale_a, *settings, True, tuning_key, meta_scale=0.0)
+
+    return Entry(multiply, (problem.weight, problem.weight_scale))

@@ -1,0 +1,71 @@
+"""Humming's kernels, which it builds with NVRTC."""
+
+import json
+from functools import partial
+from typing import Any
+
+import torch
+from humming.forward import humming_forward
+from humming.layer import HummingLayer
+from humming.tune import get_heuristics_config
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...w4_weight import pack_nibbles
+from ..problem import Entry
+from ..problems.eight_bit import Grouped, Linear, Product
+from ..problems.four_bit import W4Product
+
+
+def enter(problem: W4Product | Product) -> Entry:
+    if isinstance(problem, W4Product):
+        weight = problem.weight
+        tensors = {"weight": weight.codes, "weight_scale": weight.scales, "zero_point": pack_nibbles(weight.zeros.T).T}
+        weight_config = {"dtype": "uint4", "group_size": weight.group_size, "has_zero_point": True}
+        return _entry(_layer(problem, tensors, weight_config, {}), problem.x)
+
+    # Its integer codes are unsigned, with 128 for zero.
+    dtype, offset = ("int8", 128) if problem.scheme == "w8a8" else ("float8e4m3", 0)
+    words = (problem.weight.view(torch.uint8) ^ offset).view(torch.int32)
+    tensors = {"weight": words, "weight_scale": problem.weight_scale[..., None]}
+    layer = _layer(problem, tensors, {"dtype": dtype}, {"dtype": dtype})
+    if isinstance(problem, Linear):
+        return _entry(layer, problem.x)
+    a, scale_a, _ = problem.tokens
+    if isinstance(problem, Grouped):
+        starts = pad(problem.m_sizes.cumsum(dim=0), (1, 0))
+        return _entry(layer, a, "grouped_contiguous", input_scale=scale_a, expert_layout=starts)
+    return _entry(layer, a, input_scale=scale_a)
+
+
+def _layer(
+    problem: W4Product | Product,
+    tensors: dict[str, Tensor],
+    weight_config: dict[str, Any],
+    input_config: dict[str, Any],
+) -> Any:
+    experts = len(problem.sizes) if isinstance(problem, Grouped) else None
+    with problem.device:
+        layer = HummingLayer(
+            problem.n, problem.k, weight_config, input_config, num_experts=experts, torch_dtype=torch.bfloat16
+        )
+    layer.load_from_tensors(tensors)
+    layer.transform()
+    return layer
+
+
+def _entry(layer: Any, inputs: Tensor, kind: str = "dense", **arguments: Tensor) -> Entry:
+    # Left to choose its tiles at the call, it would build a kernel for every range of M.
+    tiles = get_heuristics_config(layer.humming_config, len(inputs), gemm_type=kind, device=inputs.device)
+    forward = partial(
+        humming_forward,
+        layer.humming_config,
+        inputs,
+        weight_scale_2=getattr(layer, "weight_scale_2", None),
+        locks=layer.locks,
+        compute_config=json.dumps({"gemm_type": kind}),
+        tuning_config=json.dumps(tiles),
+        **arguments,
+    )
+    names = ("weight", "weight_scale", "zero_point")
+    return Entry(forward, tuple(getattr(layer, name).data for name in names if hasattr(layer, name)))

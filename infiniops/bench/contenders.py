@@ -1,0 +1,132 @@
+"""Everything that is timed. A backend is here as soon as it is installed; a peer needs an adapter and a line below."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+
+from ..device import describe_device
+from ..discovery import installed_backends, load_backend
+from ..dispatch import choose, forced_backend, use_backend
+from ..ops.operator import describe_call
+from ..spelling import unknown
+from .problem import Entry, Problem
+from .workloads import WORKLOADS
+
+HEADLINE = "infiniops"
+
+
+class Role(Enum):
+    OURS = auto()
+    PEER = auto()
+    CONTEXT = auto()
+    """Shown, but never the best peer: it solves another problem."""
+
+
+class Contender(NamedTuple):
+    name: str
+    role: Role
+    enter: Callable[[Problem], Entry]
+    declines: Callable[[str, torch.device], str | None] = lambda workload, device: None
+    """Says why it cannot run a workload on a device, or returns None."""
+
+
+class Library(NamedTuple):
+    """The adapter is `adapters/<name>.py`. It is imported when it is first needed, and has a function `enter`."""
+
+    module: str
+    workloads: tuple[str, ...]
+    role: Role = Role.PEER
+
+
+_PRODUCTS = tuple(name for name, workload in WORKLOADS.items() if "n" in workload.dimensions)
+
+LIBRARIES = {
+    "pytorch": Library("torch", ("w4", "int8", "fp8", "fp8_exact", "fp8_block", "grouped_fp8")),
+    "humming": Library("humming", ("w4", "int8", "fp8", "linear_int8", "linear_fp8", "grouped_fp8")),
+    "mslk": Library("mslk", ("w4", "fp8", "fp8_exact", "grouped_fp8")),
+    "gemlite": Library("gemlite", ("w4", "int8", "fp8", "linear_int8", "linear_fp8")),
+    "deepgemm": Library("deep_gemm", ("fp8", "fp8_exact", "fp8_block", "grouped_fp8", "grouped_fp8_block")),
+    "flashinfer": Library("flashinfer", ("decode_bf16",)),
+    "flashinfer_xqa": Library("flashinfer", ("decode_bf16",)),
+    "bf16": Library("torch", (*_PRODUCTS, "decode_bf16"), Role.CONTEXT),
+}
+
+
+def all_contenders() -> dict[str, Contender]:
+    libraries = [
+        Contender(name, library.role, partial(_enter_library, name), partial(_library_declines, name))
+        for name, library in LIBRARIES.items()
+    ]
+    taken = {HEADLINE, *LIBRARIES}
+    backends = [
+        Contender(
+            f"{name}_backend" if name in taken else name,
+            Role.OURS,
+            partial(_enter_backend, name),
+            partial(_backend_declines, name),
+        )
+        for name in installed_backends()
+    ]
+    return {each.name: each for each in (Contender(HEADLINE, Role.OURS, _enter_dispatch), *backends, *libraries)}
+
+
+def select_contenders(names: Sequence[str], device: torch.device) -> list[Contender]:
+    """Those named, or else all but `reference`, which on an accelerator would take most of the time."""
+    contenders = all_contenders()
+    for name in names:
+        if name not in contenders:
+            raise ValueError(unknown("contender", name, contenders))
+    default = [name for name in contenders if name != "reference" or device.type == "cpu"]
+    return [contenders[name] for name in dict.fromkeys(names or default)]
+
+
+def _enter_dispatch(problem: Problem) -> Entry:
+    entry = problem.entry()
+    call = describe_call(partial(entry.function, *entry.operands))
+    return entry._replace(note=f"on {choose(call, forced_backend()).backend}")
+
+
+def _enter_backend(name: str, problem: Problem) -> Entry:
+    with use_backend(name):
+        entry = problem.entry()
+
+    def forced(*operands: Any) -> Any:
+        with use_backend(name):
+            return entry.function(*operands)
+
+    return entry._replace(function=forced)
+
+
+def _backend_declines(name: str, workload: str, device: torch.device) -> str | None:
+    registry, operator = load_backend(name, describe_device(device)), WORKLOADS[workload].operator
+    if isinstance(registry, str):
+        return registry
+    return None if operator in registry.implementations else f"does not implement {operator}"
+
+
+def _enter_library(name: str, problem: Problem) -> Entry:
+    entry: Entry = import_module(f".adapters.{name}", __package__).enter(problem)
+    return entry
+
+
+def _library_declines(name: str, workload: str, device: torch.device) -> str | None:
+    library = LIBRARIES[name]
+    if find_spec(library.module) is None:
+        return "is not installed"
+    if library.module != "torch" and describe_device(device).vendor != "nvidia":
+        return "runs only on an NVIDIA GPU"
+    return _import_failure(name) if workload in library.workloads else "has no adapter for this workload"
+
+
+@cache
+def _import_failure(name: str) -> str | None:
+    try:
+        import_module(f".adapters.{name}", __package__)
+    except Exception as error:  # One broken peer must leave the others working.
+        return f"failed to import ({type(error).__name__}: {error})"
+    return None

@@ -1,0 +1,37 @@
+"""Keeping the cache cold, as it is for a model's layer: each call reads another copy of the large operands."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..planning import ceil_div
+
+_MOST_COPIES = 256
+_ASSUMED_CACHE_BYTES = 32 * 2**20
+
+
+def cold_bytes(device: torch.device) -> int:
+    """Four times the last level of cache."""
+    if device.type != "cuda":
+        return 4 * _ASSUMED_CACHE_BYTES
+    return 4 * int(torch.cuda.get_device_properties(device).L2_cache_size)
+
+
+class ColdCopies:
+    """Makes copies of operands, and shares them among all who pass the same tensor or `W4Weight`."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, list[Any]] = {}
+
+    def calls(self, function: Callable[..., object], operands: Sequence[Any]) -> list[Callable[[], object]]:
+        """`function(*operands)`, once for each of enough copies to overflow the cache."""
+        count = min(ceil_div(cold_bytes(operands[0].device), sum(each.nbytes for each in operands)), _MOST_COPIES)
+        return [partial(function, *each) for each in zip(*(self._of(each, count) for each in operands), strict=True)]
+
+    def _of(self, operand: Any, count: int) -> list[Any]:
+        copies = self._copies.setdefault(id(operand), [operand])
+        copies += [deepcopy(operand) for _ in range(count - len(copies))]
+        return copies[:count]

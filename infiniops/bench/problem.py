@@ -1,0 +1,46 @@
+"""What a workload and a contender hand to each other."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Entry(NamedTuple):
+    """One contender's way to solve one problem. Only `function(*operands)` is timed."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+    """The large ones, which are copied to keep the cache cold. `function` closes over the rest."""
+    read: Callable[[Any], Tensor] = lambda result: result
+    """Brings the result to the form of the problem's reference."""
+    note: str = ""
+
+
+class Problem(ABC):
+    """Seeded operands of one shape, and the work that they take."""
+
+    flops: int = 0
+    nbytes: int
+    """What must move: each input read once, and the result written once."""
+    tolerance: float = 0.01
+    """A result with a larger relative error is wrong. Rounding to bfloat16 alone gives 0.0017."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._generator = device, torch.Generator(device).manual_seed(0)
+
+    @abstractmethod
+    def entry(self) -> Entry:
+        """The call of the public function, with any weight packed for the backend in use."""
+
+    @abstractmethod
+    def reference(self) -> Tensor:
+        """The result in float32, from the same quantized operands."""
+
+    def _normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
+
+    def _shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, device=self.device, generator=self._generator).int()

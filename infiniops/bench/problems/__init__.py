@@ -1,0 +1,1 @@
+"""The operands, references and costs of the workloads."""

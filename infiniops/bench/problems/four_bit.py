@@ -1,0 +1,39 @@
+"""The product with a 4-bit weight."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...ops.linear_w4 import linear_w4
+from ...planning import ceil_div
+from ...w4_weight import W4Weight, unpack_nibbles
+from ..problem import Entry, Problem
+
+
+class W4Product(Problem):
+    """bfloat16 tokens `x`, and a plain `weight` with zero points, in groups of 128."""
+
+    def __init__(self, device: torch.device, m: int, n: int, k: int) -> None:
+        super().__init__(device)
+        self.m, self.n, self.k = m, n, k
+        self.x = self._normal(m, k)
+        self.weight = W4Weight.quantize(self._normal(n, k, dtype=torch.float32) / k**0.5, group_size=128)
+        self.flops = 2 * m * n * k
+        # The least that any library stores: the codes, and a 16-bit scale for each group.
+        self.nbytes = ceil_div(n * k, 2) + 2 * self.weight.scales.numel() + m * (k + n) * self.x.itemsize
+
+    def entry(self) -> Entry:
+        return Entry(partial(linear_w4, self.x), (self.weight.prepack(),))
+
+    def reference(self) -> Tensor:
+        return self.x.float() @ self.weight.dequantize().T
+
+    def codes(self) -> Tensor:
+        """uint8 [N, K]."""
+        return unpack_nibbles(self.weight.codes)[:, : self.k].contiguous()
+
+    def scales_and_offsets(self) -> tuple[Tensor, Tensor]:
+        """bfloat16 [groups, N], for kernels that compute a weight as `(code - 8) * scale + offset`."""
+        scales, offsets = self.weight.scales, (8 - self.weight.zeros.float()) * self.weight.scales
+        return scales.T.bfloat16().contiguous(), offsets.T.bfloat16().contiguous()

@@ -1,0 +1,44 @@
+"""Narrowing a suite to some workloads, and changing its sizes."""
+
+from collections.abc import Mapping, Sequence
+
+from ..spelling import unknown
+from .suite import crossed
+from .workloads import WORKLOADS, Case, find_workload
+
+
+def select_cases(
+    suite: Sequence[Case], workloads: Sequence[str], operators: Sequence[str], sizes: Mapping[str, list[int]]
+) -> list[Case]:
+    """The cases of the workloads and operators named, or else all. `sizes` take the place of the suite's."""
+    in_suite = list(dict.fromkeys(case.workload for case in suite))
+    chosen = [*workloads, *(name for operator in operators for name in _workloads_of(operator, in_suite))] or in_suite
+    dimensions = {name for workload in chosen for name in find_workload(workload).dimensions}
+    if unused := [name for name in sizes if name not in dimensions]:
+        raise ValueError(f"{unused[0]} is not a dimension of {' or '.join(chosen)}")
+    cases = (
+        Case.of(workload, shape | given)
+        for workload in chosen
+        for shape in _shapes_for(workload, suite)
+        for given in crossed(sizes)
+    )
+    return list(dict.fromkeys(cases))
+
+
+def _workloads_of(operator: str, in_suite: Sequence[str]) -> list[str]:
+    """Those that the suite has, or else all."""
+    names = [name for name, workload in WORKLOADS.items() if workload.operator == operator]
+    if not names:
+        raise ValueError(unknown("operator", operator, dict.fromkeys(each.operator for each in WORKLOADS.values())))
+    return [name for name in in_suite if name in names] or names
+
+
+def _shapes_for(workload: str, suite: Sequence[Case]) -> list[dict[str, int]]:
+    """A workload that the suite lacks borrows from those whose dimensions are the most like its own."""
+    dimensions = set(WORKLOADS[workload].dimensions)
+
+    def distance(case: Case) -> tuple[bool, int, int]:
+        return case.workload != workload, len(dimensions - case.sizes.keys()), len(case.sizes.keys() - dimensions)
+
+    nearest = min(map(distance, suite))
+    return [case.sizes for case in suite if distance(case) == nearest]

@@ -1,0 +1,67 @@
+"""Reading the cases of a suite."""
+
+from collections.abc import Iterator, Mapping
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..spelling import unknown
+from ..unique_keys import UniqueKeyLoader
+from .workloads import DIMENSIONS, Case, find_workload
+
+
+def built_in_suites() -> dict[str, Traversable]:
+    found = sorted(files("infiniops_configs.suites").iterdir(), key=lambda file: file.name)
+    return {file.name.removesuffix(".yaml"): file for file in found if file.name.endswith(".yaml")}
+
+
+def load_suite(source: str) -> list[Case]:
+    """A built-in suite by its name, or a YAML file."""
+    suites, path = built_in_suites(), Path(source).expanduser()
+    if source not in suites and not path.is_file():
+        if path.suffix or len(path.parts) > 1:
+            raise FileNotFoundError(f"there is no suite file {path}")
+        raise ValueError(unknown("suite", source, suites))
+    try:
+        sections = yaml.load(suites.get(source, path).read_bytes(), UniqueKeyLoader)
+        return list(dict.fromkeys(case for section in _listed("a suite", sections) for case in _cases(section)))
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise ValueError(f"{source}: {' '.join(str(error).split())}") from None
+
+
+def crossed(sizes: Mapping[str, Any]) -> Iterator[dict[str, int]]:
+    """Every combination of the sizes, each of which is a number or a list."""
+    for combination in product(*(_listed(name, each) for name, each in sizes.items())):
+        yield dict(zip(sizes, combination, strict=True))
+
+
+def _cases(section: object) -> Iterator[Case]:
+    common = _keys(section, ("workloads", "shapes", *DIMENSIONS))
+    workloads = _listed("workloads", common.pop("workloads", None))
+    used = {name for workload in workloads for name in find_workload(workload).dimensions}
+    shapes = [_keys(shape, DIMENSIONS) for shape in _listed("shapes", common.pop("shapes", {}))]
+    for workload, shape in product(workloads, shapes):
+        if twice := sorted(shape.keys() & common.keys()):
+            raise ValueError(f"{twice[0]} is given both in shapes and beside it")
+        if unused := sorted({*shape, *common} - used):
+            raise ValueError(f"{unused[0]} is not a dimension of {' or '.join(workloads)}")
+        yield from (Case.of(workload, sizes) for sizes in crossed(shape | common))
+
+
+def _keys(value: object, valid: tuple[str, ...]) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected keys with values, such as 'm: 16', got {value!r}")
+    for key in value:
+        if key not in valid:
+            raise ValueError(unknown("key", key, valid))
+    return dict(value)
+
+
+def _listed(what: str, value: Any) -> list[Any]:
+    if value is None or value == []:
+        raise ValueError(f"{what} must not be missing or empty")
+    return value if isinstance(value, list) else [value]

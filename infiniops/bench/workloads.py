@@ -1,0 +1,91 @@
+"""The kinds of work that can be timed."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from ..device import DeviceLike, resolve_device
+from ..spelling import unknown
+from .problem import Problem
+from .problems.attention import CacheWrite, Decode
+from .problems.eight_bit import Grouped, Linear, Product
+from .problems.four_bit import W4Product
+from .problems.tokens import Quantization
+
+
+class Workload(NamedTuple):
+    operator: str
+    dimensions: tuple[str, ...]
+    make: Callable[..., Problem]
+    """Takes the device, then a size for each dimension."""
+
+
+_DENSE, _GROUPED = ("m", "n", "k"), ("groups", "m", "n", "k")
+
+WORKLOADS = {
+    "w4": Workload("linear_w4", _DENSE, W4Product),
+    "int8": Workload("scaled_mm", _DENSE, partial(Product, scheme="w8a8")),
+    "int8_zero_point": Workload("scaled_mm", _DENSE, partial(Product, scheme="w8a8", symmetric=False)),
+    "fp8": Workload("scaled_mm", _DENSE, partial(Product, scheme="fp8", fast_accum=True)),
+    "fp8_exact": Workload("scaled_mm", _DENSE, partial(Product, scheme="fp8")),
+    "fp8_block": Workload("scaled_mm", _DENSE, partial(Product, scheme="fp8_block")),
+    "linear_int8": Workload("linear_w8a8i8", _DENSE, partial(Linear, scheme="w8a8")),
+    "linear_fp8": Workload("linear_fp8", _DENSE, partial(Linear, scheme="fp8", fast_accum=True)),
+    "linear_fp8_block": Workload("linear_fp8", _DENSE, partial(Linear, scheme="fp8_block")),
+    "grouped_int8": Workload("grouped_scaled_mm", _GROUPED, partial(Grouped, scheme="w8a8")),
+    "grouped_fp8": Workload("grouped_scaled_mm", _GROUPED, partial(Grouped, scheme="fp8")),
+    "grouped_fp8_block": Workload("grouped_scaled_mm", _GROUPED, partial(Grouped, scheme="fp8_block")),
+    "quantize_int8": Workload("quantize_int8", ("m", "k"), partial(Quantization, scheme="w8a8")),
+    "quantize_fp8": Workload("quantize_fp8", ("m", "k"), partial(Quantization, scheme="fp8")),
+    "decode_bf16": Workload("attention_decode", ("m", "context", "head_dim"), Decode),
+    "write_kv_cache": Workload("write_kv_cache", ("m", "head_dim"), CacheWrite),
+}
+DIMENSIONS = ("groups", "m", "n", "k", "context", "head_dim")
+
+
+class Case(NamedTuple):
+    """A workload at one shape."""
+
+    workload: str
+    shape: tuple[int, ...]
+    """In the order of the workload's dimensions."""
+
+    @classmethod
+    def of(cls, workload: str, sizes: Mapping[str, int]) -> "Case":
+        """Takes from `sizes` those that the workload has."""
+        dimensions = find_workload(workload).dimensions
+        if missing := [name for name in dimensions if name not in sizes]:
+            raise ValueError(f"{workload} needs a size for {' and '.join(missing)}")
+        return cls(workload, tuple(check_size(name, sizes[name]) for name in dimensions))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(WORKLOADS[self.workload].dimensions, self.shape, strict=True))
+
+    @property
+    def label(self) -> str:
+        return "x".join(map(str, self.shape))
+
+    def make(self, device: DeviceLike | None = None) -> Problem:
+        return WORKLOADS[self.workload].make(resolve_device(device), *self.shape)
+
+
+def make_problem(workload: str, device: DeviceLike | None = None, **sizes: int) -> Problem:
+    """The same operands every time, as in `make_problem("fp8", "cuda", m=16, n=4096, k=4096)`."""
+    dimensions = find_workload(workload).dimensions
+    for name in sizes:
+        if name not in dimensions:
+            raise ValueError(f"{workload}: {unknown('dimension', name, dimensions)}")
+    return Case.of(workload, sizes).make(device)
+
+
+def find_workload(name: object) -> Workload:
+    if not isinstance(name, str) or name not in WORKLOADS:
+        raise ValueError(unknown("workload", name, WORKLOADS))
+    return WORKLOADS[name]
+
+
+def check_size(dimension: str, size: object) -> int:
+    if type(size) is not int or size < 1:
+        raise ValueError(f"{dimension} must be a whole number from 1 up, got {size!r}")
+    return size

@@ -1,0 +1,131 @@
+"""`infiniops bench`."""
+
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from ..bench.contenders import Role, select_contenders
+from ..bench.csv_file import append_csv, start_csv
+from ..bench.floor import Floor, measure_floor
+from ..bench.plot import check_plot, save_plot
+from ..bench.report import reason_lines, summary_lines, table_header, table_lines
+from ..bench.row import Row, Status
+from ..bench.runner import run_case
+from ..bench.selection import select_cases
+from ..bench.suite import load_suite
+from ..bench.timing import ROUNDS
+from ..bench.workloads import Case, check_size
+from ..device import describe_device, resolve_device
+from ..dispatch import forced_backend
+
+Names = Annotated[list[str] | None, typer.Option(metavar="NAME,...", help="By default, all in the suite.")]
+Sizes = Annotated[list[str] | None, typer.Option(metavar="SIZE,...", help="In place of the suite's.")]
+
+
+def bench(
+    suite: Annotated[
+        str | None, typer.Option(help="quick (a CPU's default), llama3_8b (a GPU's), other_forms, models, or a file.")
+    ] = None,
+    workloads: Names = None,
+    operators: Names = None,
+    contenders: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="By default, all; on a GPU, all but reference.")
+    ] = None,
+    m: Sizes = None,
+    n: Sizes = None,
+    k: Sizes = None,
+    groups: Sizes = None,
+    context: Sizes = None,
+    head_dim: Sizes = None,
+    device: Annotated[str | None, typer.Option(help="By default, the GPU where there is one.")] = None,
+    csv: Annotated[Path | None, typer.Option(help="Write each row here as it is measured.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Plot time against M, as .png or .svg.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="The timed replays of each contender.")] = ROUNDS,
+    floor: Annotated[
+        tuple[float, float] | None, typer.Option(metavar="US GB/S", help="The memory floor; by default, measured.")
+    ] = None,
+) -> None:
+    """Time the operators beside PyTorch's kernels and the peers that are installed."""
+    where = resolve_device(device)
+    forced_backend()  # Raises for a name that does not exist.
+    flags = {"groups": groups, "n": n, "k": k, "context": context, "head_dim": head_dim, "m": m}
+    sizes = {name: _sizes(name, given) for name, given in flags.items() if given}
+    suite = ("quick" if where.type == "cpu" else "llama3_8b") if suite is None else suite
+    cases = select_cases(load_suite(suite), _split(workloads), _split(operators), sizes)
+    entrants = select_contenders(_split(contenders), where)
+    if floor and not (0 <= floor[0] < math.inf and 0 < floor[1] < math.inf):
+        raise ValueError(f"--floor takes a latency in µs from 0 up and a bandwidth in GB/s above 0, got {floor}")
+    _prepare_outputs(csv, plot)
+
+    title = f"{describe_device(where)}, PyTorch {torch.__version__}"
+    memory_floor = Floor(*floor) if floor else measure_floor(where)
+    _show([f"{title}; floor {memory_floor}", "", *table_header()])
+    ours = {each.name for each in entrants if each.role is Role.OURS}
+    rows: list[Row] = []
+    try:
+        for case in _with_progress(cases):
+            measured = run_case(case, entrants, where, memory_floor, rounds)
+            rows += measured
+            if csv:
+                append_csv(csv, measured)
+            _show(table_lines(measured))
+    finally:  # An interrupted run reports what it has.
+        if reasons := list(reason_lines(rows)):
+            _show(["", "Not timed:", *reasons])
+        if ours:
+            _show(["", *summary_lines(rows, ours)])
+        if plot:
+            save_plot(plot, rows, title)
+    if faults := sum(row.contender in ours and row.status in (Status.WRONG, Status.FAILED) for row in rows):
+        raise RuntimeError(f"{faults} of InfiniOps's own results failed or were wrong")
+
+
+def _split(values: Sequence[str] | None) -> list[str]:
+    """A flag may be repeated, and each may hold a list with commas."""
+    return [part.strip() for value in values or () for part in value.split(",")]
+
+
+def _sizes(dimension: str, values: Sequence[str]) -> list[int]:
+    return [check_size(dimension, int(text) if text.isdecimal() else text) for text in _split(values)]
+
+
+def _prepare_outputs(csv: Path | None, plot: Path | None) -> None:
+    """Nothing is overwritten until both paths are known to work."""
+    if plot:
+        check_plot(plot)
+    if csv and plot and csv.resolve() == plot.resolve():
+        raise ValueError(f"--csv and --plot both name {csv}")
+    for path in filter(None, (csv, plot)):
+        try:
+            with path.open("ab") if path.exists() else TemporaryFile(dir=path.parent):
+                pass
+        except OSError as error:
+            raise OSError(f"cannot write {path}: {error.strerror}") from None
+    if csv:
+        start_csv(csv)
+
+
+def _with_progress(cases: Sequence[Case]) -> Iterator[Case]:
+    """A bar on a terminal. Elsewhere the table shows the progress, as it is printed a case at a time."""
+    console = Console(stderr=True, soft_wrap=True)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
+    ) as progress:
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            progress.update(task, description=f"{case.workload} {case.label}", completed=done)
+            yield case
+
+
+def _show(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line, flush=True)
