@@ -36,6 +36,7 @@ def _product_alone(layer: Any, problem: Product) -> Entry:
     tuning_key = 100 * layer.input_dtype.value + layer.W_nbits
 
     def multiply(weight: Tensor, scale: Tensor) -> Any:
-        return kernel.forward(a, weight.T, scale[None], no_zeros, scale_a, *settings, True, tuning_key, meta_scale=0.0)
+        scale_b = scale[:, None].T
+        return kernel.forward(a, weight.T, scale_b, no_zeros, scale_a, *settings, True, tuning_key, meta_scale=0.0)
 
     return Entry(multiply, (problem.weight, problem.weight_scale))
