@@ -30,6 +30,11 @@ class Device:
         """Whether it has instructions for fp8. Without them, kernels decode the bytes themselves."""
         return self.vendor == "nvidia" and self.architecture >= 89
 
+    @property
+    def has_wgmma(self) -> bool:
+        """Whether it has Hopper's matrix instructions, which later architectures dropped."""
+        return self.vendor == "nvidia" and self.architecture == 90
+
     def __str__(self) -> str:
         if self.vendor != "nvidia":
             return f"{self.kind} ({self.name})"

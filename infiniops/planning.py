@@ -23,8 +23,14 @@ def next_power_of_two(size: int) -> int:
 
 
 def rows_per_group(call: Call) -> int:
-    """The batch that a grouped product's tiles should suit: twice the mean, since groups are uneven."""
-    return min(call.rows, next_power_of_two(ceil_div(2 * call.rows, call.sizes[2] or 1)))
+    """The batch that a product's tiles should suit. For groups it is twice the mean, since they are uneven."""
+    groups = call.sizes[2] if len(call.sizes) == 3 else 1
+    return min(call.rows, next_power_of_two(ceil_div(2 * call.rows, groups or 1)))
+
+
+def strides(tensor: Tensor, rank: int) -> tuple[int, ...]:
+    """With a 0 for each leading dimension that the tensor lacks."""
+    return (0,) * (rank - tensor.ndim) + tensor.stride()
 
 
 class Splits(NamedTuple):

@@ -34,7 +34,7 @@ def compile_triton_launches(gpu, built):
 
 
 def compile_cuda_launches(gpu, built):
-    def compile_only(self, *args, **floats):
+    def compile_only(self, *args, **more):
         assert self.shared_bytes <= gpu.shared_memory, f"{self.name} needs {self.shared_bytes} bytes"
         assert self.cubin.read_bytes().startswith(b"\x7fELF")
         built.add(self.name)
@@ -53,6 +53,7 @@ def run_every_tile():
         for fast_accum in (False, True):
             infiniops.scaled_mm(a.view(support.FP8), weight.view(support.FP8).T, scale, scale, fast_accum=fast_accum)
         infiniops.linear_fp8(a.bfloat16(), weight.view(support.FP8), torch.ones(n // 128, 1))
+        infiniops.linear_w8a8i8(a.bfloat16(), weight, scale)
         infiniops.linear_w4(a.bfloat16(), packed)
         infiniops.linear_w4(a.float(), packed)
     cache = torch.empty(1, 16, 1, 256)

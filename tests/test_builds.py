@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+CUDA = Path(__file__).parents[1] / "backends/cupy/kernels"
+HOPPER = {f"hopper/{path.stem}" for path in CUDA.glob("hopper/*.cu")}
 KERNELS = {
-    "cupy": {path.stem for path in (Path(__file__).parents[1] / "backends/cupy/kernels").glob("*.cu")},
+    "cupy": {path.stem for path in CUDA.glob("*.cu")},
     "nvidia": {
         *("_attend on tensor cores", "_linear_w4 on tensor cores", "_scaled_mm on tensor cores"),
         *("_merge_parts", "_quantize", "_write_kv_cache"),
@@ -25,4 +27,6 @@ def test_kernels_build(backend, gpu, cases):
         [sys.executable, script, backend, gpu, str(cases)], env=environment, capture_output=True, text=True
     )
     assert built.returncode == 0, built.stderr
-    assert set(built.stdout.splitlines()) == KERNELS[backend]
+    assert set(built.stdout.splitlines()) == KERNELS[backend] | (
+        HOPPER if (backend, gpu) == ("cupy", "H100") else set()
+    )

@@ -47,7 +47,7 @@ def plug_ins(tmp_path, monkeypatch):
 @pytest.mark.parametrize("gpu", [H100, A100, RTX_4090], ids=str)
 def test_choice_on_a_gpu(gpu):
     assert chosen("scaled_mm", gpu, torch.int8, rows=16) == "cupy"
-    assert chosen("scaled_mm", gpu, torch.int8, rows=4096) == "nvidia"
+    assert chosen("scaled_mm", gpu, torch.int8, rows=4096) == ("cupy" if gpu is H100 else "nvidia")
     assert chosen("linear_w4", gpu, rows=4096, layout="mma_fragments") == "cupy"
     assert chosen("scaled_mm", gpu, FP8) == "cupy"
     assert chosen("attention_decode", gpu) == "cupy"

@@ -12,7 +12,6 @@ from infiniops import W4Weight
 from infiniops.conformance import check_case
 from infiniops.device import Device, describe_device
 from infiniops.dispatch import forced_backend
-from infiniops.ops.block_scales import spread
 
 
 def product(a, b, **options):
@@ -81,6 +80,7 @@ def test_fp8_as_a_gpu_without_fp8_instructions_handles_it(device):
     with (
         patch("infiniops.ops.operator.describe_device", lambda device: lacking),
         patch.object(Device, "has_fp8", False),
+        patch.object(Device, "has_wgmma", False),
     ):
         encoded = infiniops.quantize_fp8(x, torch.ones(1, device=device))[0]
         decoded = product(codes, filled((1, 1), 1, FP8, device))
@@ -135,6 +135,19 @@ def test_quantizers_round_half_to_even_and_saturate(device):
     assert infiniops.quantize_fp8(x, one)[0].float().tolist() == [0.5, 1.5, 2.5, -2.5, 16, 20, 448, -448]
 
 
+@on(GPU_TARGETS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_quantizers_round_as_a_division_does(device, dtype):
+    """Every 16-bit number, over scales that put many of them on a tie."""
+    x = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
+    x = x.where(~x.isnan(), 0).expand(512, -1)
+    largest = x[0, torch.randint(x.shape[1], (512, 1))].float().abs().clamp(1e-20, 1e20)
+    steps = x.float() / (largest / 127)
+    assert torch.equal(infiniops.quantize_int8(x, largest / 127)[0], steps.round().clamp(-128, 127).char())
+    steps = x.float() / (largest / 448)
+    assert torch.equal(infiniops.quantize_fp8(x, largest / 448)[0].float(), steps.clamp(-448, 448).to(FP8).float())
+
+
 def test_expanded_operands(device):
     a, b = filled((1, 1), 2, torch.int8, device).expand(3, 40), filled((1, 5), 3, torch.int8, device).expand(40, 5)
     assert (product(a, b) == 240).all()
@@ -169,23 +182,14 @@ def test_autocast_changes_nothing(device):
 
 @on(GPU_TARGETS)
 @pytest.mark.parametrize("n", [4096, 6144, 8200, 14336, 28672])
-def test_every_tiling_at_a_models_sizes(device, n):
+def test_every_4_bit_tiling_at_a_models_sizes(device, n):
     """Tiles follow N and the batch, and the conformance cases are too small to reach most of them."""
-    codes, scale = torch.randint(-127, 128, (n, 4224), device=device).float(), torch.rand(n, device=device)
-    weight = W4Weight.quantize(codes * scale[:, None]).prepack()
+    weight = W4Weight.quantize(torch.randn(n, 4224, device=device) * torch.rand(n, 1, device=device)).prepack()
     for m in (1, 2, 3, 7, 13, 30, 64, 100, 1000):
-        x, row_scale = torch.randint(-127, 128, (m, 4224), device=device).float(), torch.rand(m, 1, device=device)
-        results = [(infiniops.linear_w4(x.bfloat16(), weight), x @ weight.dequantize().T)]
-        for dtype, fast_accum in ((torch.int8, False), (FP8, False), (FP8, True)):
-            a, b = x.to(dtype), codes.to(dtype).T
-            exact = a.float() @ b.float() * row_scale * scale
-            results.append((infiniops.scaled_mm(a, b, row_scale, scale, fast_accum=fast_accum), exact))
-        token_blocks, weight_blocks = torch.rand(m, 33, device=device), torch.rand(33, -(-n // 128), device=device)
-        exact = (a.float() * spread(token_blocks, 4224)) @ (b.float() * spread(weight_blocks, 4224, n))
-        results.append((infiniops.scaled_mm(a, b, token_blocks, weight_blocks), exact))
-        for result, exact in results:
-            assert (result - exact).norm() <= 0.006 * exact.norm()
-            assert ((result - exact).abs() <= 0.02 * exact.abs().amax(dim=1, keepdim=True)).all()
+        x = torch.randn(m, 4224, device=device).bfloat16()
+        result, exact = infiniops.linear_w4(x, weight), x.float() @ weight.dequantize().T
+        assert (result - exact).norm() <= 0.006 * exact.norm()
+        assert ((result - exact).abs() <= 0.02 * exact.abs().amax(dim=1, keepdim=True)).all()
 
 
 @on(GPU_TARGETS)

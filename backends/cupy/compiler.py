@@ -4,13 +4,18 @@ import hashlib
 import os
 from collections.abc import Mapping
 from functools import cache
-from importlib.resources import files
+from importlib.resources import as_file, files
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
 import torch
 from cuda.bindings import nvrtc
+
+
+class Macro(str):
+    """What follows the name in a `#define`."""
+
 
 Setting = int | str | torch.dtype
 """An integer becomes a constant of the kernel; a dtype or a type's name becomes a type."""
@@ -29,9 +34,10 @@ _TYPES = {
 def build(name: str, settings: Mapping[str, Setting], architecture: int) -> Path:
     """The cubin of `kernels/<name>.cu` under these settings, from the cache if it is there."""
     lines = ['#include "numbers.cuh"', *(_declare(*setting) for setting in settings.items()), f'#include "{name}.cu"']
-    source, options = "\n".join(lines), [f"-arch=sm_{architecture}", "-std=c++17"]
+    target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # The "a" allows Hopper's own instructions.
+    source, options = "\n".join(lines), [f"-arch={target}", "-std=c++17"]
     digest = hashlib.sha256(repr((source, options, _sources(), version())).encode()).hexdigest()[:24]
-    path = cache_folder() / f"{name}-{digest}.cubin"
+    path = cache_folder() / f"{Path(name).name}-{digest}.cubin"
     if not path.exists():
         cubin = _compile(name, source, options)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,6 +65,8 @@ def checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _declare(name: str, value: Setting) -> str:
+    if isinstance(value, Macro):
+        return f"#define {name}{value}"
     if isinstance(value, int):
         return f"constexpr int {name} = {value};"
     return f"using {name} = {_TYPES[value] if isinstance(value, torch.dtype) else value};"
@@ -66,14 +74,15 @@ def _declare(name: str, value: Setting) -> str:
 
 @cache
 def _sources() -> dict[bytes, bytes]:
-    kernels = sorted(files(__package__).joinpath("kernels").iterdir(), key=lambda file: file.name)
-    return {file.name.encode(): file.read_bytes() for file in kernels if file.name.endswith((".cu", ".cuh"))}
+    with as_file(files(__package__) / "kernels") as folder:
+        paths = sorted(folder.rglob("*.cu*"))
+        return {path.relative_to(folder).as_posix().encode(): path.read_bytes() for path in paths}
 
 
 def _compile(name: str, source: str, options: list[str]) -> bytes:
     sources = _sources()
     (program,) = checked(
-        nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), len(sources), list(sources.values()), list(sources))
+        nvrtc.nvrtcCreateProgram(source.encode(), b"main", len(sources), list(sources.values()), list(sources))
     )
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

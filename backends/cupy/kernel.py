@@ -10,9 +10,10 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from infiniops.device import Device
-from infiniops.planning import ceil_div
+from infiniops.planning import ceil_div, strides
 
 from .compiler import Setting, build, checked
+from .tensor_map import TensorMap, encode
 
 
 class _Loaded(NamedTuple):
@@ -22,17 +23,22 @@ class _Loaded(NamedTuple):
 
 
 class Kernel:
-    """`kernels/<name>.cu` under one choice of settings. Its only parameter is a struct of 8-byte fields."""
+    """`kernels/<name>.cu` under one choice of settings. It takes any tensor maps, then a struct of 8-byte fields."""
 
-    def __init__(self, name: str, device: Device, threads: int, shared_bytes: int = 0, /, **settings: Setting) -> None:
+    def __init__(
+        self, name: str, device: Device, threads: int, shared_bytes: int = 0, cluster: int = 1, /, **settings: Setting
+    ) -> None:
         self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
         self.cubin = build(
             name, {**settings, "SHARED_BYTES": shared_bytes, "HAS_FP8": int(device.has_fp8)}, device.architecture
         )
         self._attributes = [_early_start()] if device.architecture >= 90 else []
+        self._attributes += [_clusters_of(cluster)] if cluster > 1 else []
         self._loaded: dict[int, _Loaded] = {}
 
-    def launch(self, blocks: int, *integers: int, floats: tuple[float, ...] = ()) -> None:
+    def launch(
+        self, blocks: int, *integers: int, floats: tuple[float, ...] = (), maps: tuple[TensorMap | None, ...] = ()
+    ) -> None:
         """Launch on the current device. The struct holds the integers and pointers, then the floats as doubles."""
         index = torch.cuda.current_device()
         loaded = self._loaded.get(index) or self._load(index)
@@ -43,25 +49,26 @@ class Kernel:
         config.hStream = torch._C._cuda_getCurrentRawStream(index)
         config.attrs, config.numAttrs = self._attributes, len(self._attributes)
         fields = array("B", struct.pack(f"{len(integers)}q{len(floats)}d", *integers, *floats))
-        parameters = array("Q", fields.buffer_info()[:1])
         driver.cuCtxSetCurrent(loaded.context)  # A new thread has none until PyTorch has launched something in it.
+        encoded = [encode(each) for each in maps]
+        parameters = array("Q", [*(each.getPtr() for each in encoded), fields.buffer_info()[0]])
         # A RawKernel's own call cannot pass launch attributes.
         checked(driver.cuLaunchKernelEx(config, loaded.function, parameters.buffer_info()[0], 0))
 
     def _load(self, index: int) -> _Loaded:
         (context,) = checked(driver.cuDevicePrimaryCtxRetain(*checked(driver.cuDeviceGet(index))))
         checked(driver.cuCtxSetCurrent(context))
-        raw_kernel = cupy.RawModule(path=str(self.cubin)).get_function(self.name)
+        raw_kernel = cupy.RawModule(path=str(self.cubin)).get_function(self.name.rpartition("/")[2])
         raw_kernel.max_dynamic_shared_size_bytes = self.shared_bytes
         loaded = self._loaded[index] = _Loaded(raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr), context)
         return loaded
 
 
 def view(tensor: Tensor | None, rank: int = 1) -> tuple[int, ...]:
-    """The fields of a `View` (numbers.cuh) of at least `rank` dimensions. Leading ones that it lacks get stride 0."""
+    """The fields of a `View` (numbers.cuh) of at least `rank` dimensions."""
     if tensor is None:
         return (0,) * (1 + rank)
-    return (tensor.data_ptr(), *(0,) * (rank - tensor.ndim), *tensor.stride())
+    return (tensor.data_ptr(), *strides(tensor, rank))
 
 
 def copy_bytes(tensor: Tensor) -> int:
@@ -79,6 +86,13 @@ def copy_bytes(tensor: Tensor) -> int:
 def tile_bytes(rows: int, row_bytes: int) -> int:
     """The size of a `Tile`."""
     return rows * 128 * ceil_div(row_bytes, 128)
+
+
+def _clusters_of(blocks: int) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = blocks, 1, 1
+    return attribute
 
 
 def _early_start() -> Any:

@@ -7,22 +7,24 @@ from torch import Tensor
 
 from infiniops.backend import PLAIN, Call
 from infiniops.ops.linear_w4 import LinearW4A16
+from infiniops.tuning import Tunable
 
 from .kernel import copy_bytes, tile_bytes, view
-from .product import Product, Tiling, tiles_per_sm
+from .product import Product, Tiling, tiles_per_sm, variations
 
 
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
     x, weight, bias = operands.input, operands.weight, operands.bias
     bias_dtype, plain = (x if bias is None else bias).dtype, weight.layout == PLAIN
-    product = _product(call, plain, weight.group_width, bias_dtype, copy_bytes(x), copy_bytes(weight.codes))
+    tiling = TILINGS.choose(call, "w4")
+    product = _product(call, tiling, plain, weight.group_width, bias_dtype, copy_bytes(x), copy_bytes(weight.codes))
     groups = weight.scales.shape[1] // (1 if plain else 16)
     product.launch(
         (*view(x), *view(weight.codes), *view(weight.scales), *view(weight.zeros), groups), out, bias, x.shape[1]
     )
 
 
-def choose_tiling(call: Call) -> Tiling:
+def _rule(call: Call) -> Tiling:
     tokens, tiles = call.rows, tiles_per_sm(call)
     if tokens <= 2:
         return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=16 if tiles == 1 else 4, stages=4)
@@ -37,9 +39,12 @@ def choose_tiling(call: Call) -> Tiling:
     return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=2)
 
 
+TILINGS = Tunable("cupy.linear_w4", lambda call, form: variations(_rule(call)))
+
+
 @cache
 def _product(
-    call: Call, plain: bool, group_width: int, bias: torch.dtype, token_copy: int, weight_copy: int
+    call: Call, tiling: Tiling, plain: bool, group_width: int, bias: torch.dtype, token_copy: int, weight_copy: int
 ) -> Product:
     def stage_bytes(tiling: Tiling) -> int:
         """The size of a `Stage` in linear_w4.cu, with its weights' from w4_layouts.cuh."""
@@ -53,8 +58,8 @@ def _product(
 
     return Product(
         "linear_w4",
-        call,
-        choose_tiling(call),
+        call.device,
+        tiling,
         stage_bytes,
         Weights="struct PlainWeights" if plain else "struct FragmentWeights",
         Out=call.dtype,

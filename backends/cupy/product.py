@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from infiniops.backend import Call
+from infiniops.device import Device
 from infiniops.planning import ceil_div
 
 from .compiler import Setting
@@ -28,14 +29,36 @@ class Tiling(NamedTuple):
         return 16 * self.row_tiles * self.row_warps
 
     @property
+    def threads(self) -> int:
+        return 32 * self.row_warps * self.k_warps
+
+    @property
     def stage_k(self) -> int:
         return self.k_warps * WARP_K
+
+    def pipeline_bytes(self, stage_bytes: int) -> int:
+        """The size of a `Pipeline`."""
+        return max(self.stages * stage_bytes, tile_bytes(1, 4 * self.k_warps * self.tokens * (self.outputs + 4)))
+
+    def constants(self) -> dict[str, int]:
+        return {"WARP_K": WARP_K, **{field.upper(): value for field, value in self._asdict().items()}}
 
     def shrunk(self) -> "Tiling":
         """One step down in shared memory: fewer stages, then fewer warps along K, keeping a thread for each output."""
         if self.stages > 2:
             return self._replace(stages=self.stages - 1)
         return self._replace(k_warps=self.k_warps // 2, row_tiles=min(self.row_tiles, self.k_warps))
+
+
+def variations(rule: Tiling) -> list[Tiling]:
+    """A rule's tiling, and then its neighbours, for the tuner."""
+    others = [
+        *(rule._replace(row_tiles=tiles) for tiles in (1, 2, 3, 4) if tiles * rule.tokens <= 128),
+        *(rule._replace(k_warps=warps) for warps in (rule.k_warps // 2, 2 * rule.k_warps)),
+        *(rule._replace(stages=stages) for stages in (rule.stages - 1, rule.stages + 1) if stages >= 2),
+        rule._replace(row_warps=2 * rule.row_warps, k_warps=rule.k_warps // 2),
+    ]
+    return list(dict.fromkeys([rule, *(each for each in others if each.outputs <= each.threads <= 512)]))
 
 
 def tiles_per_sm(call: Call) -> int:
@@ -51,16 +74,11 @@ class Product:
     """A product's kernel, with the tiling shrunk until it fits the device."""
 
     def __init__(
-        self, name: str, call: Call, tiling: Tiling, stage_bytes: Callable[[Tiling], int], **settings: Setting
+        self, name: str, device: Device, tiling: Tiling, stage_bytes: Callable[[Tiling], int], **settings: Setting
     ) -> None:
-        def shared_bytes(t: Tiling) -> int:
-            return max(t.stages * stage_bytes(t), tile_bytes(1, 4 * t.k_warps * t.tokens * (t.outputs + 4)))
-
-        while shared_bytes(tiling) > call.device.shared_memory:
+        while (shared_bytes := tiling.pipeline_bytes(stage_bytes(tiling))) > device.shared_memory:
             tiling = tiling.shrunk()
-        constants = {field.upper(): value for field, value in tiling._asdict().items()}
-        threads = 32 * tiling.row_warps * tiling.k_warps
-        self._kernel = Kernel(name, call.device, threads, shared_bytes(tiling), WARP_K=WARP_K, **constants, **settings)
+        self._kernel = Kernel(name, device, tiling.threads, shared_bytes, **tiling.constants(), **settings)
         self._tokens, self._outputs = tiling.tokens, tiling.outputs
 
     def launch(self, operands: tuple[int, ...], out: Tensor, bias: Tensor | None, k: int, groups: int = 0) -> None:

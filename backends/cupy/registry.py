@@ -1,14 +1,14 @@
 """What the CUDA kernels serve, and where they are the fastest choice."""
 
 from infiniops.backend import BLOCK_SCALES, GENERAL, PLAIN, TUNED, ZERO_POINTS, Call, Implementation, Registry
-from infiniops.ops.linear_8bit import quantize_then_multiply
 
 from . import compiler
 from .attention_decode import attention_decode
 from .fragment_layout import FRAGMENTS
+from .linear_8bit import linear_8bit
 from .linear_w4 import linear_w4
 from .quantize import quantize
-from .scaled_mm import grouped_scaled_mm, scaled_mm
+from .scaled_mm import scaled_mm
 from .write_kv_cache import write_kv_cache
 
 compiler.version()  # A missing NVRTC must fail the import, where dispatch reports it and uses another backend.
@@ -18,22 +18,22 @@ def _tuned(call: Call) -> int:
     return TUNED
 
 
-def _tuned_for_small_batches(call: Call) -> int:
-    """Larger ones are bound by arithmetic, where Triton's kernels are ahead."""
-    return TUNED if call.rows <= 64 else GENERAL - 1
+def _rank_8bit(call: Call) -> int:
+    """Without wgmma, Triton's kernel is ahead for groups, and for batches that are bound by arithmetic."""
+    return TUNED if call.device.has_wgmma or (call.rows <= 64 and len(call.sizes) == 2) else GENERAL - 1
 
 
 def _declines_product(call: Call) -> str | None:
     return "K must be below 2^29, as columns are counted in 32 bits" if call.sizes[1] >= 2**29 else None
 
 
-_LINEAR_8BIT = Implementation(quantize_then_multiply(quantize, scaled_mm), _tuned_for_small_batches, _declines_product)
+_LINEAR_8BIT = Implementation(linear_8bit, _rank_8bit, _declines_product)
 REGISTRY = Registry(
     {
         "quantize_int8": Implementation(quantize, _tuned),
         "quantize_fp8": Implementation(quantize, _tuned),
-        "scaled_mm": Implementation(scaled_mm, _tuned_for_small_batches, _declines_product),
-        "grouped_scaled_mm": Implementation(grouped_scaled_mm, lambda call: GENERAL - 1, _declines_product),
+        "scaled_mm": Implementation(scaled_mm, _rank_8bit, _declines_product),
+        "grouped_scaled_mm": Implementation(scaled_mm, _rank_8bit, _declines_product),
         "linear_w8a8i8": _LINEAR_8BIT,
         "linear_fp8": _LINEAR_8BIT,
         "linear_w4": Implementation(linear_w4, _tuned, _declines_product, layouts=(FRAGMENTS.name, PLAIN)),

@@ -1,47 +1,58 @@
-"""Launches scaled_mm.cu."""
+"""Chooses between the two kernels for 8-bit products, and launches scaled_mm.cu, the one that takes anything."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from infiniops.backend import BLOCK_SCALES, ZERO_POINTS, Call
+from infiniops.backend import Call
+from infiniops.device import Device
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
 from infiniops.ops.scaled_mm import ScaledMM
+from infiniops.ops.stack import FP8_BLOCK, INT8, INT8_ZERO_POINT, Stack
 from infiniops.planning import EXACT_INT32_TERMS, rows_per_group
+from infiniops.tuning import Tunable
 
+from .hopper import scaled_mm as hopper
+from .hopper.tiling import Tiling as HopperTiling
+from .hopper.tiling import ranked_tilings
 from .kernel import copy_bytes, tile_bytes, view
-from .product import Product, Tiling, tiles_per_sm
+from .product import Product, Tiling, tiles_per_sm, variations
+
+EitherTiling = Tiling | HopperTiling
 
 
-def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:
-    _launch(call, operands, out, operands.scale_b, operands.bias, operands.zero_point_a, None)
-
-
-def grouped_scaled_mm(call: Call, operands: GroupedScaledMM, out: Tensor) -> None:
-    scale_b = operands.scale_b if operands.scale_b.ndim == 3 else operands.scale_b[:, None]
-    _launch(call._replace(rows=rows_per_group(call)), operands, out, scale_b, None, None, operands.m_sizes)
-
-
-def _launch(
-    call: Call,
-    operands: ScaledMM | GroupedScaledMM,
-    out: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    zero_points: Tensor | None,
-    sizes: Tensor | None,
+def scaled_mm(
+    call: Call, operands: ScaledMM | GroupedScaledMM, out: Tensor, tiling: EitherTiling | None = None
 ) -> None:
-    a, weights, blocked = operands.a, operands.b.mT, operands.scale_a.ndim == 2
-    dtypes = (a.dtype, out.dtype, (out if bias is None else bias).dtype, None if sizes is None else sizes.dtype)
-    product = _product(call, *dtypes, copy_bytes(a), copy_bytes(weights))
-    scales = (*view(operands.scale_a.T if blocked else operands.scale_a, 2), *view(scale_b, 3), *view(zero_points))
-    groups = 0 if sizes is None else len(sizes)
-    product.launch((*view(a), *view(weights, 3), *scales, *view(sizes), groups), out, bias, a.shape[1], groups)
+    stack = Stack.of(operands)
+    chosen = tiling or TILINGS.choose(call, stack.form)
+    if isinstance(chosen, Tiling):
+        _launch(call.device, stack, out, chosen)
+    elif fitted := hopper.fit(stack):
+        hopper.launch(call, fitted, out, chosen, _weight_sums(call, fitted))
+    else:
+        _launch(call.device, stack, out, _general_tiling(call))
 
 
-def choose_tiling(call: Call) -> Tiling:
-    tokens, tiles = call.rows, tiles_per_sm(call)
+def _candidates(call: Call, form: str) -> list[EitherTiling]:
+    general = variations(_general_tiling(call))
+    if not call.device.has_wgmma:
+        return [*general]
+    if call.rows > 32 or len(call.sizes) == 3:
+        return [*ranked_tilings(call, form)]
+    # The general kernel starts sooner, but its many small blocks each read all the tokens, and need a long K to pay.
+    few_blocks = call.rows <= 16 and tiles_per_sm(call) <= 2
+    few_tokens = call.rows <= (4 if form == FP8_BLOCK else 8) and call.sizes[1] > 1024
+    wgmma = ranked_tilings(call, form)[:4]
+    return [*general, *wgmma] if few_blocks or few_tokens or form == INT8_ZERO_POINT else [*wgmma, *general]
+
+
+TILINGS = Tunable("cupy.scaled_mm", _candidates)
+
+
+def _general_tiling(call: Call) -> Tiling:
+    tokens, tiles = rows_per_group(call), tiles_per_sm(call)
     if tokens <= 2:
         return Tiling(tokens, row_tiles=2 if tiles == 2 else 1, row_warps=1, k_warps=8, stages=4)
     if tokens <= 16:
@@ -53,32 +64,55 @@ def choose_tiling(call: Call) -> Tiling:
     return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=3)
 
 
+def _weight_sums(call: Call, stack: Stack) -> Tensor | None:
+    """What zero points multiply: the weights' product with a token of ones. float32 holds it exactly."""
+    if stack.zero_points is None:
+        return None
+    (n, k), one = stack.weights.shape, stack.token_scales.new_ones(1)
+    ones, sums = Stack(stack.tokens.new_ones(1, k), stack.weights, one, one.expand(n)), one.new_empty(1, n)
+    _launch(call.device, ones, sums, _general_tiling(call._replace(rows=1)))
+    return sums[0]
+
+
+def _launch(device: Device, stack: Stack, out: Tensor, tiling: Tiling) -> None:
+    tokens, weights, k = stack.tokens, stack.weights, stack.tokens.shape[1]
+    dtypes = out.dtype, (out if stack.bias is None else stack.bias).dtype, getattr(stack.sizes, "dtype", None)
+    copies = copy_bytes(tokens), copy_bytes(weights)
+    product = _product(device, tiling, stack.form, k > EXACT_INT32_TERMS, *dtypes, *copies)
+    scales = *view(stack.token_scales, 2), *view(stack.weight_scales, 3), *view(stack.zero_points)
+    operands = *view(tokens), *view(weights, 3), *scales, *view(stack.sizes), stack.groups
+    product.launch(operands, out, stack.bias, k, stack.groups)
+
+
 @cache
 def _product(
-    call: Call,
-    code: torch.dtype,
+    device: Device,
+    tiling: Tiling,
+    form: str,
+    long: bool,
     out: torch.dtype,
     bias: torch.dtype,
     size: torch.dtype | None,
     token_copy: int,
     weight_copy: int,
 ) -> Product:
-    partial = torch.int32 if code == torch.int8 else torch.float32
-    adjusted = bool(call.options) or (code == torch.int8 and call.sizes[1] > EXACT_INT32_TERMS)
+    integer = form in (INT8, INT8_ZERO_POINT)
+    partial = torch.int32 if integer else torch.float32
+    adjusted = form in (INT8_ZERO_POINT, FP8_BLOCK) or (integer and long)
     return Product(
         "scaled_mm",
-        call,
-        choose_tiling(call),
+        device,
+        tiling,
         lambda tiling: tile_bytes(tiling.outputs + tiling.tokens, tiling.stage_k),
-        Code=code,
+        Code=torch.int8 if integer else torch.float8_e4m3fn,
         Partial=partial,
         Total=torch.float32 if adjusted else partial,
         Out=out,
         Bias=bias,
         Size=size or torch.int32,
         ADJUSTED=int(adjusted),
-        BLOCK_SCALES=int(call.options == BLOCK_SCALES),
-        ZERO_POINTS=int(call.options == ZERO_POINTS),
+        BLOCK_SCALES=int(form == FP8_BLOCK),
+        ZERO_POINTS=int(form == INT8_ZERO_POINT),
         GROUPED=int(size is not None),
         TOKEN_COPY_BYTES=token_copy,
         WEIGHT_COPY_BYTES=weight_copy,

@@ -1,9 +1,11 @@
 """What the Triton kernels serve."""
 
 from infiniops.backend import (
+    ACT_ORDER,
     BASELINE,
     BLOCK_SCALES,
     GENERAL,
+    INT8_ACTIVATIONS,
     ZERO_POINTS,
     Call,
     Implementation,
@@ -14,7 +16,7 @@ from infiniops.ops.linear_8bit import quantize_then_multiply
 from .attention_decode import attention_decode
 from .linear_w4 import linear_w4
 from .quantize import quantize
-from .scaled_mm import grouped_scaled_mm, scaled_mm
+from .scaled_mm import scaled_mm
 from .write_kv_cache import write_kv_cache
 
 
@@ -30,10 +32,10 @@ REGISTRY = Registry(
         "scaled_mm": Implementation(scaled_mm, _rank),
         "linear_w8a8i8": Implementation(quantize_then_multiply(quantize, scaled_mm), _rank),
         "linear_fp8": Implementation(quantize_then_multiply(quantize, scaled_mm), _rank),
-        "grouped_scaled_mm": Implementation(grouped_scaled_mm, _rank),
+        "grouped_scaled_mm": Implementation(scaled_mm, _rank),
         "linear_w4": Implementation(linear_w4, _rank),
         "attention_decode": Implementation(attention_decode, _rank),
         "write_kv_cache": Implementation(write_kv_cache, _rank),
     },
-    options=BLOCK_SCALES | ZERO_POINTS,
+    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS,
 )

@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.backend import BLOCK_SCALES, Call
+from infiniops.backend import Call
 from infiniops.ops.block_scales import BLOCK
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
 from infiniops.ops.scaled_mm import ScaledMM
-from infiniops.planning import EXACT_INT32_TERMS, ceil_div, next_power_of_two, rows_per_group
+from infiniops.ops.stack import FP8_BLOCK, FP8_FAST, INT8, Stack
+from infiniops.planning import EXACT_INT32_TERMS, ceil_div, next_power_of_two, rows_per_group, strides
+from infiniops.tuning import Tunable
 
 from .product import Tiles, locate_tile, store_tile
 
@@ -17,54 +19,47 @@ from .product import Tiles, locate_tile, store_tile
 _SHORT_SUM = tl.constexpr(64)
 
 
-def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:
-    _launch(call, operands, out, operands.b[None], operands.scale_b[None], operands.bias, operands.zero_point_a, None)
-
-
-def grouped_scaled_mm(call: Call, operands: GroupedScaledMM, out: Tensor) -> None:
-    _launch(call, operands, out, operands.b, operands.scale_b, None, None, operands.m_sizes)
-
-
-def _launch(
-    call: Call,
-    operands: ScaledMM | GroupedScaledMM,
-    out: Tensor,
-    b: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    zero_points: Tensor | None,
-    sizes: Tensor | None,
-) -> None:
-    """`b` and `scale_b` lead with the group."""
-    a, scale_a, blocked = operands.a, operands.scale_a, call.options == BLOCK_SCALES
-    k, integer, groups = a.shape[1], a.dtype == torch.int8, 0 if sizes is None else len(sizes)
-    promote = bool(call.options) or (k > EXACT_INT32_TERMS if integer else not operands.fast_accum)
-    tiles = choose_tiles(call, call.rows if sizes is None else rows_per_group(call), promote)
+def scaled_mm(call: Call, operands: ScaledMM | GroupedScaledMM, out: Tensor) -> None:
+    stack = Stack.of(operands)
+    a, weights, vectors = stack.tokens, stack.weights, (stack.bias, stack.zero_points, stack.sizes)
+    integer, k = a.dtype == torch.int8, a.shape[1]
     if not (integer or call.device.has_fp8):
-        a, b = a.view(torch.uint8), b.view(torch.uint8)
-    _scaled_mm[tiles.grid(out, groups)](
-        *(a, b, scale_a, scale_b, bias, zero_points, sizes, out, *out.shape, k, groups, a.stride(), b.stride()),
-        *(scale_a.stride(0), scale_a.stride(-1), scale_b.stride(0), scale_b.stride(1), scale_b.stride(-1)),
-        *(0 if vector is None else vector.stride(0) for vector in (bias, zero_points, sizes)),
+        a, weights = a.view(torch.uint8), weights.view(torch.uint8)
+    tiles = TILES.choose(call, stack.form)
+    _scaled_mm[tiles.grid(out, stack.groups)](
+        *(a, weights, stack.token_scales, stack.weight_scales, *vectors, out, *out.shape, k, stack.groups),
+        *(a.stride(), strides(weights, 3), *strides(stack.token_scales, 2), *strides(stack.weight_scales, 3)),
+        *(0 if vector is None else vector.stride(0) for vector in vectors),
         PRODUCT=tl.int32 if integer else tl.float32,
-        PROMOTE=promote,
-        BLOCKED=blocked,
-        GROUP_SLOTS=next_power_of_two(groups + 2),
-        **(tiles._replace(k=BLOCK) if blocked else tiles).settings(),
+        PROMOTE=_promotes(call, stack.form),
+        BLOCKED=stack.form == FP8_BLOCK,
+        GROUP_SLOTS=next_power_of_two(stack.groups + 2),
+        **tiles.settings(),
     )
 
 
-def choose_tiles(call: Call, rows: int, promote: bool) -> Tiles:
-    """The largest tile within `rows` that still gives most SMs one. Promotion doubles the registers that it needs."""
-    roomy = call.device.shared_memory >= 160 * 1024
+def _promotes(call: Call, form: str) -> bool:
+    """Whether sums leave the tensor cores before the end of K, which doubles the registers that they need."""
+    return call.sizes[1] > EXACT_INT32_TERMS if form == INT8 else form != FP8_FAST
+
+
+def _candidates(call: Call, form: str) -> list[Tiles]:
+    """First the largest tile within the batch that still gives most SMs one."""
+    rows, roomy = rows_per_group(call), call.device.shared_memory >= 160 * 1024
     if rows <= 32:
-        return Tiles(max(rows, 16), 32, 256, warps=4, stages=4)
-    choices = [Tiles(128, 256, 128, warps=8, stages=3)] if roomy and not promote else []
+        depths = (BLOCK,) if form == FP8_BLOCK else (256, 128)
+        return [Tiles(max(rows, 16), n, k, warps=4, stages=4) for n in (32, 64) for k in depths]
+    choices = [Tiles(128, 256, 128, warps=8, stages=3)] if roomy and not _promotes(call, form) else []
     choices += [Tiles(128, 128, 128, warps=8, stages=3), Tiles(64, 128, 128, warps=4, stages=4 if roomy else 3)]
-    for tiles in choices:
-        if tiles.m <= rows and call.rows // tiles.m * ceil_div(call.sizes[0], tiles.n) >= 0.7 * call.device.sm_count:
-            return tiles
-    return Tiles(64, 64, 128, warps=4, stages=5)
+    choices += [Tiles(64, 64, 128, warps=4, stages=5)]
+
+    def fills_the_gpu(tiles: Tiles) -> bool:
+        return tiles.m <= rows and call.rows // tiles.m * ceil_div(call.sizes[0], tiles.n) >= 0.7 * call.device.sm_count
+
+    return list(dict.fromkeys([next(filter(fills_the_gpu, choices), choices[-1]), *choices]))
+
+
+TILES = Tunable("nvidia.scaled_mm", _candidates)
 
 
 @triton.jit(
@@ -88,9 +83,9 @@ def _scaled_mm(
     k: tl.tensor,
     groups: tl.tensor,
     a_stride: tl.tuple,
-    b_stride: tl.tuple,
-    token_stride: tl.tensor,  # These two are scale_a's,
-    token_block_stride: tl.tensor,
+    b_stride: tl.tuple,  # [group, N, K]
+    token_block_stride: tl.tensor,  # These two are scale_a's,
+    token_stride: tl.tensor,
     group_stride: tl.tensor,  # and these three scale_b's.
     block_stride: tl.tensor,
     output_stride: tl.tensor,
@@ -118,7 +113,7 @@ def _scaled_mm(
         scale_b += group * group_stride
     columns = tl.arange(0, BLOCK_K).to(tl.int64)
     a += tokens[:, None] * a_stride[0] + columns[None, :] * a_stride[1]
-    b += outputs[None, :] * b_stride[2] + columns[:, None] * b_stride[1]
+    b += outputs[None, :] * b_stride[1] + columns[:, None] * b_stride[2]
     scale_a += tokens * token_stride
     scale_b += (outputs // 128 if BLOCKED else outputs) * output_stride
     for start in range(0, k, BLOCK_K):
@@ -144,7 +139,7 @@ def _scaled_mm(
         else:
             sums = tl.dot(a_tile, b_tile, sums, max_num_imprecise_acc=_SHORT_SUM)
         a += BLOCK_K * tl.cast(a_stride[1], tl.int64)
-        b += BLOCK_K * tl.cast(b_stride[1], tl.int64)
+        b += BLOCK_K * tl.cast(b_stride[2], tl.int64)
     result = sums if BLOCKED else _scale(sums.to(tl.float32), scale_a, scale_b, tokens < end, outputs < n)
     store_tile(result, out, bias, bias_stride, tokens[:, None], outputs[None, :], end, n)
 

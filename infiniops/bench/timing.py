@@ -15,7 +15,7 @@ from ..device import DeviceLike, resolve_device
 Name = TypeVar("Name")
 Calls = Sequence[Callable[[], object]]
 
-ROUNDS = 9
+ROUNDS = 15
 _GPU_REPLAY_US, _CPU_REPLAY_US = 1_000, 10_000
 
 

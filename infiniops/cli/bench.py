@@ -19,15 +19,11 @@ from ..bench.plot import check_plot, save_plot
 from ..bench.report import reason_lines, summary_lines, table_header, table_lines
 from ..bench.row import Row, Status
 from ..bench.runner import run_case
-from ..bench.selection import select_cases
-from ..bench.suite import load_suite
 from ..bench.timing import ROUNDS
-from ..bench.workloads import Case, check_size
+from ..bench.workloads import Case
 from ..device import describe_device, resolve_device
 from ..dispatch import forced_backend
-
-Names = Annotated[list[str] | None, typer.Option(metavar="NAME,...", help="By default, all in the suite.")]
-Sizes = Annotated[list[str] | None, typer.Option(metavar="SIZE,...", help="In place of the suite's.")]
+from .cases import Names, Sizes, chosen_cases, split
 
 
 def bench(
@@ -56,11 +52,9 @@ def bench(
     """Time the operators beside PyTorch's kernels and the peers that are installed."""
     where = resolve_device(device)
     forced_backend()  # Raises for a name that does not exist.
-    flags = {"groups": groups, "n": n, "k": k, "context": context, "head_dim": head_dim, "m": m}
-    sizes = {name: _sizes(name, given) for name, given in flags.items() if given}
     suite = ("quick" if where.type == "cpu" else "llama3_8b") if suite is None else suite
-    cases = select_cases(load_suite(suite), _split(workloads), _split(operators), sizes)
-    entrants = select_contenders(_split(contenders), where)
+    cases = chosen_cases(suite, workloads, operators, groups=groups, n=n, k=k, context=context, head_dim=head_dim, m=m)
+    entrants = select_contenders(split(contenders), where)
     if floor and not (0 <= floor[0] < math.inf and 0 < floor[1] < math.inf):
         raise ValueError(f"--floor takes a latency in µs from 0 up and a bandwidth in GB/s above 0, got {floor}")
     _prepare_outputs(csv, plot)
@@ -86,15 +80,6 @@ def bench(
             save_plot(plot, rows, title)
     if faults := sum(row.contender in ours and row.status in (Status.WRONG, Status.FAILED) for row in rows):
         raise RuntimeError(f"{faults} of InfiniOps's own results failed or were wrong")
-
-
-def _split(values: Sequence[str] | None) -> list[str]:
-    """A flag may be repeated, and each may hold a list with commas."""
-    return [part.strip() for value in values or () for part in value.split(",")]
-
-
-def _sizes(dimension: str, values: Sequence[str]) -> list[int]:
-    return [check_size(dimension, int(text) if text.isdecimal() else text) for text in _split(values)]
 
 
 def _prepare_outputs(csv: Path | None, plot: Path | None) -> None:

@@ -44,6 +44,44 @@ template <> __device__ inline Fp8 from_float(float x) {
   return {u8(codes)};
 }
 
+// Four at a time takes fewer of the slow conversion instructions.
+template <class T> __device__ u32 pack_four(const float* x);
+template <> __device__ inline u32 pack_four<Int8>(const float* x) {
+  u32 bits = 0;
+#pragma unroll
+  for (int i = 2; i >= 0; i -= 2)
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+        : "+r"(bits) : "r"(__float2int_rn(x[i + 1])), "r"(__float2int_rn(x[i])));
+  return bits;
+}
+template <> __device__ inline u32 pack_four<Fp8>(const float* x) {
+  u16 pairs[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    if constexpr (HAS_FP8)
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pairs[i]) : "f"(x[2 * i]), "f"(x[2 * i + 1]));
+    else
+      pairs[i] = from_float<Fp8>(x[2 * i]).bits | from_float<Fp8>(x[2 * i + 1]).bits << 8;
+  return pairs[0] | u32(pairs[1]) << 16;
+}
+
+// Number `index` of the one or two that a word holds.
+template <class T> __device__ float element(u32 word, int index) { return to_float(T{u16(word >> 16 * index)}); }
+template <> __device__ inline float element<BFloat>(u32 word, int index) {
+  return __uint_as_float(index ? word & 0xffff0000 : word << 16);
+}
+template <> __device__ inline float element<float>(u32 word, int) { return __uint_as_float(word); }
+
+// Makes the range from `low` to `high` hold `word`, number by number. A NaN takes over both ends.
+template <class T> __device__ void widen_range(u32& low, u32& high, u32 word);
+#define WIDEN_RANGE(T, TYPE)                                                                                   \
+  template <> __device__ inline void widen_range<T>(u32& low, u32& high, u32 word) {                           \
+    asm("min.NaN." TYPE " %0, %0, %2; max.NaN." TYPE " %1, %1, %2;" : "+r"(low), "+r"(high) : "r"(word));      \
+  }
+WIDEN_RANGE(Half, "f16x2")
+WIDEN_RANGE(BFloat, "bf16x2")
+WIDEN_RANGE(float, "f32")
+
 // Two of a Pack's four fp8 numbers, exactly.
 __device__ inline Pack<Half> widen(Pack<Fp8> codes, int half) {
   u16 pairs[2];

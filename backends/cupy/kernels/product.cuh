@@ -43,24 +43,63 @@ struct Share {
   __device__ static int k_part() { return warp() / ROW_WARPS; }
 };
 
-// `Operands` supplies the formats: a Stage, a Sum type, prefetch, fill, multiply, and the two scales.
-template <class Operands> __device__ void product(const Operands& operands, const Share& share, const Result& result) {
-  union Shared {
-    typename Operands::Stage ring[STAGES];
-    float sums[K_WARPS][TOKENS][OUTPUTS + 4];
-  };
-  Shared& shared = shared_as<Shared>();
+// A block's shared memory: first the ring, then its warps' sums. `Operands` supplies the formats: a Stage, a Sum type,
+// fill and multiply.
+template <class Operands> union Pipeline {
+  __device__ void start(const Operands& operands, int k) {
+#pragma unroll 1
+    for (int step = 0; step < STAGES - 1; ++step) start_copying(operands, step, step, k);
+  }
 
+  __device__ void run(const Operands& operands, int k) {
+    WarpSums<typename Operands::Sum> sums = {};
+#pragma unroll 1
+    for (int step = 0, stage = 0, last = STAGES - 1; step * STAGE_K < k; ++step) {
+      wait_for_copies<STAGES - 2>();
+      __syncthreads();  // This step's stage is whole, and everyone has left the last one, which is filled next.
+      start_copying(operands, step + STAGES - 1, last, k);
+      const int stage_start = step * STAGE_K, offset = Share::k_part() * WARP_K;
+      if (stage_start + offset < k) operands.multiply(sums, ring[stage], stage_start, offset);
+      last = stage;
+      stage = stage == STAGES - 1 ? 0 : stage + 1;
+    }
+
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < ROW_TILES; ++i)
+#pragma unroll
+      for (int j = 0; j < TOKEN_TILES; ++j)
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          const int token = 8 * j + 2 * member() + e % 2, row = 16 * Share::row_tile(i) + quad() + e / 2 * 8;
+          if (token < TOKENS) warp_sums[Share::k_part()][token][row] = sums[i][j][e];
+        }
+    __syncthreads();
+  }
+
+  __device__ float sum(int token, int output) const {
+    float sum = 0;
+#pragma unroll
+    for (int part = 0; part < K_WARPS; ++part) sum += warp_sums[part][token][output];
+    return sum;
+  }
+
+ private:
+  __device__ void start_copying(const Operands& operands, int step, int stage, int k) {
+    if (step * STAGE_K < k) operands.fill(ring[stage], step * STAGE_K);
+    commit_copies();
+  }
+
+  typename Operands::Stage ring[STAGES];
+  float warp_sums[K_WARPS][TOKENS][OUTPUTS + 4];
+};
+
+// Here `Operands` also supplies prefetch and the two scales.
+template <class Operands> __device__ void product(const Operands& operands, const Share& share, const Result& result) {
+  auto& pipeline = shared_as<Pipeline<Operands>>();
   operands.prefetch();
   wait_for_previous_kernel();
-
-  const int k = result.k, steps = ceil_div(k, STAGE_K);
-  auto start_copying = [&](int step, int stage) {
-    if (step < steps) operands.fill(shared.ring[stage], step * STAGE_K);
-    commit_copies();
-  };
-#pragma unroll 1
-  for (int step = 0; step < STAGES - 1; ++step) start_copying(step, step);
+  pipeline.start(operands, result.k);
 
   // Loaded now, as at the end each would cost a trip to memory with nothing to hide it.
   const int column = threadIdx.x % OUTPUTS;
@@ -68,39 +107,14 @@ template <class Operands> __device__ void product(const Operands& operands, cons
   const float output_scale = operands.output_scale(output);
   const Bias bias = result.bias.data ? result.bias.at(output) : Bias{};
 
-  WarpSums<typename Operands::Sum> sums = {};
-#pragma unroll 1
-  for (int step = 0, stage = 0, last = STAGES - 1; step < steps; ++step) {
-    wait_for_copies<STAGES - 2>();
-    __syncthreads();  // This step's stage is whole, and everyone has left the last one, which is filled next.
-    start_copying(step + STAGES - 1, last);
-    const int stage_start = step * STAGE_K, offset = Share::k_part() * WARP_K;
-    if (stage_start + offset < k) operands.multiply(sums, shared.ring[stage], stage_start, offset);
-    last = stage;
-    stage = stage == STAGES - 1 ? 0 : stage + 1;
-  }
-
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < ROW_TILES; ++i)
-#pragma unroll
-    for (int j = 0; j < TOKEN_TILES; ++j)
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        const int token = 8 * j + 2 * member() + e % 2, row = 16 * Share::row_tile(i) + quad() + e / 2 * 8;
-        if (token < TOKENS) shared.sums[Share::k_part()][token][row] = sums[i][j][e];
-      }
-  __syncthreads();
+  pipeline.run(operands, result.k);
 
   if (column >= share.outputs || threadIdx.x >= THREADS / OUTPUTS * OUTPUTS) return;
 #pragma unroll
   for (int pass = 0; pass < ceil_div(TOKENS, THREADS / OUTPUTS); ++pass) {
     const int token = pass * (THREADS / OUTPUTS) + threadIdx.x / OUTPUTS;
     if (token >= share.tokens) break;
-    float sum = 0;
-#pragma unroll
-    for (int part = 0; part < K_WARPS; ++part) sum += shared.sums[part][token][column];
-    sum = sum * operands.token_scale(share.first_token + token) * output_scale + to_float(bias);
-    result.out[(share.first_token + token) * result.n + output] = from_float<Out>(sum);
+    const float sum = pipeline.sum(token, column) * operands.token_scale(share.first_token + token) * output_scale;
+    result.out[(share.first_token + token) * result.n + output] = from_float<Out>(sum + to_float(bias));
   }
 }

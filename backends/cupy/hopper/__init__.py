@@ -1,0 +1,1 @@
+"""Launchers of the kernels that use sm_90's own instructions: wgmma and the copy engine."""

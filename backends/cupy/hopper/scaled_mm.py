@@ -1,0 +1,93 @@
+"""Launches hopper/scaled_mm.cu."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from infiniops.backend import Call
+from infiniops.ops.stack import FP8_BLOCK, INT8, INT8_ZERO_POINT, Stack
+from infiniops.planning import EXACT_INT32_TERMS, ceil_div
+
+from ..kernel import Kernel, view
+from ..tensor_map import TensorMap, has_aligned_rows
+from .tiling import PROMOTED, Tiling
+from .wgmma import wgmma
+
+_MOST_COPIED_BYTES = 60_000_000
+
+
+def fit(stack: Stack) -> Stack | None:
+    """The operands as the kernel can take them, if it can. Where the batch is large enough to pay for it, those that
+    the copy engine cannot follow are copied."""
+    (m, k), n = stack.tokens.shape, stack.weights.shape[-2]
+    if not stack.weights.numel() or max(m, n) >= 2**30 or (stack.tokens.dtype == torch.int8 and k > EXACT_INT32_TERMS):
+        return None
+    awkward = [each for each in (stack.tokens, stack.weights) if not has_aligned_rows(each)]
+    if not awkward:
+        return stack
+    if m <= 128 * max(stack.groups, 1) or sum(each.numel() // k * (k + 15) for each in awkward) > _MOST_COPIED_BYTES:
+        return None
+    return stack._replace(tokens=_aligned(stack.tokens), weights=_aligned(stack.weights))
+
+
+def launch(call: Call, stack: Stack, out: Tensor, tiling: Tiling, weight_sums: Tensor | None) -> None:
+    (m, k), n, size = stack.tokens.shape, out.shape[1], out.element_size()
+    aligned = out.data_ptr() % 16 == n * size % 16 == 0
+    dtypes = out.dtype, (out if stack.bias is None else stack.bias).dtype
+    kernel = _kernel(call, stack.form, tiling, *dtypes, None if stack.sizes is None else stack.sizes.dtype, aligned)
+    clusters = (ceil_div(m, tiling.cluster * tiling.tokens) + stack.groups) * ceil_div(n, tiling.outputs)
+    result = TensorMap(out.data_ptr(), size, (1, m, n), (0, n * size), 16, tiling.parcel_row_bytes(size))
+    kernel.launch(
+        tiling.cluster * min(clusters, call.device.sm_count // tiling.cluster),
+        *(*view(stack.token_scales, 2), *view(stack.weight_scales, 3), *view(stack.zero_points), *view(weight_sums)),
+        *(*view(stack.bias), out.data_ptr(), *view(stack.sizes), stack.groups, m, n, k),
+        maps=(
+            TensorMap.of(stack.tokens, tiling.tokens),
+            TensorMap.of(stack.weights, tiling.outputs // tiling.cluster),
+            result if aligned else None,
+        ),
+    )
+
+
+def _aligned(codes: Tensor) -> Tensor:
+    if has_aligned_rows(codes):
+        return codes
+    *outer, k = codes.shape
+    return codes.new_empty((*outer, 16 * ceil_div(k, 16)))[..., :k].copy_(codes)
+
+
+@cache
+def _kernel(
+    call: Call,
+    form: str,
+    tiling: Tiling,
+    out: torch.dtype,
+    bias: torch.dtype,
+    size: torch.dtype | None,
+    aligned: bool,
+) -> Kernel:
+    stages, integer = tiling.stages(form, out.itemsize, call.device), form in (INT8, INT8_ZERO_POINT)
+    # Beside the sums, registers hold either half as many partial ones, or a tile's deferred 16-bit results.
+    width = tiling.outputs // 2 if form in PROMOTED and tiling.outputs > 128 else tiling.outputs
+    return Kernel(
+        "hopper/scaled_mm",
+        call.device,
+        128 * (ceil_div(tiling.tokens, 64) + 1),
+        tiling.shared_bytes(form, out.itemsize, stages),
+        tiling.cluster,
+        **{field.upper(): value for field, value in tiling._asdict().items()},
+        STAGES=stages,
+        WGMMA=wgmma(integer, width),
+        WGMMA_N=width,
+        Sum=torch.int32 if integer else torch.float32,
+        Out=out,
+        Bias=bias,
+        Size=size or torch.int32,
+        PROMOTED=int(form in PROMOTED),
+        DEFERRED=int(tiling.rounds(call) > 1 and form not in PROMOTED and out.itemsize == 2),
+        BLOCK_SCALES=int(form == FP8_BLOCK),
+        ZERO_POINTS=int(form == INT8_ZERO_POINT),
+        GROUPED=int(size is not None),
+        OUT_ALIGNED=int(aligned),
+    )

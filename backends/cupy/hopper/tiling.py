@@ -1,0 +1,77 @@
+"""The tiles of hopper/scaled_mm.cu: which fit, and which are likely to be fastest."""
+
+from itertools import product
+from math import gcd
+from typing import NamedTuple
+
+from infiniops.backend import Call
+from infiniops.device import Device
+from infiniops.ops.stack import FP8_BLOCK, FP8_EXACT, INT8_ZERO_POINT
+from infiniops.planning import ceil_div, rows_per_group
+
+PROMOTED = (FP8_EXACT, FP8_BLOCK)
+"""The forms whose sums leave the tensor cores after each 128 columns."""
+
+_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    outputs: int
+    cluster: int
+    """How many blocks, one below the other, share their weights."""
+    depth: int
+    """A stage holds this many times 128 columns."""
+
+    def parcel_row_bytes(self, out_size: int) -> int:
+        return gcd(self.outputs * out_size, 128)
+
+    def shared_bytes(self, form: str, out_size: int, stages: int) -> int:
+        """The size of `Shared`."""
+        stage = 128 * self.depth * (self.tokens + self.outputs) + 16
+        stage += 4 * self.depth * (self.tokens + self.outputs // gcd(self.outputs, 128)) * (form == FP8_BLOCK)
+        terms = 8 * self.outputs + 4 * self.tokens + 4 * (self.tokens + self.outputs) * (form == INT8_ZERO_POINT)
+        return 1024 * ceil_div(stages * stage + 2 * self.tokens * self.parcel_row_bytes(out_size) + terms + 128, 1024)
+
+    def rounds(self, call: Call) -> int:
+        """How many tiles fall to an SM, at the top of the batch's range and with even groups."""
+        groups = max(min(call.sizes[2], call.rows), 1) if len(call.sizes) == 3 else 1
+        down = groups * self.cluster * ceil_div(call.rows, groups * self.cluster * self.tokens)
+        return ceil_div(down * ceil_div(call.sizes[0], self.outputs), call.device.sm_count)
+
+    def stages(self, form: str, out_size: int, device: Device) -> int:
+        """As many as fit. A small tile leaves room for the next kernel, often a quantizer, to start beside it."""
+        room = device.shared_memory - 2048 * (self.tokens <= 64)
+        return sum(self.shared_bytes(form, out_size, stages) <= room for stages in range(1, 33))
+
+
+def ranked_tilings(call: Call, form: str) -> list[Tiling]:
+    """Best first. Only the best few come with a second depth."""
+    grouped = len(call.sizes) == 3
+    rows = max(rows_per_group(call), 16)
+    heights = {min(rows, 128)} if grouped else {min(rows, 128), min(rows, 64), min(max(rows // 2, 32), rows, 64)}
+    shapes = [
+        Tiling(tokens, outputs, cluster, depth=1)
+        for tokens, outputs, cluster in product(sorted(heights), _WIDTHS, (1, 2))
+        if cluster == 1 or (rows > tokens and not grouped)  # A cluster would pad each group to twice the height.
+        if outputs <= 128 or rows > 64  # Bound by memory, which wants deep stages.
+    ]
+    ranked = [_deepened(each, call.device, form) for each in sorted(shapes, key=lambda each: _cost(each, call))]
+    return [*ranked[:10], *(each._replace(depth=max(each.depth // 2, 1)) for each in ranked[:3] if each.depth > 1)]
+
+
+def _cost(tiling: Tiling, call: Call) -> float:
+    """The rounds that the SMs need, times a tile's work in the tensor cores and its traffic from L2.
+
+    The weights of the terms were fitted to an H100's times.
+    """
+    tokens, outputs, cluster, _ = tiling
+    work = ceil_div(tokens, 64) * outputs + 0.55 * tokens + 0.9 * outputs / cluster + 20 * (cluster - 1)
+    return tiling.rounds(call) * work
+
+
+def _deepened(tiling: Tiling, device: Device, form: str) -> Tiling:
+    """Deep stages read longer runs of each row and need fewer barriers, but too few stages leave the ring dry."""
+    wanted = 3 if form in PROMOTED else 3 + tiling.cluster
+    deeper = (tiling._replace(depth=depth) for depth in (8, 4, 2))
+    return next((each for each in deeper if each.stages(form, 2, device) >= wanted), tiling)

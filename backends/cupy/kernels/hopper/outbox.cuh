@@ -1,0 +1,123 @@
+// A warp's way to the result for its 16 rows of a tile.
+//
+// Values pass through shared memory in parcels of up to 128 bytes a row, and the copy engine takes them from there. It
+// cannot stop at the end of a group, nor write rows that are not aligned to 16 bytes: those the warp copies itself.
+//
+// The tensor cores are idle while a tile is finished. So if DEFERRED, the rounded values wait in registers, and are
+// posted a parcel at a time while the next tile is multiplied.
+#pragma once
+#include "convert.cuh"
+#include "hopper/tensor_map.cuh"
+
+// As many results as one store can take.
+constexpr int RUN = OUT_ALIGNED ? 16 / sizeof(Out) : 1;
+struct alignas(RUN * sizeof(Out)) Run {
+  Out at[RUN];
+};
+
+class Outbox {
+  static constexpr u32 TILE_BYTES = OUTPUTS * sizeof(Out), ROW_BYTES = smaller(TILE_BYTES & -TILE_BYTES, 128u);
+  static constexpr int COLUMNS = ROW_BYTES / sizeof(Out), PARCELS = OUTPUTS / COLUMNS;
+
+ public:
+  // One is filled while the other leaves.
+  struct alignas(8 * ROW_BYTES) Trays {
+    u8 bytes[2][16 * ROW_BYTES];
+  };
+
+  __device__ Outbox(Trays& trays, const TensorMap& map, Out* out, int n) : trays(trays), map(map), out(out), n(n) {}
+
+  __device__ ~Outbox() {
+    post_the_rest();
+    wait_for_stores<0>();
+  }
+
+  // `values(column, lower)` is this lane's pair in the 8 columns from `column`, in row `quad + 8 * lower`.
+  template <class Values> __device__ void send(Values values, int first_row, int rows, int first_column) {
+    post_the_rest();
+    address = {first_row, smaller(rows, 16), first_column};
+    posted = 0;
+#pragma unroll
+    for (int p = 0; p < PARCELS; ++p) {
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 4; ++i) parcels[p][i / 4][i % 4] = values(p * COLUMNS + i / 2 * 8, i % 2);
+      if (!DEFERRED) post([&](u8* tray) { write(tray, parcels[p]); });
+    }
+  }
+
+  __device__ void post_one() {
+    if (!DEFERRED || posted == PARCELS) return;
+    post([&](u8* tray) {
+      // Given `p == posted`, the compiler would index by `posted`, and move the registers to local memory.
+#pragma unroll
+      for (int p = 0; p < PARCELS; ++p)
+        if (1 << posted >> p & 1) write(tray, parcels[p]);
+    });
+  }
+
+ private:
+  // For each 16 columns, four matrices of 8 x 8: two down, then two across.
+  template <class T> using Parcel = Pack<T>[COLUMNS / 16][4];
+
+  __device__ void post_the_rest() {
+#pragma unroll 1
+    while (DEFERRED && posted < PARCELS) post_one();
+  }
+
+  template <class Fill> __device__ void post(Fill fill) {
+    u8* tray = trays.bytes[next_tray ^= 1];
+    wait_for_stores<1>();
+    __syncwarp();
+    fill(tray);
+    const int column = address.column + posted++ * COLUMNS;
+    if (OUT_ALIGNED && address.rows == 16) {
+      show_to_copy_engine();
+      __syncwarp();
+      if (elected()) map.store(tray, address.row, column);
+    } else {
+      __syncwarp();
+      copy(tray, column);
+    }
+    commit_stores();
+  }
+
+  // The copy engine's order: 16-byte pieces change places by XOR with the number of their 128-byte line.
+  __device__ static u32 place(u32 row, u32 column) {
+    return row * ROW_BYTES + (column * u32(sizeof(Out)) ^ row * ROW_BYTES / 128 * 16 % ROW_BYTES);
+  }
+
+  __device__ static void write(u8* tray, const Parcel<float>& parcel) {
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 4; ++i) {
+      u8* pair = tray + place(quad() + i % 2 * 8, i / 2 * 8 + 2 * member());
+      *reinterpret_cast<Pack<float>*>(pair) = parcel[i / 4][i % 4];
+    }
+  }
+
+  template <class T> __device__ static void write(u8* tray, const Parcel<T>& parcel) {
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 16; ++i)
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                   ::"r"(shared_address(tray + place(lane() % 16, 16 * i + lane() / 16 * 8))), "r"(parcel[i][0].bits),
+                     "r"(parcel[i][1].bits), "r"(parcel[i][2].bits), "r"(parcel[i][3].bits) : "memory");
+  }
+
+  __device__ void copy(const u8* tray, int first_column) const {
+#pragma unroll 1
+    for (u32 i = lane() * RUN; i < address.rows * COLUMNS; i += 32 * RUN) {
+      const int row = i / COLUMNS, column = i % COLUMNS;
+      if (first_column + column < n)
+        *reinterpret_cast<Run*>(out + i64(address.row + row) * n + first_column + column) =
+            *reinterpret_cast<const Run*>(tray + place(row, column));
+    }
+  }
+
+  Trays& trays;
+  const TensorMap& map;
+  Out* out;
+  int n, next_tray = 0, posted = PARCELS;
+  struct {
+    int row, rows, column;
+  } address = {};
+  Parcel<Out> parcels[PARCELS] = {};
+};

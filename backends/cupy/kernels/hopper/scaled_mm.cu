@@ -1,0 +1,157 @@
+// The product of int8 or fp8 matrices on Hopper, alone or GROUPED, with scales for each row and column or BLOCK_SCALES.
+//
+// A block stays on its SM, and computes one tile of TOKENS x OUTPUTS after another. Its warps have different jobs:
+//
+//   one has the copy engine fetch operands ---.
+//   one fetches block scales -----------------+--> ring of STAGES --> a warpgroup for each 64 tokens --> Outbox
+//   one fetches the tile's scales and bias ------> Terms -----------^
+//
+// The blocks of a cluster lie one below the other, and each fetches its share of their weights for all.
+#include "hopper/multiplier.cuh"
+#include "hopper/schedule.cuh"
+
+constexpr int MULTIPLYING_WARPS = 4 * ceil_div(TOKENS, 64), THREADS = 32 * (MULTIPLYING_WARPS + 4);
+constexpr bool NEEDS_REGISTERS = MULTIPLYING_WARPS == 8 && OUTPUTS >= (PROMOTED ? 80 : 144);
+
+struct Arguments {
+  View<const float, 2> token_scales;   // [block of K, token]
+  View<const float, 3> output_scales;  // [group, block of K, output or block of N]
+  View<const int, 1> zero_points;
+  View<const float, 1> weight_sums;  // Along K, for the zero points.
+  View<const Bias, 1> bias;
+  Out* out;
+  Extent extent;
+};
+
+__device__ void fetch_operands(Shared& shared, const TensorMap& tokens, const TensorMap& weights,
+                               const Extent& extent) {
+  // Asking L2 for more than this slows the kernel that is still running.
+  if (Schedule first(extent); !GROUPED && first.advance()) {
+    const int row = first.job().first_output;
+    for (int k = 0; k < smaller<int>(extent.k, 512); k += 128)
+      if (elected()) WeightTile::prefetch(weights, row, k);
+  }
+  wait_for_previous_kernel();
+  Turn turn;
+  for (Schedule schedule(extent); schedule.advance();) {
+    const Job job = schedule.job();
+    for (int k = 0; k < int(extent.k); k += STAGE_K, turn.advance()) {
+      shared.ring.wait_until_empty(turn);
+      if (!elected()) continue;
+      Stage& stage = shared.stages[turn.slot];
+      Barrier& full = shared.ring.full[turn.slot];
+      full.arrive_announcing(sizeof(Stage));
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d) stage.weights[d].load(weights, full, job.group, job.first_output, k + 128 * d);
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d) stage.tokens[d].load(tokens, full, 0, job.first_token, k + 128 * d);
+    }
+  }
+  shared.ring.outlast_cluster(turn);
+}
+
+__device__ void fetch_block_scales(Shared& shared, const Arguments& args) {
+  wait_for_previous_kernel();
+  Turn turn;
+  for (Schedule schedule(args.extent); schedule.advance();) {
+    const Job job = schedule.job();
+    const int output = job.first_output + lane() * SPAN;
+    const float* tokens = &args.token_scales.at(0, job.first_token + lane());
+    const float* outputs = &args.output_scales.at(job.group, 0, output / 128);
+    for (int k = 0; k < args.extent.k; turn.advance()) {
+      shared.ring.wait_until_empty(turn);
+      BlockScales& to = shared.block_scales[turn.slot];
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d, k += 128) {
+#pragma unroll
+        for (int i = 0; i < TOKENS; i += 32)
+          if (i + lane() < TOKENS)
+            copy_async<4>(&to.tokens[d][i + lane()], tokens + i * args.token_scales.stride[1],
+                          k < args.extent.k && i + int(lane()) < job.tokens);
+        if (lane() < OUTPUTS / SPAN)
+          copy_async<4>(&to.outputs[d][lane()], outputs, k < args.extent.k && output < args.extent.n);
+        tokens += args.token_scales.stride[0];
+        outputs += args.output_scales.stride[1];
+      }
+      shared.ring.full[turn.slot].arrive_after_copies();
+    }
+  }
+  commit_copies();
+  wait_for_copies<0>();
+}
+
+__device__ void fetch_terms(Shared& shared, const Arguments& args) {
+  wait_for_previous_kernel();
+  Terms& terms = shared.terms;
+  Ring<1>::Turn turn;
+  for (Schedule schedule(args.extent); schedule.advance(); turn.advance()) {
+    const Job job = schedule.job();
+    shared.terms_ring.wait_until_empty(turn);
+#pragma unroll 2
+    for (int i = lane(); i < OUTPUTS; i += 32) {
+      const int output = smaller<int>(job.first_output + i, args.extent.n - 1);
+      terms.outputs[i / 2].scale[i % 2] = BLOCK_SCALES ? 1 : args.output_scales.at(job.group, 0, output);
+      terms.outputs[i / 2].bias[i % 2] = args.bias.data ? to_float(args.bias.at(output)) : 0;
+      if constexpr (ZERO_POINTS) terms.weight_sums[i] = args.weight_sums.at(output);
+    }
+#pragma unroll 2
+    for (int i = lane(); i < TOKENS; i += 32) {
+      const int token = smaller<int>(job.first_token + i, args.extent.m - 1);
+      terms.token_scales[i] = BLOCK_SCALES ? 1 : args.token_scales.at(0, token);
+      if constexpr (ZERO_POINTS) terms.zero_points[i] = args.zero_points.at(token);
+    }
+    shared.terms_ring.full->arrive();
+  }
+}
+
+__device__ void clear_spare_rows(const Arguments& args) {
+  wait_for_previous_kernel();
+  const i64 start = Schedule(args.extent).end_of_last_group() * args.extent.n, end = args.extent.m * args.extent.n;
+  for (i64 i = start + (blockIdx.x * 32 + lane()) * RUN; i < end; i += gridDim.x * 32 * RUN)
+    *reinterpret_cast<Run*>(args.out + i) = {};
+}
+
+__device__ void multiply_tiles(Shared& shared, const TensorMap& results, const Arguments& args, int warp) {
+  Outbox outbox(shared.trays[warp % (TOKENS / 16)], results, args.out, args.extent.n);
+  Multiplier multiplier{shared, outbox, 16 * warp, ceil_div<int>(args.extent.k, STAGE_K)};
+  Ring<1>::Turn turn;
+  wait_for_previous_kernel();
+  for (Schedule schedule(args.extent); schedule.advance(); turn.advance()) {
+    const Job job = schedule.job();
+    const int tokens = smaller(job.tokens, TOKENS);
+    if (tokens > warp / 4 * 64) {
+      Sums sums = {};
+      multiplier.multiply(sums);
+      shared.terms_ring.wait_until_full(turn);
+      if (tokens > 16 * warp) multiplier.finish(sums, job.first_token, tokens, job.first_output);
+    } else {
+      multiplier.pass();
+      shared.terms_ring.wait_until_full(turn);
+    }
+    __syncwarp();
+    if (lane() == 0) shared.terms_ring.empty->arrive();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    scaled_mm(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap weights,
+              const __grid_constant__ TensorMap results, const __grid_constant__ Arguments args) {
+  Shared& shared = shared_as<Shared>();
+  const int warp = uniform_warp(), role = warp - MULTIPLYING_WARPS;
+  if (role == 0) {
+    if (elected()) tokens.prefetch_description(), weights.prefetch_description(), results.prefetch_description();
+    shared.ring.expect(BLOCK_SCALES ? 33 : 1, CLUSTER * MULTIPLYING_WARPS);
+    shared.terms_ring.expect(32, MULTIPLYING_WARPS);
+  }
+  share_barriers();
+  if (role >= 0) {
+    if constexpr (NEEDS_REGISTERS) give_up_registers();
+    if (role == 0) fetch_operands(shared, tokens, weights, args.extent);
+    if (role == 1) fetch_terms(shared, args);
+    if (role == 2 && BLOCK_SCALES) fetch_block_scales(shared, args);
+    if (role == 3 && GROUPED) clear_spare_rows(args);
+  } else {
+    if constexpr (NEEDS_REGISTERS) take_registers();
+    multiply_tiles(shared, results, args, warp);
+  }
+}

@@ -1,0 +1,46 @@
+"""Chooses between quantizing the tokens inside the product's kernel, and in a kernel of their own before it."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from infiniops.backend import Call
+from infiniops.ops.linear_8bit import Linear8Bit, quantize_then_multiply
+from infiniops.ops.stack import FP8_EXACT, FP8_FAST, INT8
+from infiniops.tuning import Tunable
+
+from .hopper import linear_8bit as hopper
+from .hopper.linear_8bit import MOST_ROWS, Fused, fused_tilings
+from .hopper.tiling import ranked_tilings
+from .kernel import copy_bytes
+from .product import Tiling, tiles_per_sm
+from .quantize import quantize
+from .scaled_mm import EitherTiling, scaled_mm
+
+
+def linear_8bit(call: Call, operands: Linear8Bit, out: Tensor) -> None:
+    tiling = None
+    if call.device.has_wgmma and call.rows <= MOST_ROWS and not call.options and _aligned(operands):
+        fp8 = FP8_FAST if operands.fast_accum else FP8_EXACT
+        tiling = TILINGS.choose(call, INT8 if operands.weight.dtype == torch.int8 else fp8)
+    if isinstance(tiling, Fused):
+        hopper.launch(call, operands, out, tiling)
+    else:
+        quantize_then_multiply(quantize, partial(scaled_mm, tiling=tiling))(call, operands, out)
+
+
+def _aligned(operands: Linear8Bit) -> bool:
+    return operands.input.numel() > 0 and copy_bytes(operands.input) == copy_bytes(operands.weight) == 16
+
+
+def _candidates(call: Call, form: str) -> list[Fused | EitherTiling]:
+    # Small blocks leave room on every SM for the quantizer, whose blocks would otherwise crowd onto the few idle ones.
+    small = [Tiling(call.rows, 1, 1, k_warps, stages) for k_warps, stages in ((4, 4), (4, 5), (8, 3))]
+    wgmma = ranked_tilings(call, form)[:2]
+    separate: list[EitherTiling] = [*small, *wgmma] if tiles_per_sm(call) <= 3 else [*wgmma, *small]
+    ruled, others = fused_tilings(call)
+    return list(dict.fromkeys([*ruled[:1], *separate, *others]))
+
+
+TILINGS = Tunable("cupy.linear_8bit", _candidates)

@@ -1,0 +1,68 @@
+"""Timing the candidate tilings of a case against each other."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..tuning import Table, trial
+from .copies import ColdCopies
+from .timing import time_calls
+from .workloads import Case
+
+LEAST_GAIN = 1.02
+"""An entry must beat the rule by this much, which keeps noise out of the tables and the tables small."""
+
+
+class Finding(NamedTuple):
+    kernel: str
+    key: str
+    rule_us: float
+    best_us: float
+    best: dict[str, int]
+
+    def enter(self, table: Table) -> None:
+        entries = table.setdefault(self.kernel, {})
+        if self.rule_us >= LEAST_GAIN * self.best_us:
+            entries[self.key] = self.best
+        else:
+            entries.pop(self.key, None)
+
+
+def tune_case(case: Case, device: torch.device) -> Finding | None:
+    """None if the kernel that serves the case has no choice to make."""
+    problem = case.make(device)
+    entry, reference = problem.entry(), problem.reference()
+    with trial(0) as found:
+        entry.function(*entry.operands)
+    if len(found.candidates) < 2:
+        return None
+
+    def check(index: int) -> None:
+        result = entry.read(_with_candidate(index, entry.function, *entry.operands))
+        error = float((result.float() - reference).norm() / reference.norm())
+        if not error <= problem.tolerance:
+            raise RuntimeError(f"{found.kernel} is off by {error:.3g} on {found.key} with {found.candidates[index]}")
+
+    indices, copies = range(len(found.candidates)), ColdCopies()
+    with ThreadPoolExecutor() as pool:  # A first call builds the kernel, which takes far longer than timing it.
+        for checked in [pool.submit(copy_context().run, check, index) for index in indices]:
+            checked.result()
+
+    def race(entrants: list[int]) -> dict[int, float]:
+        calls = {i: copies.calls(partial(_with_candidate, i, entry.function), entry.operands) for i in entrants}
+        return time_calls(calls, device)
+
+    # The fastest of many is partly the luckiest, so it must beat the rule again on its own.
+    heat = race(list(indices))
+    winner = min(heat, key=heat.__getitem__)
+    final = race([0, winner]) if winner else heat
+    return Finding(found.kernel, found.key, final[0], final[winner], found.candidates[winner]._asdict())
+
+
+def _with_candidate(index: int, function: Callable[..., Any], *operands: Any) -> Any:
+    with trial(index):
+        return function(*operands)

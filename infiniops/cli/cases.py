@@ -1,0 +1,28 @@
+"""The flags that choose cases, which `bench` and `tune` share."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from ..bench.selection import select_cases
+from ..bench.suite import load_suite
+from ..bench.workloads import Case, check_size
+
+Flag = Sequence[str] | None
+Names = Annotated[list[str] | None, typer.Option(metavar="NAME,...", help="By default, all in the suite.")]
+Sizes = Annotated[list[str] | None, typer.Option(metavar="SIZE,...", help="In place of the suite's.")]
+
+
+def chosen_cases(suite: str, workloads: Flag, operators: Flag, **dimensions: Flag) -> list[Case]:
+    sizes = {
+        name: [check_size(name, int(text) if text.isdecimal() else text) for text in split(given)]
+        for name, given in dimensions.items()
+        if given
+    }
+    return select_cases(load_suite(suite), split(workloads), split(operators), sizes)
+
+
+def split(values: Flag) -> list[str]:
+    """A flag may be repeated, and each may hold a list with commas."""
+    return [part.strip() for value in values or () for part in value.split(",")]

@@ -1,0 +1,47 @@
+"""`infiniops tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import yaml
+
+from ..bench.tuner import tune_case
+from ..device import describe_device, resolve_device
+from ..tuning import Table, read_table, table_path
+from .cases import Names, Sizes, chosen_cases
+
+
+def tune(
+    suite: Annotated[str, typer.Option(help="The shapes: llama3_8b, other_forms, models, or a file.")] = "llama3_8b",
+    workloads: Names = None,
+    m: Sizes = None,
+    n: Sizes = None,
+    k: Sizes = None,
+    groups: Sizes = None,
+    device: Annotated[str | None, typer.Option(help="By default, the GPU where there is one.")] = None,
+) -> None:
+    """Time other tiles for these shapes, and write those that beat the built-in rules to the GPU's tuning table."""
+    where, cases = resolve_device(device), chosen_cases(suite, workloads, None, groups=groups, n=n, k=k, m=m)
+    if where.type == "cpu":
+        raise ValueError("tune needs a GPU: the kernels for a CPU have no tiles to choose")
+    gpu = describe_device(where)
+    path = table_path(gpu)
+    table = read_table(path)
+    _write(path, table, gpu.name)  # If this fails, it does so before any timing.
+    for case in cases:
+        if finding := tune_case(case, where):
+            finding.enter(table)
+            _write(path, table, gpu.name)
+            times = f"{finding.rule_us:.1f} µs by the rule, {finding.best_us:.1f} with {finding.best}"
+            print(f"{finding.kernel} {finding.key}: {times}", flush=True)
+    print(f"{path} has {sum(map(len, table.values()))} entries")
+
+
+def _write(path: Path, table: Table, gpu: str) -> None:
+    entries = {kernel: each for kernel, each in table.items() if each}
+    text = yaml.safe_dump(entries, default_flow_style=None, sort_keys=False, width=120)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(f"# The tilings that beat the kernels' rules on an {gpu}, from scripts/tune.\n{text}", "utf-8")
+    partial.replace(path)
