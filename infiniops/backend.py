@@ -18,6 +18,8 @@ PLAIN = "plain"
 NO_OPTIONS: frozenset[str] = frozenset()
 BLOCK_SCALES = frozenset({"block scales"})
 ZERO_POINTS = frozenset({"activation zero points"})
+ACT_ORDER = frozenset({"act-order"})
+INT8_ACTIVATIONS = frozenset({"int8 activations"})
 
 # Ranks. Of the implementations that accept a call, the highest runs.
 BASELINE, GENERAL, TUNED = 0, 10, 20
@@ -53,7 +55,8 @@ class Implementation:
 
 @dataclass(frozen=True)
 class Layout:
-    """A lossless arrangement of a 4-bit weight. Both directions return (codes, scales, zeros)."""
+    """A lossless arrangement of a 4-bit weight. Both directions take one with no order, and return (codes, scales,
+    zeros)."""
 
     name: str
     pack: Callable[["W4Weight"], tuple[Tensor, Tensor, Tensor]]

@@ -1,5 +1,6 @@
 """The 4-bit weight."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -7,21 +8,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .backend import PLAIN, Call
+from .act_order import restore_columns, sort_by_group, take_columns
+from .backend import ACT_ORDER, NO_OPTIONS, PLAIN, Call
 from .device import DeviceLike, describe_device, resolve_device
 from .dispatch import choose_layout, find_layout, forced_backend
+from .nibbles import pack_nibbles, unpack_nibbles
 from .ops.checks import FLOATS, INTEGERS, SCALES, Checks
 from .ops.quantize import SMALLEST_SCALE
 from .planning import ceil_div
+from .w4_formats import read_awq, read_gptq
+
+__all__ = ["W4Weight", "check_finite", "check_group_size", "pack_nibbles", "unpack_nibbles"]
 
 
 @dataclass(frozen=True, eq=False)
 class W4Weight:
     """An [N, K] weight, `(code - zero) * scale`, with a scale and a zero for each group of a row's columns.
 
-    Make one with `quantize` or `from_codes`. The tensors are contiguous. In the plain layout they are:
+    Make one with `quantize`, `from_codes`, `from_awq` or `from_gptq`. It stores K' columns: K, unless an `order` has
+    padding. The tensors are contiguous. In the plain layout they are:
 
-        codes   int32   [N, ceil(K / 8)]    bits 4i to 4i + 3 of word c hold column 8c + i
+        codes   int32   [N, ceil(K' / 8)]    bits 4i to 4i + 3 of word c hold stored column 8c + i
         scales  float32 [N, groups]
         zeros   uint8   [N, groups]
     """
@@ -33,29 +40,58 @@ class W4Weight:
     group_size: int
     """A multiple of 16, or -1 for whole rows. The last group may be short."""
     layout: str = PLAIN
+    order: Tensor | None = field(default=None, repr=False)
+    """For act-order, int32 [K']: stored column j multiplies input column `order[j]`, or zero where that is -1."""
 
     @classmethod
     def from_codes(
         cls, codes: Tensor, scales: Tensor, zeros: Tensor | None = None, *, group_size: int, g_idx: Tensor | None = None
     ) -> Self:
-        """From integer `codes` [N, K] in 0..15, with `scales` and integer `zeros` [N, groups]. No zeros means 8."""
+        """From integer `codes` [N, K] in 0..15, with `scales` and integer `zeros` [N, groups]. No zeros means 8.
+
+        `g_idx` [K] names each column's group (act-order). Groups may then be of any sizes, and of any number.
+        """
         check = Checks("W4Weight.from_codes")
-        check.absent(g_idx=g_idx)
         check.tensor("codes", codes, INTEGERS, ("N", "K"))
         check_group_size(check.operator, group_size)
         n, k = codes.shape
-        groups = (n, 1 if group_size == -1 else ceil_div(k, group_size))
-        check.tensor("scales", scales, SCALES, groups)
-        zeros = codes.new_full(groups, 8) if zeros is None else zeros
-        check.tensor("zeros", zeros, INTEGERS, groups)
-        for name, values in (("codes", codes), ("zeros", zeros)):
-            if values.numel() and not values.is_meta:
-                low, high = map(int, values.aminmax())
-                if low < 0 or high > 15:
-                    raise ValueError(check.wrong(name, "from 0 to 15", f"values from {low} to {high}"))
+        if g_idx is not None:
+            check.tensor("g_idx", g_idx, INTEGERS, (k,))
+        groups = 1 if group_size == -1 else ceil_div(k, group_size) if g_idx is None or g_idx.is_meta else "groups"
+        check.tensor("scales", scales, SCALES, (n, groups))
+        zeros = codes.new_full(scales.shape, 8) if zeros is None else zeros
+        check.tensor("zeros", zeros, INTEGERS, scales.shape)
+        check.within("codes", codes, 16)
+        check.within("zeros", zeros, 16)
         owned: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
-        scales, zeros = scales.detach().to(torch.float32, **owned), zeros.to(torch.uint8, **owned)
-        return cls(pack_nibbles(codes), scales, zeros, (n, k), group_size)
+        scales, zeros, order = scales.detach().to(torch.float32, **owned), zeros.to(torch.uint8, **owned), None
+        if g_idx is not None:
+            check.within("g_idx", g_idx, scales.shape[1])
+        if g_idx is not None and group_size != -1:
+            order, kept, group_size = sort_by_group(g_idx, group_size)
+            scales, zeros = scales.index_select(1, kept), zeros.index_select(1, kept)
+            codes = codes if order is None else take_columns(codes, order)
+        return cls(pack_nibbles(codes), scales, zeros, (n, k), group_size, PLAIN, order)
+
+    @classmethod
+    def from_awq(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Self:
+        """From AWQ's GEMM format: int32 `qweight` [K, N/8] and `qzeros` [groups, N/8], and `scales` [groups, N]."""
+        read = read_awq(Checks("W4Weight.from_awq"), qweight, qzeros, scales)
+        return cls.from_codes(read.codes, read.scales, read.zeros, group_size=read.group_size)
+
+    @classmethod
+    def from_gptq(
+        cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None = None, *, v2: bool = False
+    ) -> Self:
+        """From GPTQ's format: int32 `qweight` [K/8, N] and `qzeros` [groups, N/8], and `scales` [groups, N].
+
+        Args:
+            g_idx: [K], each input's group. Without it, the group size is the power of two that fits the shapes, or
+                else K / groups.
+            v2: whether zero points are stored as they are (`gptq_v2`), and not less one. Only the config tells.
+        """
+        read = read_gptq(Checks("W4Weight.from_gptq"), qweight, qzeros, scales, g_idx, v2)
+        return cls.from_codes(read.codes, read.scales, read.zeros, group_size=read.group_size, g_idx=read.g_idx)
 
     @classmethod
     def quantize(cls, weight: Tensor, group_size: int = 128, symmetric: bool = False) -> Self:
@@ -82,15 +118,22 @@ class W4Weight:
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes + self.zeros.nbytes
+        return sum(tensor.nbytes for tensor in (self.codes, self.scales, self.zeros, self.order) if tensor is not None)
+
+    @property
+    def stored(self) -> Self:
+        """The same tensors as an [N, K'] weight with no order, which multiplies inputs that are put in that order."""
+        return self if self.order is None else replace(self, shape=(self.shape[0], self.order.shape[0]), order=None)
 
     @property
     def group_width(self) -> int:
-        """The group size as a multiple of 16 even for whole rows: column k is in group `k // group_width`."""
-        return 128 * ceil_div(self.shape[1] or 1, 128) if self.group_size == -1 else self.group_size
+        """The group size as a multiple of 16 even for whole rows: stored column j is in group `j // group_width`."""
+        return 128 * ceil_div(self.stored.shape[1] or 1, 128) if self.group_size == -1 else self.group_size
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The [N, K] weight."""
+        if self.order is not None:
+            return restore_columns(self.stored.dequantize(dtype), self.order, self.shape[1])
         plain, k = self.unpack(), self.shape[1]
         group = torch.arange(k, device=self.device) // self.group_width
         codes = unpack_nibbles(plain.codes)[:, :k].to(torch.promote_types(dtype, torch.float32))
@@ -100,12 +143,12 @@ class W4Weight:
         """The same weight on `device`: plain, unless that is the same hardware."""
         device = resolve_device(device)
         weight = self if describe_device(device) == describe_device(self.device) else self.unpack()
-        codes, scales, zeros = (tensor.to(device) for tensor in (weight.codes, weight.scales, weight.zeros))
-        return replace(weight, codes=codes, scales=scales, zeros=zeros)
+        return weight._map(lambda tensor: tensor.to(device))
 
     def prepack(self) -> Self:
         """The same weight in the layout that is fastest on its device, or for the forced backend."""
-        decoding = Call("linear_w4", describe_device(self.device), torch.bfloat16, 1, self.shape)
+        options = NO_OPTIONS if self.order is None else ACT_ORDER
+        decoding = Call("linear_w4", describe_device(self.device), torch.bfloat16, 1, self.stored.shape, PLAIN, options)
         return self.repack(getattr(choose_layout(decoding, forced_backend()), "name", PLAIN))
 
     def unpack(self) -> Self:
@@ -118,32 +161,24 @@ class W4Weight:
             return self
         device = describe_device(self.device)
         if layout == PLAIN:
-            tensors = find_layout(self.layout, device).unpack(self)
+            tensors = find_layout(self.layout, device).unpack(self.stored)
         else:
-            tensors = find_layout(layout, device).pack(self.unpack())
+            tensors = find_layout(layout, device).pack(self.stored.unpack())
         codes, scales, zeros = (tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
         return replace(self, codes=codes, scales=scales, zeros=zeros, layout=layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles are plain, so that they open on any device and in any later version."""
         plain = self.unpack()
-        return type(self), (plain.codes, plain.scales, plain.zeros, self.shape, self.group_size)
+        return type(self), (plain.codes, plain.scales, plain.zeros, self.shape, self.group_size, PLAIN, self.order)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return replace(self, codes=self.codes.clone(), scales=self.scales.clone(), zeros=self.zeros.clone())
+        return self._map(Tensor.clone)
 
-
-def pack_nibbles(codes: Tensor) -> Tensor:
-    """Integers [..., K] in 0..15 as int32 words [..., ceil(K / 8)], the first in the lowest bits."""
-    nibbles = pad(codes.byte(), (0, -codes.shape[-1] % 8))
-    pairs = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).flatten()
-    return pairs.view(torch.int32).view(*codes.shape[:-1], nibbles.shape[-1] // 8)
-
-
-def unpack_nibbles(words: Tensor) -> Tensor:
-    """int32 words [..., W] as uint8 codes [..., 8 W]."""
-    pairs = words.flatten().view(torch.uint8)
-    return torch.stack([pairs & 15, pairs >> 4], dim=1).view(*words.shape[:-1], 8 * words.shape[-1])
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        codes, scales, zeros = map(change, (self.codes, self.scales, self.zeros))
+        order = None if self.order is None else change(self.order)
+        return replace(self, codes=codes, scales=scales, zeros=zeros, order=order)
 
 
 def check_group_size(caller: str, group_size: int) -> None:

@@ -65,7 +65,10 @@ def test_a_prepacked_weight_serves_every_backend_and_travels_plain(device):
         ({"zeros": torch.ones(2, 2)}, TypeError, "zeros must be torch.uint8"),
         ({"group_size": 24}, ValueError, "a multiple of 16"),
         ({"group_size": 64}, ValueError, r"scales must be of shape \[2, 1\], got \[2, 2\]"),
-        ({"g_idx": torch.zeros(64)}, NotImplementedError, "g_idx"),
+        ({"g_idx": torch.zeros(64)}, TypeError, "g_idx must be torch.uint8"),
+        ({"g_idx": torch.arange(63) % 2}, ValueError, r"g_idx must be of shape \[64\]"),
+        ({"g_idx": torch.arange(64) % 3}, ValueError, "g_idx must be from 0 to 1, got values from 0 to 2"),
+        ({"g_idx": torch.full((64,), -1)}, ValueError, "g_idx must be from 0 to 1"),
     ],
 )
 def test_bad_codes_are_refused(changes, error, says):

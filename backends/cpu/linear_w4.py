@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from infiniops.backend import Call
 from infiniops.ops.linear_w4 import LinearW4A16
 
+from .eight_bit import quantize
 from .jit import Floats, dense, float32_result, serial, threaded
 from .panel_layout import PANEL, PANELS
 
@@ -22,7 +23,8 @@ _PANELS_AT_ONCE = 8
 
 
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
-    x, weight = dense(operands.input), operands.weight.repack(PANELS.name)
+    x, token_scales = operands.tokens(call, quantize)
+    x, weight = dense(x), operands.weight.stored.repack(PANELS.name)
     (n, k), words_per_group = weight.shape, weight.group_width // 8
     result = float32_result(out)
     if call.rows <= _MOST_DIRECT_ROWS:
@@ -36,6 +38,8 @@ def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
             _expand(weight.codes[panels], weight.scales[panels], weight.zeros[panels], words_per_group, expanded)
             start, stop = first * PANEL, min((first + _PANELS_AT_ONCE) * PANEL, n)
             torch.mm(x, expanded[:, : stop - start], out=result[:, start:stop])
+    if token_scales is not None:
+        result.mul_(token_scales[:, None])
     out.copy_(result if operands.bias is None else result.add_(operands.bias))
 
 

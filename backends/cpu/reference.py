@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infiniops.backend import BASELINE, BLOCK_SCALES, ZERO_POINTS, Call, Implementation, Registry
+from infiniops.backend import (
+    ACT_ORDER,
+    BASELINE,
+    BLOCK_SCALES,
+    INT8_ACTIVATIONS,
+    ZERO_POINTS,
+    Call,
+    Implementation,
+    Registry,
+)
 from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.ops.block_scales import BLOCK, spread
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
@@ -63,7 +72,9 @@ def grouped_scaled_mm(call: Call, operands: GroupedScaledMM, out: Tensor) -> Non
 
 
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
-    out.copy_(_biased(_matmul(operands.input, operands.weight.dequantize().T), operands.bias))
+    x, scale = operands.tokens(call, quantize)
+    result = _matmul(x, operands.weight.stored.dequantize().T)
+    out.copy_(_biased(result if scale is None else result * scale[:, None], operands.bias))
 
 
 def attention_decode(call: Call, operands: AttentionDecode, out: Tensor) -> None:
@@ -113,5 +124,5 @@ _DEFINITIONS: dict[str, Callable[..., None]] = {
 }
 REGISTRY = Registry(
     {name: Implementation(run, rank=lambda call: BASELINE) for name, run in _DEFINITIONS.items()},
-    options=BLOCK_SCALES | ZERO_POINTS,
+    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS,
 )

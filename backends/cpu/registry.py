@@ -1,6 +1,6 @@
 """What the `cpu` backend serves."""
 
-from infiniops.backend import BLOCK_SCALES, PLAIN, ZERO_POINTS, Implementation, Registry
+from infiniops.backend import ACT_ORDER, BLOCK_SCALES, INT8_ACTIVATIONS, PLAIN, ZERO_POINTS, Implementation, Registry
 
 from .attention import attention_decode, write_kv_cache
 from .eight_bit import grouped_scaled_mm, linear_8bit, linear_w8a8i8, quantize, scaled_mm
@@ -20,5 +20,5 @@ REGISTRY = Registry(
         "write_kv_cache": Implementation(write_kv_cache),
     },
     layouts=(PANELS,),
-    options=BLOCK_SCALES | ZERO_POINTS,
+    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS,
 )

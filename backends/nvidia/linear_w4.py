@@ -1,4 +1,6 @@
-"""The product of floating-point tokens and plain 4-bit weights, which are expanded a tile at a time in registers."""
+"""The product of tokens and plain 4-bit weights, which are expanded a tile at a time in registers."""
+
+import math
 
 import torch
 import triton
@@ -9,21 +11,27 @@ from infiniops.backend import Call
 from infiniops.ops.linear_w4 import LinearW4A16
 
 from .product import Tiles, locate_tile, store_tile
+from .quantize import quantize
 
 
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
-    x, weight, bias = operands.input, operands.weight, operands.bias
-    tiles = choose_tiles(call, weight.group_width)
+    (x, token_scales), weight, bias = operands.tokens(call, quantize), operands.weight.stored, operands.bias
+    tiles = choose_tiles(call, x.dtype, weight.group_width)
     _linear_w4[tiles.grid(out)](
-        *(x, weight.codes, weight.scales, weight.zeros, bias, out, *out.shape, x.shape[1], x.stride()),
+        *(x, token_scales, weight.codes, weight.scales, weight.zeros, bias, out, *out.shape, x.shape[1], x.stride()),
         *(weight.codes.shape[1], weight.scales.shape[1], weight.group_width, 0 if bias is None else bias.stride(0)),
+        STEP=math.gcd(tiles.k, weight.group_width),
         **tiles.settings(),
     )
 
 
-def choose_tiles(call: Call, group_width: int) -> Tiles:
-    """A tile's columns divide the group's, so that each of its rows has one scale and one zero."""
-    k = min(group_width & -group_width, 32 if call.dtype == torch.float32 else 128)
+def choose_tiles(call: Call, dtype: torch.dtype, group_width: int) -> Tiles:
+    """A tile's columns divide the group's, so that each of its rows has one scale and one zero.
+
+    int8 tensor cores take no fewer than 32 columns, so under groups of 16, 48 and so on they get tiles half empty.
+    """
+    k = min(group_width & -group_width, 32 if dtype == torch.float32 else 128)
+    k = max(k, 32) if dtype == torch.int8 else k
     if call.rows <= 32:
         return Tiles(max(call.rows, 16), 32, k, warps=2, stages=4)
     return Tiles(64, 64, k, warps=4, stages=3) if call.rows <= 256 else Tiles(128, 128, min(k, 64), warps=8, stages=3)
@@ -31,10 +39,11 @@ def choose_tiles(call: Call, group_width: int) -> Tiles:
 
 @triton.jit(
     do_not_specialize=["m", "groups", "group_width", "bias_stride"],
-    do_not_specialize_on_alignment=["scales", "zeros", "bias"],
+    do_not_specialize_on_alignment=["token_scales", "scales", "zeros", "bias"],
 )
 def _linear_w4(
     x: tl.tensor,
+    token_scales: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -48,6 +57,7 @@ def _linear_w4(
     groups: tl.tensor,
     group_width: tl.tensor,
     bias_stride: tl.tensor,
+    STEP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -56,14 +66,21 @@ def _linear_w4(
     row_tile, outputs = locate_tile(n, BLOCK_N)
     tokens, rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.minimum(outputs, n - 1)
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for start in range(0, k, BLOCK_K):
+    for start in range(0, k, STEP):
         columns, words = start + tl.arange(0, BLOCK_K), start // 8 + tl.arange(0, BLOCK_K // 8)
         places = columns.to(tl.int64)[:, None] * x_stride[1] + tokens[None, :] * x_stride[0]
-        x_tile = tl.load(x + places, mask=(columns < k)[:, None] & (tokens < m)[None, :], other=0.0)
+        live = (columns < k) & (tl.arange(0, BLOCK_K) < STEP)
+        x_tile = tl.load(x + places, mask=live[:, None] & (tokens < m)[None, :], other=0)
         packed = tl.load(codes + rows[:, None] * words_per_row + words[None, :], mask=(words < words_per_row)[None, :])
         nibbles = tl.reshape((packed[:, :, None] >> (4 * tl.arange(0, 8))[None, None, :]) & 15, (BLOCK_N, BLOCK_K))
         group = rows * groups + start // group_width
         # Small integers are exact in every dtype, and the scale multiplies float32 sums: no weight is rounded.
         steps = (nibbles - tl.load(zeros + group).to(tl.int32)[:, None]).to(x_tile.dtype)
-        sums += tl.dot(steps, x_tile, input_precision="tf32x3") * tl.load(scales + group)[:, None]
+        if token_scales is None:
+            products = tl.dot(steps, x_tile, input_precision="tf32x3")
+        else:
+            products = tl.dot(steps, x_tile, out_dtype=tl.int32).to(tl.float32)
+        sums += products * tl.load(scales + group)[:, None]
+    if token_scales is not None:
+        sums *= tl.load(token_scales + tokens, mask=tokens < m)[None, :]
     store_tile(sums, out, bias, bias_stride, tokens[None, :], outputs[:, None], m, n)

@@ -117,16 +117,27 @@ def linear_w4(draw: Draw) -> Case:
     m, n, k = _sizes(draw)
     dtype, group_size = draw.dtype(), draw.size("group_size", (128, 128, 64, 32), (-1, 16, 48, 96, 256, 384, 2048))
     group_of = torch.zeros(k, dtype=torch.int64) if group_size == -1 else torch.arange(k) // group_size
-    groups = 1 if group_size == -1 else ceil_div(k, group_size)
+    groups, g_idx = 1 if group_size == -1 else ceil_div(k, group_size), None
+    if draw.sometimes("act_order", 0.35):
+        group_of = g_idx = group_of[draw.permutation(k)]
+        if group_size != -1 and draw.sometimes("uneven_groups", 0.5):
+            groups = draw.pick("groups", 2, groups + 1, 4 * groups + 1)
+            group_of = g_idx = draw.integers(0, groups - 1, 2, k).amin(dim=0)  # The first are crowded, the last empty.
     codes, scales = draw.integers(0, 15, n, k), draw.scales(0.02, n, groups).to(dtype)
     zeros = None if draw.sometimes("no_zeros", 0.25) else draw.integers(0, 15, n, groups)
     exact_weight = (codes - (8 if zeros is None else zeros[:, group_of])) * scales.double()[:, group_of]
-    x = draw.activations(dtype, m, k).view(*_leading_sizes(draw, m), k)
+    x = draw.activations(dtype, m, k)
+    exact_x, sum_error, activation = x.double(), 3 * OPERAND_ROUNDING[dtype], None
+    if draw.sometimes("int8_activations", 0.35):
+        scale = (absmax(x.float(), False) / 127).clamp(min=SMALLEST_SCALE)
+        exact_x, sum_error, activation = (x.float() / scale).round().double() * scale, _FLOAT32_SUM, "int8"
+    shape = (*_leading_sizes(draw, m), k)
     bias, placed_bias = _bias(draw, n, dtype)
-    expected = _product(x.double(), exact_weight, bias, dtype, 3 * OPERAND_ROUNDING[dtype])
-    weight = W4Weight.from_codes(codes, scales, zeros, group_size=group_size).to(draw.device)
-    x, weight = draw.place("x", x), weight.prepack() if draw.sometimes("prepacked", 0.6) else weight
-    return draw.case(draw.into(lambda out: functional.linear_w4(x, weight, placed_bias, out), expected), expected)
+    expected = _product(exact_x.view(shape), exact_weight, bias, dtype, sum_error)
+    weight = W4Weight.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx).to(draw.device)
+    x, weight = draw.place("x", x.view(shape)), weight.prepack() if draw.sometimes("prepacked", 0.6) else weight
+    run = draw.into(lambda out: functional.linear_w4(x, weight, placed_bias, out, activation=activation), expected)
+    return draw.case(run, expected)
 
 
 def _sizes(draw: Draw) -> tuple[int, int, int]:

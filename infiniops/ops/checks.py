@@ -46,6 +46,13 @@ class Checks:
         if shapes and not fits(value, *shapes):
             raise ValueError(self.wrong(name, f"of shape {_spell(shapes)}", list(value.shape)))
 
+    def within(self, name: str, values: Tensor, count: int) -> None:
+        """Check that integers lie in `range(count)`. This waits for the device, so it is not for operators."""
+        if values.numel() and not values.is_meta:
+            low, high = map(int, values.aminmax())
+            if low < 0 or high >= count:
+                raise ValueError(self.wrong(name, f"from 0 to {count - 1}", f"values from {low} to {high}"))
+
     def rows(self, name: str, value: Tensor, columns: int | None = None) -> Tensor:
         """Check activations [..., K] and return them as [M, K]."""
         self.tensor(name, value, ACTIVATIONS)

@@ -1,13 +1,17 @@
 """The linear layer with 4-bit weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor
 
+from ..act_order import take_columns
+from ..backend import ACT_ORDER, INT8_ACTIVATIONS, NO_OPTIONS, Call
 from ..w4_weight import W4Weight
 from .checks import Checks
 from .operator import Operands, Operator
+from .quantize import Quantize
 
 
 def linear_w4(
@@ -25,14 +29,12 @@ def linear_w4(
         weight: [N, K]; `weight.prepack()` is the fastest.
         bias: [N].
         out: [..., N], to fill and return.
-        activation: "int8" is not implemented yet.
+        activation: "int8" first quantizes each token as `quantize_int8` does (W4A8).
     """
     check = Checks("linear_w4")
     if not isinstance(weight, W4Weight):
         raise TypeError(check.wrong("weight", "a W4Weight", type(weight).__name__))
-    if activation not in (None, "int8"):
-        raise ValueError(check.wrong("activation", "None or 'int8'", repr(activation)))
-    check.absent(activation=activation)
+    check_activation(check.operator, activation)
     n, k = weight.shape
     rows = check.rows("input", input, k)
     check.on_device("weight", weight.device)
@@ -40,7 +42,12 @@ def linear_w4(
     shape = (*input.shape[:-1], n)
     check.out(out, input.dtype, shape)
     parts = (weight.codes, weight.scales, weight.zeros, n, weight.group_size, weight.layout)
-    return _OPERATOR.result(rows, *parts, bias, shape=shape, flat=(rows.shape[0], n), out=out)
+    return _OPERATOR.result(rows, *parts, bias, weight.order, activation, shape=shape, flat=(rows.shape[0], n), out=out)
+
+
+def check_activation(caller: str, activation: str | None) -> None:
+    if activation not in (None, "int8"):
+        raise ValueError(f"{caller}: activation must be None or 'int8', got {activation!r}")
 
 
 @dataclass(slots=True)
@@ -49,9 +56,15 @@ class LinearW4A16(Operands):
     """[M, K]."""
     weight: W4Weight
     bias: Tensor | None
+    activation: str | None = None
+    """With "int8" the result is `(q @ weight.T) * scale + bias`, for the `q` and `scale` of `quantize_int8(input)`."""
 
     def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
-        return self.input, self.weight.shape, self.weight.layout
+        return self.input, self.weight.stored.shape, self.weight.layout
+
+    def options(self) -> frozenset[str]:
+        options = NO_OPTIONS if self.weight.order is None else ACT_ORDER
+        return options | INT8_ACTIVATIONS if self.activation else options
 
     def allocate(self) -> tuple[Tensor, ...]:
         return (self.input.new_empty((self.input.shape[0], self.weight.shape[0])),)
@@ -59,15 +72,38 @@ class LinearW4A16(Operands):
     def unpacked(self) -> Self:
         return replace(self, weight=self.weight.unpack())
 
+    def tokens(
+        self, call: Call, quantize: Callable[[Call, Quantize, Tensor, Tensor], None]
+    ) -> tuple[Tensor, Tensor | None]:
+        """What multiplies `weight.stored`: [M, K'], and None; or int8 from a backend's `quantize`, and scales [M]."""
+        x = self.input if self.weight.order is None else take_columns(self.input, self.weight.order)
+        if not self.activation:
+            return x, None
+        floats = Quantize(x)
+        q, scale = floats.allocate()
+        quantize(call, floats, q, scale)
+        return q, scale
+
 
 def _gather(
-    input: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, n: int, group: int, layout: str, bias: Tensor | None
+    input: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    n: int,
+    group_size: int,
+    layout: str,
+    bias: Tensor | None,
+    order: Tensor | None = None,
+    activation: str | None = None,
 ) -> LinearW4A16:
-    return LinearW4A16(input, W4Weight(codes, scales, zeros, (n, input.shape[1]), group, layout), bias)
+    weight = W4Weight(codes, scales, zeros, (n, input.shape[1]), group_size, layout, order)
+    return LinearW4A16(input, weight, bias, activation)
 
 
 _OPERATOR = Operator(
     "linear_w4",
     _gather,
     "Tensor input, Tensor codes, Tensor scales, Tensor zeros, SymInt n, SymInt group_size, str layout, Tensor? bias",
+    optional="Tensor? order=None, str? activation=None",
 )

@@ -42,17 +42,24 @@ class Operands:
 
 
 class Operator:
-    """Registers `torch.ops.infiniops.<name>` and, where there is one result, its `.out` overload."""
+    """Registers `torch.ops.infiniops.<name>` and, where there is one result, its `.out` overload.
 
-    def __init__(self, name: str, operands: Callable[..., Operands], parameters: str, results: int = 1) -> None:
+    The `optional` parameters have defaults and come last, after `out` too, so adding one breaks no caller.
+    """
+
+    def __init__(
+        self, name: str, operands: Callable[..., Operands], parameters: str, results: int = 1, optional: str = ""
+    ) -> None:
         self.name, self._operands = name.partition(".")[0], operands
-        returns = ", ".join(["Tensor"] * results)
-        self._default = define(f"{name}({parameters}) -> ({returns})", self._run, self._fake)
+        returns, optional = ", ".join(["Tensor"] * results), optional and f", {optional}"
+        self._out_place = parameters.count(",") + 1
+        self._default = define(f"{name}({parameters}{optional}) -> ({returns})", self._run, self._fake)
         _operators[self._default] = self
         if results:
             torch.library.register_autograd(self._default, self._backward, setup_context=_remember, lib=_library)
         if results == 1:
-            self._out = define(f"{name}.out({parameters}, Tensor(a!) out) -> ()", self._run_into, lambda *args: None)
+            schema = f"{name}.out({parameters}, Tensor(a!) out{optional}) -> ()"
+            self._out = define(schema, self._run_into, lambda *args: None)
 
     def __call__(self, *args: Any) -> Any:
         return self._default(*args)
@@ -60,7 +67,7 @@ class Operator:
     def result(self, *args: Any, shape: tuple[int, ...], flat: tuple[int, ...], out: Tensor | None) -> Tensor:
         """Run an operator whose result backends see with the shape `flat` and users with `shape`."""
         if out is not None and _can_write_directly(out, args):
-            self._out(*args, out if shape == flat else out.view(flat))
+            self._out(*args[: self._out_place], out if shape == flat else out.view(flat), *args[self._out_place :])
             torch.autograd.graph.increment_version(out)
             return out
         result: Tensor = self._default(*args)
@@ -77,7 +84,8 @@ class Operator:
         return _as_returned(outputs)
 
     def _run_into(self, *args: Any) -> None:
-        self._launch(self._operands(*args[:-1]), args[-1:])
+        place = self._out_place
+        self._launch(self._operands(*args[:place], *args[place + 1 :]), (args[place],))
 
     def _launch(self, operands: Operands, outputs: tuple[Tensor, ...]) -> None:
         first, call = self._describe(operands)
