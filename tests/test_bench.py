@@ -251,7 +251,9 @@ def test_deepgemm_gets_equivalent_operands(deepgemm, workload, m):
 
 def test_the_built_in_suites_cover_every_workload():
     suites = {name: load_suite(name) for name in built_in_suites()}
-    assert {case.workload for case in suites["llama3_8b"] + suites["other_forms"]} == set(WORKLOADS)
+    assert {case.workload for name in ("llama3_8b", "w4_forms", "other_forms") for case in suites[name]} == set(
+        WORKLOADS
+    )
     assert {WORKLOADS[case.workload].operator for case in suites["quick"]} == {w.operator for w in WORKLOADS.values()}
     assert all(case.sizes["m"] <= 16 and case.sizes["n"] * case.sizes["k"] >= 16e6 for case in suites["models"])
 

@@ -1,5 +1,5 @@
-# Decoding with other models' weights, each of 16 MB or more at 8 bits.
-- workloads: [int8, fp8]
+# Decoding with other models' weights, each of 8 MB or more at 4 bits.
+- workloads: [w4, int8, fp8]
   m: [1, 16]
   shapes:
     # Qwen2.5-7B

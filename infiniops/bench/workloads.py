@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from ..device import DeviceLike, resolve_device
 from ..spelling import unknown
 from .problem import Problem
@@ -24,6 +26,9 @@ _DENSE, _GROUPED = ("m", "n", "k"), ("groups", "m", "n", "k")
 
 WORKLOADS = {
     "w4": Workload("linear_w4", _DENSE, W4Product),
+    "w4_fp16": Workload("linear_w4", _DENSE, partial(W4Product, dtype=torch.float16)),
+    "w4_act_order": Workload("linear_w4", _DENSE, partial(W4Product, act_order=True)),
+    "w4a8": Workload("linear_w4", _DENSE, partial(W4Product, activation="int8")),
     "int8": Workload("scaled_mm", _DENSE, partial(Product, scheme="w8a8")),
     "int8_zero_point": Workload("scaled_mm", _DENSE, partial(Product, scheme="w8a8", symmetric=False)),
     "fp8": Workload("scaled_mm", _DENSE, partial(Product, scheme="fp8", fast_accum=True)),

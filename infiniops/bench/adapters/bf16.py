@@ -20,7 +20,7 @@ def enter(problem: W4Product | Product | Decode) -> Entry:
     if isinstance(problem, Decode):
         return _decode(problem)
     if isinstance(problem, W4Product):
-        return Entry(partial(linear, problem.x), (problem.weight.dequantize(torch.bfloat16),))
+        return Entry(partial(linear, problem.exact_tokens().bfloat16()), (problem.weight.dequantize(torch.bfloat16),))
     x = problem.tokens.dequantize().bfloat16()
     if isinstance(problem, Grouped):
         groups = zip(problem.weight, problem.weight_scale, strict=True)

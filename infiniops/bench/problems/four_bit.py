@@ -1,33 +1,53 @@
 """The product with a 4-bit weight."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from ...dispatch import use_backend
+from ...nibbles import unpack_nibbles
 from ...ops.linear_w4 import linear_w4
 from ...planning import ceil_div
-from ...w4_weight import W4Weight, unpack_nibbles
+from ...w4_weight import W4Weight
 from ..problem import Entry, Problem
+from .tokens import quantize_tokens
 
 
 class W4Product(Problem):
-    """bfloat16 tokens `x`, and a plain `weight` with zero points, in groups of 128."""
+    """Tokens `x`, and a plain `weight` with zero points, in groups of 128."""
 
-    def __init__(self, device: torch.device, m: int, n: int, k: int) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        m: int,
+        n: int,
+        k: int,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        act_order: bool = False,
+        activation: str | None = None,
+    ) -> None:
         super().__init__(device)
-        self.m, self.n, self.k = m, n, k
-        self.x = self._normal(m, k)
-        self.weight = W4Weight.quantize(self._normal(n, k, dtype=torch.float32) / k**0.5, group_size=128)
+        self.m, self.n, self.k, self.activation = m, n, k, activation
+        self.x = self._normal(m, k, dtype=dtype)
+        weight = W4Weight.quantize(self._normal(n, k, dtype=torch.float32) / k**0.5, group_size=128)
+        self.weight = replace(weight, order=self._shuffled(k)) if act_order else weight
         self.flops = 2 * m * n * k
         # The least that any library stores: the codes, and a 16-bit scale for each group.
         self.nbytes = ceil_div(n * k, 2) + 2 * self.weight.scales.numel() + m * (k + n) * self.x.itemsize
 
     def entry(self) -> Entry:
-        return Entry(partial(linear_w4, self.x), (self.weight.prepack(),))
+        return Entry(partial(linear_w4, self.x, activation=self.activation), (self.weight.prepack(),))
 
     def reference(self) -> Tensor:
-        return self.x.float() @ self.weight.dequantize().T
+        return self.exact_tokens() @ self.weight.dequantize().T
+
+    def exact_tokens(self) -> Tensor:
+        """float32 [M, K]: `x`, or what is left of it after quantizing."""
+        with use_backend("reference"):
+            return quantize_tokens(self.x, "w8a8").dequantize() if self.activation else self.x.float()
 
     def codes(self) -> Tensor:
         """uint8 [N, K]."""
