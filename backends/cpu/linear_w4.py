@@ -1,4 +1,4 @@
-"""The product of floating-point tokens and 4-bit weights."""
+"""The product of tokens and 4-bit weights."""
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from .panel_layout import PANEL, PANELS
 Words = NDArray[np.int32]
 Zeros = NDArray[np.uint8]
 
-_MOST_DIRECT_ROWS = 4
+_MOST_DIRECT_ROWS = 8
 """With more tokens, expanding a few panels at a time for PyTorch's float32 product pays."""
 _PANELS_AT_ONCE = 8
 
@@ -46,27 +46,35 @@ def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
 @threaded
 def _multiply(x: Floats, codes: Words, scales: Floats, zeros: Zeros, words_per_group: int, out: Floats) -> None:
     """`x` has whole words of columns."""
-    panels, words, _ = codes.shape
-    for panel in prange(panels):
-        sums = np.empty(PANEL, np.float32)
+    for panel in prange(len(codes)):
+        sums, group_sums = np.empty(PANEL, np.float32), np.empty(PANEL, np.float32)
         for m in range(len(x)):
             sums[:] = 0
             for group in range(scales.shape[1]):
-                for word in range(group * words_per_group, min((group + 1) * words_per_group, words)):
-                    _add_word(codes[panel, word], zeros[panel, group], scales[panel, group], x[m, 8 * word :], sums)
+                first = group * words_per_group
+                words = codes[panel, first : first + words_per_group]
+                _sum_group(words, zeros[panel, group], x[m, 8 * first :], group_sums)
+                for j in range(PANEL):
+                    sums[j] += group_sums[j] * scales[panel, group, j]
             for j in range(min(PANEL, out.shape[1] - panel * PANEL)):
                 out[m, panel * PANEL + j] = sums[j]
 
 
 @serial
-def _add_word(words: Words, zeros: Zeros, scales: Floats, x: Floats, sums: Floats) -> None:
-    """The zero is taken from each code, exactly. Taking it from the sum would cancel digits where x has a mean."""
-    x0, x1, x2, x3, x4, x5, x6, x7 = x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]
-    for j in range(len(words)):
-        w, z = words[j], zeros[j]
-        low = _step(w, 0, z) * x0 + _step(w, 4, z) * x1 + _step(w, 8, z) * x2 + _step(w, 12, z) * x3
-        high = _step(w, 16, z) * x4 + _step(w, 20, z) * x5 + _step(w, 24, z) * x6 + _step(w, 28, z) * x7
-        sums[j] += (low + high) * scales[j]
+def _sum_group(words: Words, zeros: Zeros, x: Floats, sums: Floats) -> None:
+    """The zero is taken from each code, exactly. Taking it from the sum would cancel digits where x has a mean.
+
+    The inner loop is short, so its length is a constant and no call or view comes between one word and the next.
+    """
+    sums[:] = 0
+    for word in range(len(words)):
+        k = 8 * word
+        x0, x1, x2, x3, x4, x5, x6, x7 = x[k], x[k + 1], x[k + 2], x[k + 3], x[k + 4], x[k + 5], x[k + 6], x[k + 7]
+        for j in range(PANEL):
+            w, z = words[word, j], zeros[j]
+            low = _step(w, 0, z) * x0 + _step(w, 4, z) * x1 + _step(w, 8, z) * x2 + _step(w, 12, z) * x3
+            high = _step(w, 16, z) * x4 + _step(w, 20, z) * x5 + _step(w, 24, z) * x6 + _step(w, 28, z) * x7
+            sums[j] += low + high
 
 
 @serial
