@@ -102,7 +102,6 @@ ATTENTION_OPTIONS |= {"sinks": torch.ones(4), "alibi_slopes": torch.ones(4), "qu
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("linear_w4", {"activation": "int8"}),
         ("write_kv_cache", {"k_scale": 1.0}),
         ("write_kv_cache", {"key_cache": torch.ones(4, 8, 2, 16, dtype=torch.int8)}),
         ("attention_decode", {"key_cache": torch.ones(4, 8, 2, 16).to(FP8)}),

@@ -41,7 +41,13 @@ def assert_greedy(model, tokens, prompts):
 @DEFAULT_DISPATCH
 @pytest.mark.parametrize(
     ("scheme", "kind", "error"),
-    [("w8a8", LinearW8A8, 0.1), ("fp8", LinearFP8, 0.35), ("fp8_block", LinearFP8, 0.35), ("w4a16", LinearW4, 0.7)],
+    [
+        ("w8a8", LinearW8A8, 0.1),
+        ("fp8", LinearFP8, 0.35),
+        ("fp8_block", LinearFP8, 0.35),
+        ("w4a16", LinearW4, 0.7),
+        ("w4a8", LinearW4, 0.7),
+    ],
 )
 def test_load_swaps_the_linear_layers(tmp_path, device, scheme, kind, error):
     model, original = hf.load(save(tmp_path), scheme, device=device), hf.load(tmp_path, device=device)

@@ -24,6 +24,7 @@ def small_model():
     [
         (LinearW8A8, None, 0.005, 0.01),
         (LinearW4, None, 0.08, 0.01),
+        (LinearW4, "w4a8", 0.08, 0.01),
         (LinearFP8, None, 0.03, 0.035),
         (LinearFP8, "fp8_block", 0.03, 0.035),
     ],
@@ -152,7 +153,6 @@ def test_quantize_keeps_a_shared_layer_shared():
     [
         (QuantizationConfig(overrides={"dwon": "w8a8"}), ValueError, "'dwon' matches no nn.Linear"),
         (QuantizationConfig(overrides={"lm_head": "w8a8"}), ValueError, "outside ignore"),
-        (QuantizationConfig(overrides={"down": "w4a8"}), NotImplementedError, "w4a8"),
         (QuantizationConfig(kv_cache="int8"), NotImplementedError, "kv_cache"),
         (QuantizationConfig(ignore=()), ValueError, "lm_head: weight must be finite"),
     ],

@@ -1,13 +1,13 @@
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
-from support import DEFAULT_DISPATCH
+from support import CPU, DEFAULT_DISPATCH, H100
 
 import infiniops
 from infiniops import W4Weight
-from infiniops_backends.cpu.panel_layout import PANELS
-from infiniops_backends.cupy.fragment_layout import FRAGMENTS
+from infiniops.discovery import load_backends
 
 
 @pytest.mark.parametrize(("group_size", "groups"), [(32, 4), (48, 3), (128, 1), (-1, 1)])
@@ -31,13 +31,33 @@ def test_quantize_is_within_half_a_step(symmetric):
     assert (steps <= original.abs().amax(dim=1, keepdim=True) / 7.49 + 1e-37).all()
 
 
-@pytest.mark.parametrize("layout", [PANELS, FRAGMENTS], ids=lambda layout: layout.name)
+def packed_in_every_layout(plain):
+    """Each layout, with the weight in it. A GPU's layouts pack CPU tensors too."""
+    registries = [registry for hardware in (CPU, H100) for registry in load_backends(hardware).values()]
+    layouts = {layout.name: layout for registry in registries for layout in registry.layouts}
+    assert {"cpu_panels", "mma_fragments"} <= set(layouts)
+    for name, layout in layouts.items():
+        codes, scales, zeros = (tensor.contiguous() for tensor in layout.pack(plain.stored))
+        yield layout, replace(plain, codes=codes, scales=scales, zeros=zeros, layout=name)
+
+
+@pytest.mark.parametrize("group_size", [16, 32, 48, 128, -1])
 @pytest.mark.parametrize("shape", [(64, 256), (1, 1), (17, 100), (130, 576), (0, 32), (3, 0)])
-def test_packing_loses_nothing(layout, shape):
-    plain = W4Weight.quantize(torch.randn(shape), 32)
-    packed = W4Weight(*(tensor.contiguous() for tensor in layout.pack(plain)), shape, 32, layout.name)
-    for restored, original in zip(layout.unpack(packed), (plain.codes, plain.scales, plain.zeros), strict=True):
-        assert torch.equal(restored, original)
+def test_packing_loses_nothing(shape, group_size):
+    plain = W4Weight.quantize(torch.randn(shape), group_size)
+    for layout, packed in packed_in_every_layout(plain):
+        for restored, original in zip(layout.unpack(packed), (plain.codes, plain.scales, plain.zeros), strict=True):
+            assert torch.equal(restored, original), layout.name
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+def test_every_layout_takes_at_most_4_4_bits_a_weight(act_order):
+    n, k = 1024, 1024
+    g_idx = torch.randperm(k) // 128 if act_order else None
+    plain = W4Weight.from_codes(torch.randint(16, (n, k)), torch.rand(n, 8), group_size=128, g_idx=g_idx)
+    assert plain.nbytes == n * k // 2 + 5 * n * 8 + 4 * k * act_order
+    for layout, packed in packed_in_every_layout(plain):
+        assert 8 * packed.nbytes / (n * k) <= 4.4, layout.name
 
 
 @DEFAULT_DISPATCH

@@ -50,9 +50,6 @@ def quantize_(
 def check_implemented(config: QuantizationConfig) -> None:
     if config.kv_cache:
         raise NotImplementedError(f"kv_cache={config.kv_cache!r} is not implemented yet")
-    for each in (config, *(config.overrides or {}).values()):
-        if each.scheme not in _LAYERS:
-            raise NotImplementedError(f"the scheme {each.scheme!r} is not implemented yet; use {', '.join(_LAYERS)}")
 
 
 def _plan(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str], QuantizationConfig]]:

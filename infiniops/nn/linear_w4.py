@@ -1,30 +1,37 @@
 """The 4-bit linear layer."""
 
 from collections.abc import Callable
-from typing import Any
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from ..act_order import is_order
 from ..backend import PLAIN
 from ..config import QuantizationConfig
 from ..device import DeviceLike
-from ..ops.linear_w4 import linear_w4
+from ..ops.checks import FLOATS, Checks
+from ..ops.linear_w4 import check_activation, linear_w4
 from ..w4_weight import W4Weight
 from .quantized_linear import QuantizedLinear
 
 
 class LinearW4(QuantizedLinear):
-    """4-bit weights, prepacked for the device that the layer is on; activations stay in floating point.
+    """4-bit weights, prepacked for the device that the layer is on. `activation` is that of `linear_w4`.
 
-    Its state is always plain: `weight_codes`, `weight_scales` and `weight_zeros` as in `W4Weight`, `group_size` (an
-    int64 scalar) and `bias`. One with another group size loads only with `assign=True`.
+    Its state is always plain: `weight_codes`, `weight_scales`, `weight_zeros` and, with `act_order`, `weight_order` as
+    in `W4Weight`; `group_size` (an int64 scalar) and `bias`. One that differs from the layer in its group size, or in
+    the presence or length of an order, loads only with `assign=True`.
     """
 
-    schemes = ("w4a16",)
+    schemes = ("w4a16", "w4a8")
+    activation: str | None = None
     weight_codes: Tensor
     weight_scales: Tensor
     weight_zeros: Tensor
+    weight_order: Tensor | None
 
     def __init__(
         self,
@@ -35,30 +42,55 @@ class LinearW4(QuantizedLinear):
         dtype: torch.dtype | None = None,
         *,
         group_size: int = 128,
+        act_order: bool = False,
+        activation: str | None = None,
     ) -> None:
-        config = QuantizationConfig("w4a16", group_size)
+        check_activation("LinearW4", activation)
+        config = QuantizationConfig("w4a8" if activation else "w4a16", group_size)
         super().__init__(nn.Linear(in_features, out_features, bias, device, dtype), config)
+        if act_order:
+            self.weight_order = torch.arange(in_features, dtype=torch.int32, device=self.weight_codes.device)
+
+    @classmethod
+    def from_weight(cls, weight: W4Weight, bias: Tensor | None = None, *, activation: str | None = None) -> Self:
+        """A layer with its own copies of a ready `weight` and `bias` [N], on their device."""
+        check = Checks("LinearW4.from_weight")
+        if not isinstance(weight, W4Weight):
+            raise TypeError(check.wrong("weight", "a W4Weight", type(weight).__name__))
+        check.on_device("weight", weight.device)
+        check_activation(check.operator, activation)
+        layer = cls(weight.shape[1], weight.shape[0], bias=False, device="meta", activation=activation)
+        if bias is not None:
+            check.tensor("bias", bias, FLOATS, weight.shape[:1])
+            layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
+        layer._hold(deepcopy(weight.prepack()))
+        return layer
 
     @property
     def quantized_weight(self) -> W4Weight:
-        shape = (self.out_features, self.in_features)
-        return W4Weight(self.weight_codes, self.weight_scales, self.weight_zeros, shape, self.group_size, self.layout)
+        tensors, shape = (
+            (self.weight_codes, self.weight_scales, self.weight_zeros),
+            (self.out_features, self.in_features),
+        )
+        return W4Weight(*tensors, shape, self.group_size, self.layout, self.weight_order)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear_w4(input, self.quantized_weight, self.bias)
+        return linear_w4(input, self.quantized_weight, self.bias, activation=self.activation)
 
     def dequantize(self) -> Tensor:
         return self.quantized_weight.dequantize()
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, group_size={self.group_size}, layout={self.layout}"
+        forms = ", act_order=True" * (self.weight_order is not None) + ", activation=int8" * bool(self.activation)
+        return f"{super().extra_repr()}, group_size={self.group_size}{forms}, layout={self.layout}"
 
     def _quantize(self, weight: Tensor, config: QuantizationConfig) -> None:
+        self.activation = "int8" if config.scheme == "w4a8" else None
         self._hold(W4Weight.quantize(weight, config.group_size, config.symmetric).prepack())
 
     def _hold(self, weight: W4Weight) -> None:
         self.group_size, self.layout = weight.group_size, weight.layout
-        for name, tensor in _named_tensors(weight).items():
+        for name, tensor in ({"weight_order": None} | _named_tensors(weight)).items():
             self.register_buffer(name, tensor)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -82,15 +114,12 @@ class LinearW4(QuantizedLinear):
         if (stored := state_dict.pop(prefix + "group_size", None)) is None:
             missing.append(prefix + "group_size")
         group_size = self.group_size if stored is None or stored.is_meta else int(stored)
-        replacing = assign and all(prefix + name in state_dict for name in _named_tensors(resident))
-        if group_size != self.group_size and not replacing:
-            errors.append(
-                f"{prefix}group_size must be the layer's {self.group_size}, got {group_size}: "
-                f"build the layer with group_size={group_size}, or load all its tensors with assign=True"
-            )
+        order = state_dict.get(prefix + "weight_order")
+        whole = all(prefix + name in state_dict for name in _named_tensors(resident.stored))
+        if fault := self._order_fault(order) or (None if assign and whole else self._misfit(group_size, order, whole)):
+            errors.append(prefix + fault)
             return
-        blank = torch.empty(resident.shape, device="meta")
-        self._hold(W4Weight.quantize(blank, group_size) if replacing else resident.unpack())
+        self._hold(_blank(resident.shape, group_size, order) if assign and whole else resident.unpack())
         earlier_errors = len(errors)
         super()._load_from_state_dict(state_dict, prefix, *args)
         loaded = self.quantized_weight
@@ -98,12 +127,36 @@ class LinearW4(QuantizedLinear):
         if len(errors) > earlier_errors:
             return
         if assign:  # Tensor by tensor, a weight may be left partly on the meta device, and cannot be packed yet.
-            self._hold(
-                loaded.prepack() if loaded.codes.device == loaded.scales.device == loaded.zeros.device else loaded
-            )
+            together = all(tensor.device == loaded.device for tensor in _named_tensors(loaded).values())
+            self._hold(loaded.prepack() if together else loaded)
             return
         for name, tensor in _named_tensors(loaded.repack(resident.layout)).items():
             self.get_buffer(name).copy_(tensor)
+
+    def _order_fault(self, order: Tensor | None) -> str | None:
+        if order is None:
+            return None
+        if not isinstance(order, Tensor) or order.dtype != torch.int32 or order.ndim != 1:
+            return "weight_order must be a torch.int32 tensor of one dimension"
+        if order.is_meta or is_order(order, self.in_features):
+            return None
+        return f"weight_order must hold each of 0 to {self.in_features - 1} once, and otherwise only -1"
+
+    def _misfit(self, group_size: int, order: Tensor | None, whole: bool) -> str | None:
+        """Why a state cannot go into the buffers that the layer has. Only a `whole` one tells that it has no order."""
+        or_assign = "or load all its tensors with assign=True"
+        if group_size != self.group_size:
+            return (
+                f"group_size must be the layer's {self.group_size}, got {group_size}: "
+                f"build the layer with group_size={group_size}, {or_assign}"
+            )
+        if order is None:
+            lacking = whole and self.weight_order is not None
+            return f"weight_order is missing: build the layer without act_order, {or_assign}" if lacking else None
+        if self.weight_order is not None and order.shape == self.weight_order.shape:
+            return None
+        how = "with act_order=True" if len(order) == self.in_features else "by from_weight"
+        return f"weight_order of {len(order)} columns does not fit the layer: build it {how}, {or_assign}"
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles are plain too, so that they open on any device."""
@@ -112,8 +165,16 @@ class LinearW4(QuantizedLinear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._buffers.setdefault("weight_order", None)  # Older pickles lack it.
         self._hold(self.quantized_weight.prepack())
 
 
 def _named_tensors(weight: W4Weight) -> dict[str, Tensor]:
-    return {"weight_codes": weight.codes, "weight_scales": weight.scales, "weight_zeros": weight.zeros}
+    tensors = {"weight_codes": weight.codes, "weight_scales": weight.scales, "weight_zeros": weight.zeros}
+    return tensors if weight.order is None else tensors | {"weight_order": weight.order}
+
+
+def _blank(shape: tuple[int, int], group_size: int, order: Tensor | None) -> W4Weight:
+    """A weight with no values, whose tensors have the shapes that a state must have."""
+    stored = torch.empty(shape[0], shape[1] if order is None else len(order), device="meta")
+    return replace(W4Weight.quantize(stored, group_size), shape=shape, order=order)
