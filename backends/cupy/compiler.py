@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from functools import cache
-from importlib.resources import as_file, files
+from importlib.resources import files
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -36,7 +37,7 @@ def build(name: str, settings: Mapping[str, Setting], architecture: int) -> Path
     lines = ['#include "numbers.cuh"', *(_declare(*setting) for setting in settings.items()), f'#include "{name}.cu"']
     target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # The "a" allows Hopper's own instructions.
     source, options = "\n".join(lines), [f"-arch={target}", "-std=c++17"]
-    digest = hashlib.sha256(repr((source, options, _sources(), version())).encode()).hexdigest()[:24]
+    digest = hashlib.sha256(repr((source, options, _included(source), version())).encode()).hexdigest()[:24]
     path = cache_folder() / f"{Path(name).name}-{digest}.cubin"
     if not path.exists():
         cubin = _compile(name, source, options)
@@ -72,15 +73,22 @@ def _declare(name: str, value: Setting) -> str:
     return f"using {name} = {_TYPES[value] if isinstance(value, torch.dtype) else value};"
 
 
+def _included(source: str) -> dict[str, str]:
+    """The files that a source includes, directly or not. A cached kernel outlives changes to the others."""
+    found: dict[str, str] = {}
+    for name in re.findall(r'^#include "(.+)"', source, re.MULTILINE):
+        found |= _file_and_included(name)
+    return found
+
+
 @cache
-def _sources() -> dict[bytes, bytes]:
-    with as_file(files(__package__) / "kernels") as folder:
-        paths = sorted(folder.rglob("*.cu*"))
-        return {path.relative_to(folder).as_posix().encode(): path.read_bytes() for path in paths}
+def _file_and_included(name: str) -> dict[str, str]:
+    text = files(__package__).joinpath("kernels", name).read_text("utf-8")
+    return {name: text} | _included(text)
 
 
 def _compile(name: str, source: str, options: list[str]) -> bytes:
-    sources = _sources()
+    sources = {file.encode(): text.encode() for file, text in _included(source).items()}
     (program,) = checked(
         nvrtc.nvrtcCreateProgram(source.encode(), b"main", len(sources), list(sources.values()), list(sources))
     )

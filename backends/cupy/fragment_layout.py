@@ -19,6 +19,12 @@ from infiniops.planning import ceil_div
 from infiniops.w4_weight import W4Weight, pack_nibbles, unpack_nibbles
 
 
+def stage_groups(columns: int, group_width: int) -> int:
+    """`StageGroups::COUNT` of w4_codes.cuh."""
+    nested = columns % group_width == 0 or group_width % columns == 0
+    return ceil_div(columns, group_width) if nested else columns // group_width + 2
+
+
 def _pack(weight: W4Weight) -> tuple[Tensor, Tensor, Tensor]:
     n, k = weight.shape
     tiles, blocks = ceil_div(n, 16), ceil_div(k, 64)

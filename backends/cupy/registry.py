@@ -1,6 +1,17 @@
 """What the CUDA kernels serve, and where they are the fastest choice."""
 
-from infiniops.backend import BLOCK_SCALES, GENERAL, PLAIN, TUNED, ZERO_POINTS, Call, Implementation, Registry
+from infiniops.backend import (
+    ACT_ORDER,
+    BLOCK_SCALES,
+    GENERAL,
+    INT8_ACTIVATIONS,
+    PLAIN,
+    TUNED,
+    ZERO_POINTS,
+    Call,
+    Implementation,
+    Registry,
+)
 
 from . import compiler
 from .attention_decode import attention_decode
@@ -41,5 +52,5 @@ REGISTRY = Registry(
         "write_kv_cache": Implementation(write_kv_cache, _tuned),
     },
     layouts=(FRAGMENTS,),
-    options=BLOCK_SCALES | ZERO_POINTS,
+    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS,
 )

@@ -6,32 +6,58 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver
 from torch import Tensor
 
-from infiniops.planning import strides
+from infiniops.planning import ceil_div, strides
 
 from .compiler import checked
 
 
 class TensorMap(NamedTuple):
-    """A stack of matrices, copied in boxes whose rows are 32, 64 or 128 bytes long."""
+    """A stack of matrices, and the size of the boxes that are copied. All count elements."""
 
     address: int
     element_size: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In bytes, between matrices and between rows."""
-    box_rows: int
-    box_row_bytes: int
+    """Between matrices and between rows."""
+    box: tuple[int, int, int]
+    reordered: bool = True
+    """Whether a box lies in shared memory in the order that avoids bank conflicts: for rows of 32, 64 or 128 bytes."""
 
     @classmethod
-    def of(cls, tensor: Tensor, box_rows: int) -> "TensorMap":
-        size, (matrix, row, _) = tensor.element_size(), strides(tensor, 3)
-        return cls(tensor.data_ptr(), size, (1, *tensor.shape)[-3:], (size * matrix, size * row), box_rows, 128)
+    def of_lines(cls, tensor: Tensor, rows: int) -> "TensorMap":
+        """For a `BoxTile`."""
+        size, shape = tensor.element_size(), (1, *tensor.shape)[-3:]
+        return cls(tensor.data_ptr(), size, shape, strides(tensor, 3)[:2], (1, rows, 128 // size))
+
+    @classmethod
+    def of_pieces(cls, matrix: Tensor, piece: int, rows: int, pieces: int) -> "TensorMap":
+        """A contiguous matrix as [row, piece, element], copied as it lies."""
+        shape = (len(matrix), matrix.shape[1] // piece, piece)
+        box = (rows, pieces, piece)
+        return cls(matrix.data_ptr(), matrix.element_size(), shape, (matrix.shape[1], piece), box, reordered=False)
+
+    @classmethod
+    def of_result(cls, out: Tensor, rows: int, columns: int) -> "TensorMap":
+        """For an `Outbox`."""
+        return cls(out.data_ptr(), out.element_size(), (1, *out.shape), (0, out.shape[1]), (1, rows, columns))
+
+    @staticmethod
+    def can_write(out: Tensor) -> bool:
+        return out.data_ptr() % 16 == out.shape[1] * out.element_size() % 16 == 0
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
-    """Whether the copy engine can follow it: each row is contiguous, and starts on 16 bytes."""
+    """Whether the copy engine can read it: each row is contiguous, and starts on 16 bytes."""
     *outer, inner = tensor.stride()
     return inner == 1 and not any(n % 16 for n in (tensor.data_ptr(), *(tensor.element_size() * s for s in outer)))
+
+
+def with_aligned_rows(tensor: Tensor) -> Tensor:
+    """Itself, or a copy."""
+    if has_aligned_rows(tensor):
+        return tensor
+    *outer, k = tensor.shape
+    return tensor.new_empty((*outer, 16 * ceil_div(k, 16)))[..., :k].copy_(tensor)
 
 
 @lru_cache(maxsize=4096)
@@ -39,18 +65,19 @@ def encode(described: TensorMap | None) -> Any:
     """The driver's form of it, which needs a current context. A kernel gets a blank for one that it does not use."""
     if described is None:
         return driver.CUtensorMap()
-    address, size, shape, steps, box_rows, box_row_bytes = described
+    size, box = described.element_size, described.box
+    order = f"{box[-1] * size}B" if described.reordered else "NONE"
     (encoded,) = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
             3,
-            address,
-            [driver.cuuint64_t(each) for each in reversed(shape)],
-            [driver.cuuint64_t(each) for each in reversed(steps)],
-            [driver.cuuint32_t(each) for each in (box_row_bytes // size, box_rows, 1)],
+            described.address,
+            [driver.cuuint64_t(each) for each in reversed(described.shape)],
+            [driver.cuuint64_t(each * size) for each in reversed(described.strides)],
+            [driver.cuuint32_t(each) for each in reversed(box)],
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_row_bytes}B"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{order}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from infiniops.backend import Call
+from infiniops.ops.checks import FP8
 from infiniops.ops.stack import FP8_BLOCK, INT8, INT8_ZERO_POINT, Stack
 from infiniops.planning import EXACT_INT32_TERMS, ceil_div
 
 from ..kernel import Kernel, view
-from ..tensor_map import TensorMap, has_aligned_rows
+from ..tensor_map import TensorMap, has_aligned_rows, with_aligned_rows
 from .tiling import PROMOTED, Tiling
 from .wgmma import wgmma
 
@@ -28,33 +29,25 @@ def fit(stack: Stack) -> Stack | None:
         return stack
     if m <= 128 * max(stack.groups, 1) or sum(each.numel() // k * (k + 15) for each in awkward) > _MOST_COPIED_BYTES:
         return None
-    return stack._replace(tokens=_aligned(stack.tokens), weights=_aligned(stack.weights))
+    return stack._replace(tokens=with_aligned_rows(stack.tokens), weights=with_aligned_rows(stack.weights))
 
 
 def launch(call: Call, stack: Stack, out: Tensor, tiling: Tiling, weight_sums: Tensor | None) -> None:
     (m, k), n, size = stack.tokens.shape, out.shape[1], out.element_size()
-    aligned = out.data_ptr() % 16 == n * size % 16 == 0
+    aligned = TensorMap.can_write(out)
     dtypes = out.dtype, (out if stack.bias is None else stack.bias).dtype
     kernel = _kernel(call, stack.form, tiling, *dtypes, None if stack.sizes is None else stack.sizes.dtype, aligned)
     clusters = (ceil_div(m, tiling.cluster * tiling.tokens) + stack.groups) * ceil_div(n, tiling.outputs)
-    result = TensorMap(out.data_ptr(), size, (1, m, n), (0, n * size), 16, tiling.parcel_row_bytes(size))
     kernel.launch(
         tiling.cluster * min(clusters, call.device.sm_count // tiling.cluster),
         *(*view(stack.token_scales, 2), *view(stack.weight_scales, 3), *view(stack.zero_points), *view(weight_sums)),
         *(*view(stack.bias), out.data_ptr(), *view(stack.sizes), stack.groups, m, n, k),
         maps=(
-            TensorMap.of(stack.tokens, tiling.tokens),
-            TensorMap.of(stack.weights, tiling.outputs // tiling.cluster),
-            result if aligned else None,
+            TensorMap.of_lines(stack.tokens, tiling.tokens),
+            TensorMap.of_lines(stack.weights, tiling.outputs // tiling.cluster),
+            TensorMap.of_result(out, 16, tiling.parcel_row_bytes(size) // size) if aligned else None,
         ),
     )
-
-
-def _aligned(codes: Tensor) -> Tensor:
-    if has_aligned_rows(codes):
-        return codes
-    *outer, k = codes.shape
-    return codes.new_empty((*outer, 16 * ceil_div(k, 16)))[..., :k].copy_(codes)
 
 
 @cache
@@ -78,7 +71,7 @@ def _kernel(
         tiling.cluster,
         **{field.upper(): value for field, value in tiling._asdict().items()},
         STAGES=stages,
-        WGMMA=wgmma(integer, width),
+        WGMMA=wgmma(torch.int8 if integer else FP8, width),
         WGMMA_N=width,
         Sum=torch.int32 if integer else torch.float32,
         Out=out,
@@ -88,6 +81,7 @@ def _kernel(
         DEFERRED=int(tiling.rounds(call) > 1 and form not in PROMOTED and out.itemsize == 2),
         BLOCK_SCALES=int(form == FP8_BLOCK),
         ZERO_POINTS=int(form == INT8_ZERO_POINT),
+        TRANSPOSED=0,
         GROUPED=int(size is not None),
         OUT_ALIGNED=int(aligned),
     )

@@ -103,28 +103,3 @@ __device__ inline u32 to_tf32(float x) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
   return bits;
 }
-
-// The 4-bit codes at bits 0 and 16 of `codes`, minus a zero point, exactly and with no conversion instruction: a code
-// put in the lowest bits of a number whose last place is worth 1 (1024 in fp16, 128 in bf16) adds itself to it.
-template <class T> __device__ Pack<T> subtract_zero(u32 codes, u32 zero);
-
-__device__ inline u32 embed_codes(u32 codes, u32 base) {
-  u32 bits;
-  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(bits) : "r"(codes), "r"(base));  // (a & b) | c
-  return bits;
-}
-template <> __device__ inline Pack<Half> subtract_zero(u32 codes, u32 zero) {
-  u32 bits = embed_codes(codes, 0x64006400);
-  asm("sub.f16x2 %0, %0, %1;" : "+r"(bits) : "r"(zero * 0x10001 + 0x64006400));
-  return {bits};
-}
-template <> __device__ inline Pack<BFloat> subtract_zero(u32 codes, u32 zero) {
-  u32 bits = embed_codes(codes, 0x43004300);
-  // x * 1 + -(128 + zero): sm_80 has no bf16 subtraction.
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(bits) : "r"(0x3f803f80), "r"(zero * 0x10001 + 0xc300c300));
-  return {bits};
-}
-template <> __device__ inline Pack<float> subtract_zero(u32 codes, u32 zero) {
-  u32 bits = subtract_zero<BFloat>(codes, zero).bits;
-  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
-}

@@ -28,6 +28,12 @@ __device__ inline void mma(int (&sums)[4], Fragment<Int8> a, Pack<Int8> b0, Pack
   MMA_PACKS("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
 
+// Over 16 columns, so a is matrices 0 and 1 alone.
+__device__ inline void mma(int (&sums)[4], Pack<Int8> a0, Pack<Int8> a1, Pack<Int8> b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) : "r"(a0.bits), "r"(a1.bits), "r"(b.bits));
+}
+
 // The rest take two instructions. Each sees half of the columns, out of order, but in the same order in a and b.
 
 __device__ inline void mma(float (&sums)[4], Fragment<float> a, Pack<float> b0, Pack<float> b1) {

@@ -1,25 +1,13 @@
-// Reading a 4-bit weight in each layout. Both give a lane, for one tile of 16 rows:
-//
-//   codes(...)  its share of an mma's `a`: matrix m's two codes at bits 0 and 16 of entry m, among other bits
-//   group(...)  the scales and zeros of its two rows
+// Reading a 4-bit weight in each layout. Both give a lane its `Codes` and its `Group` in one tile of 16 rows.
 #pragma once
 #include "product.cuh"
+#include "w4_codes.cuh"
 
 struct WeightViews {
   View<const u32, 2> codes;
   View<const float, 2> scales;
   View<const u8, 2> zeros;
   i64 groups;
-};
-
-struct Group {
-  float scale[2];
-  u32 zero[2];
-};
-
-// 64 columns: four mmas.
-struct Codes {
-  u32 at[4][4];
 };
 
 // The layout of `W4Weight`, in which a byte holds two neighbouring columns.
@@ -49,8 +37,13 @@ struct PlainWeights {
     for (int step = 0; step < 4; ++step)
 #pragma unroll
       for (int m = 0; m < 4; ++m) {
-        const u32 word = stage.codes.place(16 * tile + quad() + m % 2 * 8, offset / 8 + 2 * step + m / 2);
-        codes.at[step][m] = stage.codes.at<u8>(word + member()) * 0x1001u;
+        const int row = 16 * tile + quad() + m % 2 * 8, first_word = offset / 8 + 2 * step;
+        if constexpr (sizeof(In) > 1) {
+          codes.at[step][m] = stage.codes.at<u8>(stage.codes.place(row, first_word + m / 2) + member()) * 0x1001u;
+        } else {
+          const u32 four = stage.codes.at<u16>(stage.codes.place(row, first_word) + 2 * member());
+          codes.at[step][m] = __byte_perm(four, four >> 4, 0x5140);
+        }
       }
     return codes;
   }
@@ -72,8 +65,7 @@ struct PlainWeights {
 // The layout of fragment_layout.py, in which a row of each tensor is a whole tile.
 struct FragmentWeights {
   static constexpr int TILES = OUTPUTS / 16;
-  // The most groups that a stage touches.
-  static constexpr int GROUPS = STAGE_K / GROUP_WIDTH + (STAGE_K % GROUP_WIDTH ? 2 : 0);
+  static constexpr int GROUPS = StageGroups<STAGE_K>::COUNT;
   using CodeFeed = Feed<u32, TILES, 2 * STAGE_K, 16, THREADS>;
   using ScaleFeed = Feed<float, TILES, 16 * GROUPS, 16, THREADS>;
   using ZeroFeed = Feed<u8, TILES, 16 * GROUPS, 16, THREADS>;
@@ -105,19 +97,12 @@ struct FragmentWeights {
   }
 
   __device__ Codes codes(const Stage& stage, int tile, int offset) const {
-    const uint4 loaded = stage.codes.at<uint4>(stage.codes.place(tile, 4 * lane()) + 8 * offset);
-    const u32 words[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-    Codes codes;
-#pragma unroll
-    for (int step = 0; step < 4; ++step)
-#pragma unroll
-      for (int m = 0; m < 4; ++m) codes.at[step][m] = words[step] >> 4 * m;
-    return codes;
+    auto words_of = [&](u32 lane) { return stage.codes.at<uint4>(stage.codes.place(tile, 4 * lane) + 8 * offset); };
+    return fragment_codes<In>(words_of);
   }
 
   __device__ Group group(const Stage& stage, int tile, u32 stage_start, int offset) const {
-    const u32 into_group = STAGE_K % GROUP_WIDTH ? stage_start % GROUP_WIDTH : 0;
-    const u32 column = (into_group + offset) / GROUP_WIDTH * 16 + 2 * quad();
+    const u32 column = StageGroups<STAGE_K>::index(stage_start, offset) * 16 + 2 * quad();
     const float2 scale = stage.scales.at<float2>(stage.scales.place(tile, column));
     const u32 zeros = stage.zeros.at<u16>(stage.zeros.place(tile, column));
     return {{scale.x, scale.y}, {zeros & 0xff, zeros >> 8}};

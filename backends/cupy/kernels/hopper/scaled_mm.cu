@@ -139,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Shared& shared = shared_as<Shared>();
   const int warp = uniform_warp(), role = warp - MULTIPLYING_WARPS;
   if (role == 0) {
-    if (elected()) tokens.prefetch_description(), weights.prefetch_description(), results.prefetch_description();
+    if (elected()) prefetch_descriptions(weights, tokens, results);
     shared.ring.expect(BLOCK_SCALES ? 33 : 1, CLUSTER * MULTIPLYING_WARPS);
     shared.terms_ring.expect(32, MULTIPLYING_WARPS);
   }

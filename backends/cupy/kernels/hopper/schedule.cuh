@@ -19,7 +19,7 @@ struct Extent {
 class Schedule {
  public:
   __device__ explicit Schedule(const Extent& extent)
-      : extent(extent), across(ceil_div<u32>(extent.n, OUTPUTS)),
+      : extent(extent), across(ceil_div<u32>(extent.n, WIDTH)),
         tile(int(blockIdx.x / CLUSTER) - int(gridDim.x / CLUSTER)) {}
 
   // Moves to this block's next tile, if there is one.
@@ -44,7 +44,9 @@ class Schedule {
   }
 
  private:
-  static constexpr u32 BAND = 2048, HEIGHT = CLUSTER * TOKENS, BAND_TILES = BAND / HEIGHT;
+  // A cluster's tiles lie one below the other, or side by side if the kernel is TRANSPOSED.
+  static constexpr u32 DOWN = TRANSPOSED ? 1 : CLUSTER, HEIGHT = DOWN * TOKENS, WIDTH = CLUSTER / DOWN * OUTPUTS;
+  static constexpr u32 BAND = 2048, BAND_TILES = BAND / HEIGHT;
 
   __device__ u32 tiles_of(u32 size) const { return ceil_div(size, HEIGHT) * across; }
 
@@ -56,8 +58,9 @@ class Schedule {
   __device__ Job locate(int group, u32 index, int first_row, int size) const {
     const u32 top = index / (BAND_TILES * across) * BAND_TILES, in_band = index - top * across;
     const u32 height = smaller(ceil_div<u32>(size, HEIGHT) - top, BAND_TILES);
-    const int row = (top + in_band % height) * HEIGHT + place_in_cluster() * TOKENS;
-    return {group, first_row + row, int(in_band / height * OUTPUTS), size - row};
+    const int row = (top + in_band % height) * HEIGHT + place_in_cluster() % DOWN * TOKENS;
+    const int column = in_band / height * WIDTH + place_in_cluster() / DOWN * OUTPUTS;
+    return {group, first_row + row, column, size - row};
   }
 
   // Sizes are unchecked: a negative one counts as 0, and the groups are cut off at M.

@@ -8,10 +8,10 @@ struct alignas(64) TensorMap {
 
   __device__ void prefetch_description() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  // Into L2, from the first matrix.
-  __device__ void prefetch(int row, int column) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, 0}];"
-                 ::"l"(this), "r"(column), "r"(row));
+  // Into L2.
+  __device__ void prefetch(int matrix, int row, int column) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                 ::"l"(this), "r"(column), "r"(row), "r"(matrix));
   }
 
   // The box lands at the same place in each of BLOCKS blocks, and counts towards the barrier of each.
@@ -33,6 +33,8 @@ struct alignas(64) TensorMap {
                  ::"r"(shared_address(from)), "l"(this), "r"(column), "r"(row) : "memory");
   }
 };
+
+template <class... Map> __device__ void prefetch_descriptions(const Map&... map) { (map.prefetch_description(), ...); }
 
 __device__ inline void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -57,6 +59,6 @@ template <int ROWS, int SHARERS> struct alignas(1024) BoxTile {
   }
 
   __device__ static void prefetch(const TensorMap& map, int row, int column) {
-    map.prefetch(row + my_row(), column);
+    map.prefetch(0, row + my_row(), column);
   }
 };

@@ -3,6 +3,7 @@
 // Each warp gets 16 rows. For each 8 columns a lane holds four sums, placed as in mma.cuh.
 #pragma once
 #include "memory.cuh"
+#include "mma.cuh"
 
 // The same in every lane, and known to the compiler to be.
 __device__ inline u32 uniform_warp() { return __shfl_sync(WHOLE_WARP, warp(), 0); }
@@ -17,8 +18,8 @@ struct Operand {
   __device__ u64 from_byte(int byte) const { return 1ull << 62 | u64(1024 / 16) << 32 | (address + byte / 16); }
 };
 
-// The compiler does not know that sums change between a wgmma and the wait for it. This stops it from moving their
-// other uses into that time.
+// The compiler does not know that registers are in use between a wgmma and the wait for it. This stops it from moving
+// their other uses into that time.
 template <int COUNT> __device__ void pin(float (&sums)[COUNT]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum) :: "memory");
@@ -26,6 +27,10 @@ template <int COUNT> __device__ void pin(float (&sums)[COUNT]) {
 template <int COUNT> __device__ void pin(int (&sums)[COUNT]) {
 #pragma unroll
   for (int& sum : sums) asm volatile("" : "+r"(sum) :: "memory");
+}
+template <class T, int COUNT> __device__ void pin(Fragment<T> (&fragments)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < 4 * COUNT; ++i) asm volatile("" : "+r"(fragments[i / 4].at[i % 4].bits) :: "memory");
 }
 
 __device__ inline void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -36,9 +41,14 @@ template <int PENDING> __device__ void wait_for_wgmmas() {
 }
 
 // Over all 128 bytes of the rows. WGMMA names every register, so wgmma.py writes it out for the kernel's n.
-template <class Sum, int COUNT> __device__ void wgmma(Sum (&sums)[COUNT], Operand a, Operand b, bool keep_sums) {
+template <class Sums, class A> __device__ void wgmma(Sums& sums, A a, Operand b, bool keep_sums) {
 #pragma unroll
   for (int byte = 0; byte < 128; byte += 32) WGMMA(sums, a.from_byte(byte), b.from_byte(byte), u32(keep_sums || byte));
+}
+
+// With `a` in registers, over one quarter of b's rows.
+template <class Sums, class A> __device__ void wgmma(Sums& sums, A a, Operand b, int quarter, bool keep_sums) {
+  WGMMA(sums, a, b.from_byte(32 * quarter), u32(keep_sums));
 }
 
 // Moves registers from the warpgroup that only copies to the two that hold sums.
