@@ -18,8 +18,6 @@ from .ops.quantize import SMALLEST_SCALE
 from .planning import ceil_div
 from .w4_formats import read_awq, read_gptq
 
-__all__ = ["W4Weight", "check_finite", "check_group_size", "pack_nibbles", "unpack_nibbles"]
-
 
 @dataclass(frozen=True, eq=False)
 class W4Weight:
@@ -81,17 +79,25 @@ class W4Weight:
 
     @classmethod
     def from_gptq(
-        cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None = None, *, v2: bool = False
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor,
+        scales: Tensor,
+        g_idx: Tensor | None = None,
+        *,
+        v2: bool = False,
+        group_size: int | None = None,
     ) -> Self:
         """From GPTQ's format: int32 `qweight` [K/8, N] and `qzeros` [groups, N/8], and `scales` [groups, N].
 
         Args:
-            g_idx: [K], each input's group. Without it, the group size is the power of two that fits the shapes, or
-                else K / groups.
+            g_idx: [K], each input's group.
             v2: whether zero points are stored as they are (`gptq_v2`), and not less one. Only the config tells.
+            group_size: by default `g_idx`'s; with neither, the power of two that fits the shapes, or else K / groups.
         """
         read = read_gptq(Checks("W4Weight.from_gptq"), qweight, qzeros, scales, g_idx, v2)
-        return cls.from_codes(read.codes, read.scales, read.zeros, group_size=read.group_size, g_idx=read.g_idx)
+        group_size = read.group_size if group_size is None else group_size
+        return cls.from_codes(read.codes, read.scales, read.zeros, group_size=group_size, g_idx=read.g_idx)
 
     @classmethod
     def quantize(cls, weight: Tensor, group_size: int = 128, symmetric: bool = False) -> Self:

@@ -6,6 +6,7 @@ other tests put Triton in its interpreter.
 """
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -56,6 +57,10 @@ def run_every_tile():
         infiniops.linear_w8a8i8(a.bfloat16(), weight, scale)
         infiniops.linear_w4(a.bfloat16(), packed)
         infiniops.linear_w4(a.float(), packed)
+        infiniops.linear_w4(a.half(), packed, activation="int8")
+    shuffled = replace(packed, order=torch.randperm(128).int())
+    for m in (1, 64):
+        infiniops.linear_w4(torch.empty(m, 128), shuffled)
     cache = torch.empty(1, 16, 1, 256)
     infiniops.attention_decode(cache[:, 0], cache, cache, torch.tensor([1]))
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from infiniops.device import Device
+from infiniops.tuning import trial
 
 HAS_GPU = torch.cuda.is_available()
 FP8 = torch.float8_e4m3fn
@@ -36,3 +37,17 @@ DEFAULT_DISPATCH = on([target(None, "cpu"), target(None, "cuda")])
 
 def relative_error(got, expected):
     return float((got.double().cpu() - expected.double().cpu()).norm() / expected.double().norm())
+
+
+def assert_rows_close(result, exact):
+    assert (result - exact).norm() <= 0.006 * exact.norm()
+    assert ((result - exact).abs() <= 0.02 * exact.abs().amax(dim=1, keepdim=True)).all()
+
+
+def each_candidate(run):
+    """The result of `run()` with each tiling that the tuner would try."""
+    with trial(0) as found:
+        yield run()
+    for index in range(1, len(found.candidates)):
+        with trial(index):
+            yield run()

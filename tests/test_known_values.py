@@ -181,18 +181,6 @@ def test_autocast_changes_nothing(device):
 
 
 @on(GPU_TARGETS)
-@pytest.mark.parametrize("n", [4096, 6144, 8200, 14336, 28672])
-def test_every_4_bit_tiling_at_a_models_sizes(device, n):
-    """Tiles follow N and the batch, and the conformance cases are too small to reach most of them."""
-    weight = W4Weight.quantize(torch.randn(n, 4224, device=device) * torch.rand(n, 1, device=device)).prepack()
-    for m in (1, 2, 3, 7, 13, 30, 64, 100, 1000):
-        x = torch.randn(m, 4224, device=device).bfloat16()
-        result, exact = infiniops.linear_w4(x, weight), x.float() @ weight.dequantize().T
-        assert (result - exact).norm() <= 0.006 * exact.norm()
-        assert ((result - exact).abs() <= 0.02 * exact.abs().amax(dim=1, keepdim=True)).all()
-
-
-@on(GPU_TARGETS)
 def test_product_past_2_to_the_31_elements(device):
     a, weight = filled((32769, 16), 1, torch.int8, device), filled((65536, 16), 1, torch.int8, device)
     one = torch.ones(1, device=device)

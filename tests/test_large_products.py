@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from support import FP8, GPU_TARGETS, on, target
+from support import FP8, GPU_TARGETS, assert_rows_close, each_candidate, on, target
 
 import infiniops
 from infiniops.ops.block_scales import count_blocks, spread
-from infiniops.tuning import trial
 
 FORMS = ["int8", "int8_zero_point", "fp8", "fp8_exact", "fp8_block"]
 CUPY = on([target("cupy", "cuda")])
@@ -49,26 +48,13 @@ def product(form, m, n, k, sizes=None, out_dtype=torch.bfloat16):
     return run, exact
 
 
-def assert_close(result, exact):
-    assert (result - exact).norm() <= 0.006 * exact.norm()
-    assert ((result - exact).abs() <= 0.02 * exact.abs().amax(dim=1, keepdim=True)).all()
-
-
-def each_candidate(run):
-    with trial(0) as found:
-        yield run()
-    for index in range(1, len(found.candidates)):
-        with trial(index):
-            yield run()
-
-
 @on(GPU_TARGETS)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("n", [4096, 6144, 8200, 28672])
 def test_every_batch(device, form, n):
     for m in (1, 3, 5, 13, 30, 64, 100, 200, 1000):
         run, exact = product(form, m, n, 4224)
-        assert_close(run(), exact)
+        assert_rows_close(run(), exact)
 
 
 @on(GPU_TARGETS)
@@ -79,7 +65,7 @@ def test_every_batch(device, form, n):
 def test_the_last_tile_and_the_same_bits_every_time(device, form, n, k, out_dtype):
     run, exact = product(form, 8352, n, k, out_dtype=out_dtype)
     first = run()
-    assert_close(first, exact)
+    assert_rows_close(first, exact)
     assert all(torch.equal(run(), first) for _ in range(20))
 
 
@@ -89,7 +75,7 @@ def test_the_last_tile_and_the_same_bits_every_time(device, form, n, k, out_dtyp
 def test_every_tiling_that_the_tuner_may_choose(device, form, m, n):
     run, exact = product(form, m, n, 2320)
     for result in each_candidate(run):
-        assert_close(result, exact)
+        assert_rows_close(result, exact)
 
 
 @on(GPU_TARGETS)
@@ -98,7 +84,7 @@ def test_every_tiling_that_the_tuner_may_choose(device, form, m, n):
 def test_uneven_groups(device, form, groups, most):
     sizes = torch.randint(-most // 3, most, (groups,)).clamp(min=0).tolist()
     run, exact = product(form, sum(sizes) + 75, 3000, 1040, sizes)
-    assert_close(run(), exact)
+    assert_rows_close(run(), exact)
 
 
 @CUPY

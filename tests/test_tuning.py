@@ -13,11 +13,11 @@ from test_cli import run
 from infiniops import tuning
 from infiniops.backend import Call
 from infiniops.bench.tuner import Finding
-from infiniops_backends.cupy import linear_8bit, linear_w4, scaled_mm
+from infiniops_backends.cupy import linear_8bit, scaled_mm, w4_tilings
 from infiniops_backends.cupy.hopper.tiling import Tiling, ranked_tilings
 from infiniops_backends.nvidia.scaled_mm import TILES
 
-TUNABLES = {each.kernel: each for each in (scaled_mm.TILINGS, linear_8bit.TILINGS, linear_w4.TILINGS, TILES)}
+TUNABLES = {each.kernel: each for each in (scaled_mm.TILINGS, linear_8bit.TILINGS, w4_tilings.TILINGS, TILES)}
 CALL = Call("scaled_mm", H100, FP8, 256, (6144, 4096))
 RULE, SECOND = ranked_tilings(CALL, "fp8")[:2]
 
@@ -94,6 +94,17 @@ def test_every_hopper_tiling_has_a_ring(form, sizes):
 def test_hopper_tilings_are_for_hopper_alone(gpu):
     assert isinstance(scaled_mm.TILINGS.choose(CALL, "fp8"), Tiling)
     assert not isinstance(scaled_mm.TILINGS.choose(CALL._replace(device=gpu), "fp8"), Tiling)
+
+
+@pytest.mark.parametrize(("layout", "dtype"), [("plain", torch.bfloat16), ("mma_fragments", torch.float32)])
+def test_a_call_with_other_candidates_has_another_entry(layout, dtype):
+    packed = Call("linear_w4", H100, torch.bfloat16, 64, (512, 512), "mma_fragments")
+    keys = set()
+    for call in (packed, packed._replace(layout=layout, dtype=dtype)):
+        with tuning.trial(0) as found:
+            w4_tilings.choose_tiling(call, gathering=False)
+        keys.add(found.key)
+    assert len(keys) == 2
 
 
 def test_tune_refuses_a_cpu(table):

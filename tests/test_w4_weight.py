@@ -100,3 +100,10 @@ def test_bad_codes_are_refused(changes, error, says):
 def test_a_weight_with_nan_is_refused():
     with pytest.raises(ValueError, match="finite"):
         W4Weight.quantize(torch.tensor([[1.0, torch.nan]]))
+
+
+@pytest.mark.parametrize(("given", "first_group"), [(None, 128), (128, 128), (96, 96)])
+def test_gptq_shapes_that_fit_two_group_sizes(given, first_group):
+    ones, zeros = torch.full((24, 8), 0x11111111).int(), torch.zeros(2, 1).int()
+    weight = W4Weight.from_gptq(ones, zeros, torch.tensor([[1.0], [2.0]]).expand(2, 8), v2=True, group_size=given)
+    assert weight.dequantize()[0].tolist() == [1] * first_group + [2] * (192 - first_group)

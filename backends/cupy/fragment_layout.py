@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from infiniops.backend import Layout
+from infiniops.nibbles import pack_nibbles, unpack_nibbles
 from infiniops.planning import ceil_div
-from infiniops.w4_weight import W4Weight, pack_nibbles, unpack_nibbles
+from infiniops.w4_weight import W4Weight
 
 
-def stage_groups(columns: int, group_width: int) -> int:
+def stage_groups(columns: int, group_width: int, start: int) -> int:
     """`StageGroups::COUNT` of w4_codes.cuh."""
-    nested = columns % group_width == 0 or group_width % columns == 0
+    nested = start % group_width == 0 or (start == columns and group_width % columns == 0)
     return ceil_div(columns, group_width) if nested else columns // group_width + 2
 
 

@@ -6,59 +6,41 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from infiniops.backend import INT8_ACTIVATIONS, PLAIN, Call
+from infiniops.backend import PLAIN, Call
 from infiniops.device import Device
 from infiniops.ops.linear_w4 import LinearW4A16
-from infiniops.tuning import Tunable
 from infiniops.w4_weight import W4Weight
 
 from .fragment_layout import stage_groups
 from .gather_columns import gather_columns
 from .hopper import linear_w4 as hopper
-from .hopper.linear_w4 import W4Tiling, ranked_tilings
 from .kernel import copy_bytes, tile_bytes, view
-from .product import Product, Tiling, tiles_per_sm, variations
+from .product import WARP_K, Product, Tiling
 from .quantize import quantize
+from .w4_tilings import choose_tiling, general_tiling
+
+_MOST_GATHERED_ROWS, _MOST_GATHERED_BYTES = 4, 32 * 1024
 
 
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
-    weight, bias = operands.weight.stored, operands.bias
-    if (order := operands.weight.order) is not None:
-        operands = replace(operands, input=gather_columns(call, operands.input, order), weight=weight)
-    tokens, token_scales = operands.tokens(call, quantize)
-    tiling = TILINGS.choose(call, "w4a8" if operands.activation else "w4")
+    if (order := operands.weight.order) is not None and not _gathers_itself(call, operands, order):
+        operands = replace(operands, input=gather_columns(call, operands.input, order), weight=operands.weight.stored)
+    weight, bias = operands.weight, operands.bias
+    gathering = weight.order is not None
+    tokens, token_scales = (operands.input, None) if gathering else operands.tokens(call, quantize)
+    tiling = choose_tiling(call, gathering)
     if isinstance(tiling, Tiling):
         _launch(call.device, tokens, token_scales, weight, bias, out, tiling)
     elif hopper.serves(tokens, weight, out):
         hopper.launch(call.device, tokens, token_scales, weight, bias, out, tiling)
     else:
-        _launch(call.device, tokens, token_scales, weight, bias, out, _general_tiling(call))
+        _launch(call.device, tokens, token_scales, weight, bias, out, general_tiling(call))
 
 
-def _candidates(call: Call, form: str) -> list[Tiling | W4Tiling]:
-    general = variations(_general_tiling(call))
-    if not call.device.has_wgmma or call.layout == PLAIN or call.dtype == torch.float32:
-        return [*general]
-    wgmma = ranked_tilings(call, 1 if call.options >= INT8_ACTIVATIONS else 2)
-    return [*general, *wgmma[:4]] if call.rows <= 16 else [*wgmma]
-
-
-TILINGS = Tunable("cupy.linear_w4", _candidates)
-
-
-def _general_tiling(call: Call) -> Tiling:
-    tokens, tiles = call.rows, tiles_per_sm(call)
-    if tokens <= 2:
-        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=16 if tiles == 1 else 4, stages=4)
-    if tokens <= 8:
-        return Tiling(tokens, min(tiles, 2), row_warps=1, k_warps=8 if tiles == 1 else 4, stages=4 if tiles <= 2 else 3)
-    if tokens <= 32 and tiles * tokens <= 112:  # More would not fit in a warp's registers.
-        return Tiling(tokens, row_tiles=tiles, row_warps=1, k_warps=8 if tiles <= 3 else 4, stages=3)
-    if tokens <= 32:
-        return Tiling(tokens, row_tiles=2, row_warps=4, k_warps=2, stages=2 if tokens == 16 else 3)
-    if tokens == 64 and tiles <= 2:
-        return Tiling(64, row_tiles=1, row_warps=2, k_warps=4, stages=3)
-    return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=2)
+def _gathers_itself(call: Call, operands: LinearW4A16, order: Tensor) -> bool:
+    x = operands.input
+    few = call.rows <= _MOST_GATHERED_ROWS and 0 < call.rows * x.shape[1] * x.element_size() <= _MOST_GATHERED_BYTES
+    return few and not operands.activation and copy_bytes(x) == copy_bytes(order) == 16
 
 
 def _launch(
@@ -70,11 +52,13 @@ def _launch(
     out: Tensor,
     tiling: Tiling,
 ) -> None:
+    order, weight, resident = weight.order, weight.stored, 0 if weight.order is None else tokens.shape[1]
     plain, dtypes = weight.layout == PLAIN, (tokens.dtype, out.dtype, (out if bias is None else bias).dtype)
-    product = _product(device, tiling, plain, weight.group_width, *dtypes, copy_bytes(tokens), copy_bytes(weight.codes))
+    copies = copy_bytes(tokens), copy_bytes(weight.codes)
+    product = _product(device, tiling, plain, weight.group_width, resident, *dtypes, *copies)
     groups = weight.scales.shape[1] // (1 if plain else 16)
     weights = *view(weight.codes), *view(weight.scales), *view(weight.zeros), groups
-    product.launch((*view(tokens), view(token_scales)[0], *weights), out, bias, tokens.shape[1])
+    product.launch((*view(tokens), view(token_scales)[0], *view(order, 2), *weights), out, bias, weight.shape[1])
 
 
 @cache
@@ -83,28 +67,31 @@ def _product(
     tiling: Tiling,
     plain: bool,
     group_width: int,
+    resident_columns: int,
     token: torch.dtype,
     out: torch.dtype,
     bias: torch.dtype,
     token_copy: int,
     weight_copy: int,
 ) -> Product:
-    def stage_bytes(tiling: Tiling) -> int:
-        """The size of a `Stage` in linear_w4.cu, with its weights' from w4_layouts.cuh."""
-        tokens = tile_bytes(tiling.tokens, tiling.stage_k * token.itemsize)
-        if plain:
-            return tokens + tile_bytes(tiling.outputs, tiling.stage_k // 2)
-        groups = stage_groups(tiling.stage_k, group_width)
-        return tokens + sum(
-            tile_bytes(tiling.outputs // 16, 16 * row) for row in (tiling.stage_k // 2, 4 * groups, groups)
-        )
+    def shared_bytes(tiling: Tiling) -> int:
+        """The size of `Shared` in linear_w4.cu, with a stage's from w4_layouts.cuh and w4_tokens.cuh."""
+        k = tiling.stage_k
+        groups = stage_groups(k, group_width, k if tiling.cluster == 1 else WARP_K)
+        packed = sum(tile_bytes(tiling.outputs // 16, 16 * row) for row in (k // 2, 4 * groups, groups))
+        weights = tile_bytes(tiling.outputs, k // 2) if plain else packed
+        tokens = tile_bytes(tiling.tokens, k * token.itemsize) + (4 * k if resident_columns else 0)
+        resident = tile_bytes(1, tiling.tokens * resident_columns * token.itemsize + 1)
+        return tiling.workspace_bytes(weights + tokens) + resident
 
     return Product(
         "linear_w4",
         device,
         tiling,
-        stage_bytes,
+        shared_bytes,
         Weights="struct PlainWeights" if plain else "struct FragmentWeights",
+        TokenSource="struct GatheredTokens" if resident_columns else "struct StreamedTokens",
+        INPUT_COLUMNS=resident_columns,
         In=token,
         Partial=torch.int32 if token == torch.int8 else torch.float32,
         Out=out,

@@ -1,4 +1,4 @@
-"""The tiling and the launch of product.cuh, which both matrix products share."""
+"""The tiling and the launch of product.cuh, which the products for small batches share."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,13 +16,14 @@ WARP_K = 128
 
 
 class Tiling(NamedTuple):
-    """The constants of product.cuh, which has a diagram."""
+    """The constants of product.cuh and pipeline.cuh, which has a diagram."""
 
     tokens: int
     row_tiles: int
     row_warps: int
     k_warps: int
     stages: int
+    cluster: int = 1
 
     @property
     def outputs(self) -> int:
@@ -36,9 +37,11 @@ class Tiling(NamedTuple):
     def stage_k(self) -> int:
         return self.k_warps * WARP_K
 
-    def pipeline_bytes(self, stage_bytes: int) -> int:
-        """The size of a `Pipeline`."""
-        return max(self.stages * stage_bytes, tile_bytes(1, 4 * self.k_warps * self.tokens * (self.outputs + 4)))
+    def workspace_bytes(self, stage_bytes: int) -> int:
+        """The size of a `Workspace`."""
+        sums = tile_bytes(1, 4 * self.k_warps * self.tokens * (self.outputs + 4))
+        mail = tile_bytes(1, 4 * self.tokens * self.outputs * (self.cluster > 1) + 32)
+        return max(self.stages * stage_bytes, sums) + mail
 
     def constants(self) -> dict[str, int]:
         return {"WARP_K": WARP_K, **{field.upper(): value for field, value in self._asdict().items()}}
@@ -74,14 +77,16 @@ class Product:
     """A product's kernel, with the tiling shrunk until it fits the device."""
 
     def __init__(
-        self, name: str, device: Device, tiling: Tiling, stage_bytes: Callable[[Tiling], int], **settings: Setting
+        self, name: str, device: Device, tiling: Tiling, shared_bytes: Callable[[Tiling], int], **settings: Setting
     ) -> None:
-        while (shared_bytes := tiling.pipeline_bytes(stage_bytes(tiling))) > device.shared_memory:
+        while shared_bytes(tiling) > device.shared_memory:
             tiling = tiling.shrunk()
-        self._kernel = Kernel(name, device, tiling.threads, shared_bytes, **tiling.constants(), **settings)
-        self._tokens, self._outputs = tiling.tokens, tiling.outputs
+        self._kernel = Kernel(
+            name, device, tiling.threads, shared_bytes(tiling), tiling.cluster, **tiling.constants(), **settings
+        )
+        self._tiling = tiling
 
     def launch(self, operands: tuple[int, ...], out: Tensor, bias: Tensor | None, k: int, groups: int = 0) -> None:
         m, n = out.shape
-        blocks = (ceil_div(m, self._tokens) + groups) * ceil_div(n, self._outputs)
+        blocks = (ceil_div(m, self._tiling.tokens) + groups) * ceil_div(n, self._tiling.outputs) * self._tiling.cluster
         self._kernel.launch(blocks, *operands, out.data_ptr(), *view(bias), m, n, k)

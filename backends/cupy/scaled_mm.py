@@ -29,7 +29,7 @@ def scaled_mm(
     chosen = tiling or TILINGS.choose(call, stack.form)
     if isinstance(chosen, Tiling):
         _launch(call.device, stack, out, chosen)
-    elif fitted := hopper.fit(stack):
+    elif fitted := hopper.fit(call, stack):
         hopper.launch(call, fitted, out, chosen, _weight_sums(call, fitted))
     else:
         _launch(call.device, stack, out, _general_tiling(call))
@@ -103,7 +103,7 @@ def _product(
         "scaled_mm",
         device,
         tiling,
-        lambda tiling: tile_bytes(tiling.outputs + tiling.tokens, tiling.stage_k),
+        lambda tiling: tiling.workspace_bytes(tile_bytes(tiling.outputs + tiling.tokens, tiling.stage_k)),
         Code=torch.int8 if integer else torch.float8_e4m3fn,
         Partial=partial,
         Total=torch.float32 if adjusted else partial,

@@ -13,7 +13,7 @@ from .row import Row, Status
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLUMNS = 4
+_COLUMNS, _MOST_TICKS = 4, 7
 
 
 def check_plot(path: Path) -> None:
@@ -51,7 +51,8 @@ def _draw(axes: "Axes", title: str, rows: Sequence[Row]) -> None:
         points = sorted((row.case.sizes["m"], row.us) for row in rows if row.contender == contender)
         axes.loglog(*zip(*points, strict=True), label=contender, **_style(contender))
     batches = sorted({row.case.sizes["m"] for row in rows})
-    axes.set_xticks(batches, map(str, batches))
+    ticks = batches if len(batches) <= _MOST_TICKS else [4**i for i in range((batches[-1].bit_length() + 1) // 2)]
+    axes.set_xticks(ticks, map(str, ticks))
     axes.set_xticks([], minor=True)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.2, 0.4)))

@@ -1,6 +1,6 @@
 """Timing the candidate tilings of a case against each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
@@ -32,13 +32,13 @@ class Finding(NamedTuple):
             entries.pop(self.key, None)
 
 
-def tune_case(case: Case, device: torch.device) -> Finding | None:
-    """None if the kernel that serves the case has no choice to make."""
+def tune_case(case: Case, device: torch.device, done: Container[tuple[str, str]]) -> Finding | None:
+    """None if the kernel that serves the case has no choice to make, or if it and its key are among those `done`."""
     problem = case.make(device)
     entry, reference = problem.entry(), problem.reference()
     with trial(0) as found:
         entry.function(*entry.operands)
-    if len(found.candidates) < 2:
+    if len(found.candidates) < 2 or (found.kernel, found.key) in done:
         return None
 
     def check(index: int) -> None:

@@ -28,7 +28,7 @@ from .cases import Names, Sizes, chosen_cases, split
 
 def bench(
     suite: Annotated[
-        str | None, typer.Option(help="quick (a CPU's default), llama3_8b (a GPU's), other_forms, models, or a file.")
+        str | None, typer.Option(help="A built-in suite's name, or a file: quick on a CPU, llama3_8b on a GPU.")
     ] = None,
     workloads: Names = None,
     operators: Names = None,

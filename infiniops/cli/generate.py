@@ -16,7 +16,7 @@ from ..nn import QuantizedLinear
 def generate(
     model: Annotated[str, typer.Argument(help="A model on the Hugging Face Hub, or a folder.")],
     config: Annotated[
-        str, typer.Option(help="A preset (w8a8, fp8, fp8_block, w4a16), or a YAML or JSON file.")
+        str, typer.Option(help="A preset (w8a8, fp8, fp8_block, w4a16, w4a8), or a YAML or JSON file.")
     ] = "w8a8",
     prompt: Annotated[str, typer.Option(help="Sent as a chat message if the model has a chat template.")] = (
         "What is the capital of France?"

@@ -13,7 +13,7 @@ from .cases import Names, Sizes, chosen_cases
 
 
 def tune(
-    suite: Annotated[str, typer.Option(help="The shapes: llama3_8b, other_forms, models, or a file.")] = "llama3_8b",
+    suite: Annotated[str, typer.Option(help="The shapes: a built-in suite's name, or a file.")] = "llama3_8b",
     workloads: Names = None,
     m: Sizes = None,
     n: Sizes = None,
@@ -29,8 +29,10 @@ def tune(
     path = table_path(gpu)
     table = read_table(path)
     _write(path, table, gpu.name)  # If this fails, it does so before any timing.
+    done: set[tuple[str, str]] = set()  # Workloads that end in the same product share its entry, and the first decides.
     for case in cases:
-        if finding := tune_case(case, where):
+        if finding := tune_case(case, where, done):
+            done.add((finding.kernel, finding.key))
             finding.enter(table)
             _write(path, table, gpu.name)
             times = f"{finding.rule_us:.1f} µs by the rule, {finding.best_us:.1f} with {finding.best}"

@@ -20,7 +20,7 @@ MOST_ROWS = 16
 
 
 class Fused(NamedTuple):
-    """A `Tiling` for each of `cluster` slices of K."""
+    """A `Tiling`, for any number of tokens."""
 
     row_tiles: int
     row_warps: int
@@ -29,7 +29,7 @@ class Fused(NamedTuple):
     cluster: int
 
     def tiling(self, tokens: int) -> Tiling:
-        return Tiling(tokens, *self[:4])
+        return Tiling(tokens, *self)
 
     def slice(self, k: int) -> int:
         return WARP_K * ceil_div(k, self.cluster * WARP_K)
@@ -37,10 +37,8 @@ class Fused(NamedTuple):
     def shared_bytes(self, tokens: int, k: int) -> int:
         """The size of `Shared`."""
         tiling = self.tiling(tokens)
-        mail = tile_bytes(1, 4 * tokens * tiling.outputs) + 64 * self.cluster + 256
-        return (
-            tiling.pipeline_bytes(tile_bytes(tiling.outputs, tiling.stage_k)) + tile_bytes(tokens, self.slice(k)) + mail
-        )
+        workspace = tiling.workspace_bytes(tile_bytes(tiling.outputs, tiling.stage_k))
+        return workspace + tile_bytes(tokens, self.slice(k)) + 128 + tile_bytes(1, 64 * self.cluster + 16)
 
 
 class _Rule(NamedTuple):
@@ -116,7 +114,6 @@ def _kernel(
         fused.shared_bytes(tokens, k),
         fused.cluster,
         **tiling.constants(),
-        CLUSTER=fused.cluster,
         SLICE=fused.slice(k),
         HELD=min(ceil_div(tokens * fused.slice(k) * dtype.itemsize, 16 * tiling.threads), 16),
         INPUT_ALIGNED=1,

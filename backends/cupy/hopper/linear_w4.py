@@ -1,6 +1,7 @@
 """Launches hopper/linear_w4.cu, and knows which of its tiles fit and are likely to be fastest."""
 
 from functools import cache
+from itertools import product
 from math import gcd
 from typing import NamedTuple
 
@@ -21,19 +22,21 @@ from .wgmma import wgmma
 class W4Tiling(NamedTuple):
     tokens: int
     outputs: int
-    cluster: int
+    sharers: int
     """How many blocks, side by side, share their tokens."""
+    splits: int
+    """How many blocks divide K. One of these two is 1."""
     depth: int
     """A stage holds this many times 128 bytes of each token."""
-    prefetch: int = 1024
 
     def shared_bytes(self, token_size: int, group_width: int, stages: int) -> int:
         """The size of `Shared`."""
         columns = self.depth * 128 // token_size
-        weights = self.outputs * (columns // 2 + 5 * stage_groups(columns, group_width))
+        weights = self.outputs * (columns // 2 + 5 * stage_groups(columns, group_width, columns))
         stage = 1024 * ceil_div(128 * self.depth * self.tokens + weights, 1024) + 16
-        trays, terms = 4 * self.outputs * gcd(self.tokens, 64), 4 * (self.outputs + self.tokens)
-        return 1024 * ceil_div(stages * stage + trays + terms + 64, 1024)
+        trays, terms = 4 * self.outputs * gcd(self.tokens, 64) // self.splits, 4 * (self.outputs + self.tokens)
+        mail = 2 * self.outputs * (self.tokens * (self.splits - 1) + 1)
+        return 1024 * ceil_div(stages * stage + trays + mail + terms + 64, 1024)
 
     def stages(self, token_size: int, group_width: int, device: Device) -> int:
         """As many as fit."""
@@ -41,7 +44,38 @@ class W4Tiling(NamedTuple):
 
 
 def ranked_tilings(call: Call, token_size: int) -> list[W4Tiling]:
-    return [W4Tiling(min(max(call.rows, 16), 256), 128, 2, 1)]
+    """Best first."""
+    rows = max(call.rows, 16)
+    heights = [height for height in (32, 64, 128, 256) if height <= rows] or [16]
+    heights += [160, 192, 224] if rows >= 512 and token_size == 2 else []
+    shapes = [
+        W4Tiling(tokens, outputs, sharers, splits, depth=1)
+        for tokens, outputs, (sharers, splits) in product(heights, (64, 128, 192, 256), ((1, 1), (2, 1), (1, 2)))
+        if tokens * outputs <= 32 * 1024 and (outputs < 256 or tokens <= 32 * token_size)  # What registers hold.
+        if (outputs < 192 or tokens <= 128) and (sharers == 1 or rows >= 512)
+    ]
+    return [
+        _deepened(each, call.device, token_size) for each in sorted(shapes, key=lambda each: _cost(each, call))[:10]
+    ]
+
+
+def _cost(tiling: W4Tiling, call: Call) -> float:
+    """The rounds that the SMs need, times a tile's work. The weights of the terms were fitted to an H100's times.
+
+    A wgmma with its operand in registers takes nearly as long for a few tokens as for 128.
+    """
+    (tokens, outputs, sharers, splits, _), (n, k) = tiling, call.sizes
+    blocks = ceil_div(call.rows, tokens) * ceil_div(n, sharers * outputs) * sharers * splits
+    step = outputs / 64 * (max(tokens / 2, 66) + 8) + 0.26 * tokens / sharers + 3 * (sharers - 1)
+    work = k / 16 / splits * step + 500 + 0.47 * tokens * outputs * (splits - 1)
+    return ceil_div(blocks, call.device.sm_count) * work
+
+
+def _deepened(tiling: W4Tiling, device: Device, token_size: int) -> W4Tiling:
+    """As deep as leaves three stages, and room in the registers for a stage's codes."""
+    most = 4 * token_size if tiling.outputs <= 128 or tiling.tokens <= 32 else 2
+    deeper = (tiling._replace(depth=depth) for depth in (8, 4, 2) if depth <= most)
+    return next((each for each in deeper if each.stages(token_size, 128, device) >= 3), tiling)
 
 
 def serves(tokens: Tensor, weight: W4Weight, out: Tensor) -> bool:
@@ -63,13 +97,15 @@ def launch(
     dtypes = tokens.dtype, out.dtype, (out if bias is None else bias).dtype
     kernel = _kernel(device, tiling, weight.group_width, *dtypes, aligned)
     tiles, columns = tiling.outputs // 16, tiling.depth * 128 // tokens.element_size()
-    groups = stage_groups(columns, weight.group_width)
-    clusters = ceil_div(m, tiling.tokens) * ceil_div(n, tiling.cluster * tiling.outputs)
+    groups = stage_groups(columns, weight.group_width, columns)
+    clusters = ceil_div(m, tiling.tokens) * ceil_div(n, tiling.sharers * tiling.outputs)
     kernel.launch(
-        tiling.cluster * min(clusters, device.sm_count // tiling.cluster),
+        clusters * tiling.splits
+        if tiling.splits > 1
+        else min(clusters, device.sm_count // tiling.sharers) * tiling.sharers,
         *(view(token_scales)[0], *view(bias), out.data_ptr(), *view(None), 0, m, n, tokens.shape[1]),
         maps=(
-            TensorMap.of_lines(tokens, tiling.tokens // tiling.cluster),
+            TensorMap.of_lines(tokens, tiling.tokens // tiling.sharers),
             TensorMap.of_pieces(weight.codes, 128, tiles, columns // 64),
             TensorMap.of_pieces(weight.scales, 16, tiles, groups),
             TensorMap.of_pieces(weight.zeros, 16, tiles, groups),
@@ -89,14 +125,15 @@ def _kernel(
     aligned: bool,
 ) -> Kernel:
     stages = tiling.stages(token.itemsize, group_width, device)
-    width = tiling.tokens // 2 if token == torch.int8 and tiling.tokens > 128 else tiling.tokens
+    width = min(tiling.tokens, 64) if token == torch.int8 else tiling.tokens
     return Kernel(
         "hopper/linear_w4",
         device,
         2 * tiling.outputs + 128,
         tiling.shared_bytes(token.itemsize, group_width, stages),
-        tiling.cluster,
+        tiling.sharers * tiling.splits,
         **{field.upper(): value for field, value in tiling._asdict().items()},
+        CLUSTER=tiling.sharers * tiling.splits,
         STAGES=stages,
         WGMMA=wgmma(token, width, a_in_registers=True),
         WGMMA_N=width,

@@ -18,7 +18,7 @@ from .wgmma import wgmma
 _MOST_COPIED_BYTES = 60_000_000
 
 
-def fit(stack: Stack) -> Stack | None:
+def fit(call: Call, stack: Stack) -> Stack | None:
     """The operands as the kernel can take them, if it can. Where the batch is large enough to pay for it, those that
     the copy engine cannot follow are copied."""
     (m, k), n = stack.tokens.shape, stack.weights.shape[-2]
@@ -27,7 +27,9 @@ def fit(stack: Stack) -> Stack | None:
     awkward = [each for each in (stack.tokens, stack.weights) if not has_aligned_rows(each)]
     if not awkward:
         return stack
-    if m <= 128 * max(stack.groups, 1) or sum(each.numel() // k * (k + 15) for each in awkward) > _MOST_COPIED_BYTES:
+    # By the batch's range and not its size, so that one call in the range builds the kernel for all.
+    copied_rows = sum(call.rows if each is stack.tokens else each.numel() // k for each in awkward)
+    if call.rows <= 128 * max(stack.groups, 1) or copied_rows * (k + 15) > _MOST_COPIED_BYTES:
         return None
     return stack._replace(tokens=with_aligned_rows(stack.tokens), weights=with_aligned_rows(stack.weights))
 
@@ -70,6 +72,7 @@ def _kernel(
         tiling.shared_bytes(form, out.itemsize, stages),
         tiling.cluster,
         **{field.upper(): value for field, value in tiling._asdict().items()},
+        SHARERS=tiling.cluster,
         STAGES=stages,
         WGMMA=wgmma(torch.int8 if integer else FP8, width),
         WGMMA_N=width,

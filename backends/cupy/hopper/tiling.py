@@ -66,7 +66,7 @@ def _cost(tiling: Tiling, call: Call) -> float:
     The weights of the terms were fitted to an H100's times.
     """
     tokens, outputs, cluster, _ = tiling
-    work = ceil_div(tokens, 64) * outputs + 0.55 * tokens + 0.9 * outputs / cluster + 20 * (cluster - 1)
+    work = ceil_div(tokens, 64) * outputs + 0.45 * tokens + outputs / cluster + 20 * (cluster - 1)
     return tiling.rounds(call) * work
 
 

@@ -37,10 +37,10 @@ template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int THREADS> struct Fe
 
   // Asks L2 for the first tile; asking for more slows the kernel that is still running. A warp issues one
   // request at a time, so the rows are dealt out among warps.
-  __device__ void prefetch_first() const {
+  __device__ void prefetch_first(int column) const {
     const int row = lane() * (THREADS / 32) + warp();
-    if (COPY_BYTES == 16 && row < rows && columns > 0)
-      prefetch(band + row * row_stride, smaller(columns, COLUMNS) * sizeof(T));
+    if (COPY_BYTES == 16 && row < rows && columns > column)
+      prefetch(band + row * row_stride + column, smaller(columns - column, COLUMNS) * sizeof(T));
   }
 
  private:

@@ -3,10 +3,10 @@
 // The tensor cores see code - zero, a small integer that every format holds exactly. A group's scale multiplies the
 // sums afterwards, so no weight is ever rounded.
 #include "w4_layouts.cuh"
+#include "w4_tokens.cuh"
 
 struct Arguments {
-  View<const In, 2> tokens;
-  const float* token_scales;
+  TokenViews tokens;
   WeightViews weights;
   Result result;
 };
@@ -15,24 +15,24 @@ constexpr bool INTEGER = sizeof(In) == 1;
 
 struct FourBitOperands {
   using Sum = float;
-  using TokenFeed = Feed<In, TOKENS, STAGE_K, TOKEN_COPY_BYTES, THREADS>;
   struct Stage {
     Weights::Stage weights;
-    TokenFeed::Target tokens;
+    TokenSource::Stage tokens;
   };
 
-  TokenFeed tokens;
+  TokenSource tokens;
   Weights weights;
   const float* token_scales;
 
-  __device__ void prefetch() const { weights.prefetch(); }
+  __device__ void prefetch(int k) const { weights.prefetch(k), tokens.prefetch(k); }
 
   __device__ void fill(Stage& stage, int k) const {
     weights.fill(stage.weights, k);
     tokens.fill(stage.tokens, k);
   }
 
-  __device__ void multiply(WarpSums<float>& sums, const Stage& stage, int stage_start, int offset) const {
+  __device__ void multiply(WarpSums<float>& sums, Stage& stage, int stage_start, int offset) const {
+    const TokenFeed::Target& tile = tokens.tile(stage.tokens, stage_start, offset);
     WarpSums<Partial> unscaled = {};
     Fragment<In> b[TOKEN_TILES];
     Codes codes[ROW_TILES];
@@ -41,11 +41,11 @@ struct FourBitOperands {
     for (int k = 0; k < WARP_K; k += 16) {
 #pragma unroll
       for (int j = 0; j < TOKEN_TILES; ++j)
-        if (k % (INTEGER ? 64 : 32) == 0) b[j] = stage.tokens.b_fragments(8 * j, offset + k);
+        if (k % (INTEGER ? 64 : 32) == 0) b[j] = tile.b_fragments(8 * j, offset + k);
 #pragma unroll
       for (int i = 0; i < ROW_TILES; ++i) {
-        if (k % 64 == 0) codes[i] = weights.codes(stage.weights, Share::row_tile(i), offset + k);
-        if (k % SPAN == 0) groups[i] = weights.group(stage.weights, Share::row_tile(i), stage_start, offset + k);
+        if (k % 64 == 0) codes[i] = weights.codes(stage.weights, row_tile(i), offset + k);
+        if (k % SPAN == 0) groups[i] = weights.group(stage.weights, row_tile(i), stage_start, offset + k);
         Fragment<In> a;
 #pragma unroll
         for (int m = 0; m < 4; ++m) a.at[m] = subtract_zero<In>(codes[i].at[k / 16 % 4][m], groups[i].zero[m % 2]);
@@ -78,9 +78,12 @@ struct FourBitOperands {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) linear_w4(const Arguments args) {
+  struct Shared {
+    Workspace<FourBitOperands> workspace;
+    TokenSource::Resident resident;
+  };
   const Share share(args.result);
-  const FourBitOperands operands{{args.tokens, share.first_token, share.tokens, int(args.result.k)},
-                                 {args.weights, share, int(args.result.k)},
-                                 args.token_scales};
-  product(operands, share, args.result);
+  const TokenSource tokens(args.tokens, share, shared_as<Shared>().resident);
+  const FourBitOperands operands{tokens, {args.weights, share}, args.tokens.scales};
+  product(operands, share, args.result, [&](auto start) { tokens.begin(), start(); });
 }

@@ -1,6 +1,8 @@
 // The product of int8 or fp8 matrices, alone or GROUPED, with scales for each row and column or BLOCK_SCALES.
 #include "product.cuh"
 
+static_assert(CLUSTER == 1, "a block that finds no group leaves at once");
+
 struct Scales {
   View<const float, 2> tokens;   // [block of K, token]
   View<const float, 3> outputs;  // [group, block of K, output or block of N]
@@ -30,7 +32,7 @@ struct EightBitOperands {
   Scales scales;
   Share share;
 
-  __device__ void prefetch() const { weights.prefetch_first(); }
+  __device__ void prefetch(int k) const { weights.prefetch_first(k); }
 
   __device__ void fill(Stage& stage, int k) const {
     weights.fill(stage.weights, k);
@@ -54,7 +56,7 @@ struct EightBitOperands {
 #pragma unroll
           for (int e = 0; e < 4; ++e) {
             const i64 token = share.first_token + smaller(8 * j + 2 * member() + e % 2, share.tokens - 1);
-            const i64 output = share.first_output + smaller(16 * Share::row_tile(i), share.outputs - 1);
+            const i64 output = share.first_output + smaller(16 * row_tile(i), share.outputs - 1);
             totals[i][j][e] += adjust(sums[i][j][e], weight_sums[i][e], (stage_start + offset) / 128, token, output);
           }
     }
@@ -78,7 +80,7 @@ struct EightBitOperands {
       for (int half = 0; half < 2; ++half)
 #pragma unroll
         for (int i = 0; i < ROW_TILES; ++i) {
-          const Fragment<Code> a = stage.weights.a_fragment(16 * Share::row_tile(i), offset + k + 32 * half);
+          const Fragment<Code> a = stage.weights.a_fragment(16 * row_tile(i), offset + k + 32 * half);
 #pragma unroll
           for (int j = 0; j < TOKEN_TILES; ++j) mma(sums[i][j], a, b[j].at[2 * half], b[j].at[2 * half + 1]);
           if constexpr (ZERO_POINTS) mma(weight_sums[i], a, ONES, ONES);
@@ -121,9 +123,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) scaled_mm(const Arguments 
   }
   Scales scales = args.scales;
   scales.outputs.data += group * scales.outputs.stride[0];
-  const EightBitOperands operands{{args.tokens, share.first_token, share.tokens, int(result.k)},
-                                  {args.weights.slice(group), share.first_output, share.outputs, int(result.k)},
+  const EightBitOperands operands{{args.tokens, share.first_token, share.tokens, share.last_k},
+                                  {args.weights.slice(group), share.first_output, share.outputs, share.last_k},
                                   scales,
                                   share};
-  product(operands, share, result);
+  product(operands, share, result, [](auto start) { start(); });
 }

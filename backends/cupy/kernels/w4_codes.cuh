@@ -45,8 +45,10 @@ template <> __device__ inline Pack<BFloat> dequantize(u32 codes, u32 zero, float
 }
 // At 64 the last place is worth 1/16. That keeps a small scale from losing digits before its weights would.
 template <> __device__ inline Pack<Half> dequantize(u32 codes, u32 zero, float scale) {
-  u32 bits = subtract_zero_above(0x54005400, codes, zero).bits;
-  asm("mul.f16x2 %0, %0, %1;" : "+r"(bits) : "r"(pack<Half>(16 * scale, 16 * scale).bits));
+  const bool small = fabsf(scale) < 1;
+  const float factor = small ? 16 * scale : scale;
+  u32 bits = subtract_zero_above(small ? 0x54005400 : 0x64006400, codes, zero).bits;
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(bits) : "r"(pack<Half>(factor, factor).bits));
   return {bits};
 }
 
@@ -81,9 +83,9 @@ struct Group {
 // The columns that are sure to share a group, up to 128.
 constexpr int SPAN = smaller(GROUP_WIDTH & -GROUP_WIDTH, 128);
 
-// The most groups that a stage of COLUMNS columns touches, and which of them holds the column `offset` into it.
-template <int COLUMNS> struct StageGroups {
-  static constexpr bool NESTED = COLUMNS % GROUP_WIDTH == 0 || GROUP_WIDTH % COLUMNS == 0;
+// The most groups that a stage of COLUMNS columns from a multiple of START touches, and which holds a column of it.
+template <int COLUMNS, int START = COLUMNS> struct StageGroups {
+  static constexpr bool NESTED = START % GROUP_WIDTH == 0 || (START == COLUMNS && GROUP_WIDTH % COLUMNS == 0);
   static constexpr int COUNT = NESTED ? ceil_div(COLUMNS, GROUP_WIDTH) : COLUMNS / GROUP_WIDTH + 2;
 
   __device__ static u32 index(u32 stage_start, int offset) {

@@ -22,12 +22,12 @@ struct PlainWeights {
   const u8* zeros;
   int rows, groups;
 
-  __device__ PlainWeights(const WeightViews& w, const Share& share, int k)
-      : code_feed(w.codes, share.first_output, share.outputs, ceil_div(k, 8)),
+  __device__ PlainWeights(const WeightViews& w, const Share& share)
+      : code_feed(w.codes, share.first_output, share.outputs, ceil_div(share.last_k, 8)),
         scales(w.scales.data + share.first_output * w.groups), zeros(w.zeros.data + share.first_output * w.groups),
         rows(share.outputs), groups(w.groups) {}
 
-  __device__ void prefetch() const { code_feed.prefetch_first(); }
+  __device__ void prefetch(u32 k) const { code_feed.prefetch_first(k / 8); }
 
   __device__ void fill(Stage& stage, u32 k) const { code_feed.fill(stage.codes, k / 8); }
 
@@ -65,10 +65,10 @@ struct PlainWeights {
 // The layout of fragment_layout.py, in which a row of each tensor is a whole tile.
 struct FragmentWeights {
   static constexpr int TILES = OUTPUTS / 16;
-  static constexpr int GROUPS = StageGroups<STAGE_K>::COUNT;
+  using Groups = StageGroups<STAGE_K, CLUSTER == 1 ? STAGE_K : WARP_K>;
   using CodeFeed = Feed<u32, TILES, 2 * STAGE_K, 16, THREADS>;
-  using ScaleFeed = Feed<float, TILES, 16 * GROUPS, 16, THREADS>;
-  using ZeroFeed = Feed<u8, TILES, 16 * GROUPS, 16, THREADS>;
+  using ScaleFeed = Feed<float, TILES, 16 * Groups::COUNT, 16, THREADS>;
+  using ZeroFeed = Feed<u8, TILES, 16 * Groups::COUNT, 16, THREADS>;
   struct Stage {
     CodeFeed::Target codes;
     ScaleFeed::Target scales;
@@ -79,15 +79,15 @@ struct FragmentWeights {
   ScaleFeed scale_feed;
   ZeroFeed zero_feed;
 
-  __device__ FragmentWeights(const WeightViews& w, const Share& share, int k)
-      : code_feed(w.codes, share.first_output / 16, ceil_div(share.outputs, 16), 128 * ceil_div(k, 64)),
+  __device__ FragmentWeights(const WeightViews& w, const Share& share)
+      : code_feed(w.codes, share.first_output / 16, ceil_div(share.outputs, 16), 128 * ceil_div(share.last_k, 64)),
         scale_feed(w.scales, share.first_output / 16, ceil_div(share.outputs, 16), 16 * w.groups),
         zero_feed(w.zeros, share.first_output / 16, ceil_div(share.outputs, 16), 16 * w.groups) {}
 
-  __device__ void prefetch() const {
-    code_feed.prefetch_first();
-    scale_feed.prefetch_first();
-    zero_feed.prefetch_first();
+  __device__ void prefetch(u32 k) const {
+    code_feed.prefetch_first(2 * k);
+    scale_feed.prefetch_first(16 * (k / GROUP_WIDTH));
+    zero_feed.prefetch_first(16 * (k / GROUP_WIDTH));
   }
 
   __device__ void fill(Stage& stage, u32 k) const {
@@ -102,7 +102,7 @@ struct FragmentWeights {
   }
 
   __device__ Group group(const Stage& stage, int tile, u32 stage_start, int offset) const {
-    const u32 column = StageGroups<STAGE_K>::index(stage_start, offset) * 16 + 2 * quad();
+    const u32 column = Groups::index(stage_start, offset) * 16 + 2 * quad();
     const float2 scale = stage.scales.at<float2>(stage.scales.place(tile, column));
     const u32 zeros = stage.zeros.at<u16>(stage.zeros.place(tile, column));
     return {{scale.x, scale.y}, {zeros & 0xff, zeros >> 8}};

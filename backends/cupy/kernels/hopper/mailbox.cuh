@@ -1,11 +1,11 @@
-// One Letter from each block of the cluster to each, written straight into the receiver's shared memory.
+// One Letter from each of SENDERS blocks of the cluster, written straight into the receiver's shared memory.
 //
 // It needs no fence, which would wait for the copies in flight. A block must `wait` before it ends.
 #pragma once
-#include "hopper/ring.cuh"
+#include "hopper/cluster.cuh"
 
-template <class Letter> struct alignas(16) Mailbox {
-  Letter from[CLUSTER];
+template <class Letter, int SENDERS = CLUSTER> struct alignas(16) Mailbox {
+  Letter from[SENDERS];
   Barrier landed;
 
   // By one thread, before `share_barriers`.
@@ -14,9 +14,9 @@ template <class Letter> struct alignas(16) Mailbox {
     landed.arrive_announcing(sizeof(from));
   }
 
-  __device__ Letter& mine() { return from[place_in_cluster()]; }
+  __device__ Letter& mine() { return from[place_in_cluster() % SENDERS]; }
 
-  // Sets a part of `mine()`, of 4 or 16 bytes, in one block's mailbox. Every part must be sent to every block once.
+  // Sets a part of `mine()`, of 4 or 16 bytes, in one block's mailbox. Every part must be sent once.
   template <class Part> __device__ void send(u32 block, const Part& part, Part value) {
     const u32* words = reinterpret_cast<const u32*>(&value);
 #define SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"

@@ -23,13 +23,13 @@ struct Multiplier {
       for (int d = 0; d < DEPTH; ++d) wgmma(sums, tokens(d), weights(d, 0), true);
       commit_wgmmas();
       wait_for_wgmmas<1>();
-      if (step) release(previous);
+      if (step) shared.ring.release(previous);
       outbox.post_one();
       previous = turn;
     }
     wait_for_wgmmas<0>();
     pin(sums);
-    release(previous);
+    shared.ring.release(previous);
   }
 
   // The tensor cores' fp8 sums keep about 14 bits, so after each 128 columns they move to float32, where block scales
@@ -63,7 +63,7 @@ struct Multiplier {
           wait_for_wgmmas<0>();
         auto& partial = partials[piece % (1 + AHEAD)];
         pin(partial);
-        if (piece == PIECES - 1) __syncwarp(), release(turn);
+        if (piece == PIECES - 1) __syncwarp(), shared.ring.release(turn);
 #pragma unroll
         for (int i = 0; i < WGMMA_N / 2; ++i) sums[first / 2 + i] += partial[i] * scales[2 * i / RUN][i / 2 % 2];
       }
@@ -82,7 +82,7 @@ struct Multiplier {
     for (int step = 0; step < steps; ++step, turn.advance()) {
       shared.ring.wait_until_full(turn);
       __syncwarp();
-      release(turn);
+      shared.ring.release(turn);
     }
   }
 
@@ -108,7 +108,6 @@ struct Multiplier {
   __device__ int row(int lower) const { return (first_row + quad() + 8 * lower) % TOKENS; }
   __device__ Operand tokens(int d) const { return Operand(shared.stages[turn.slot].tokens[d].bytes[first_row & -64]); }
   __device__ Operand weights(int d, int row) const { return Operand(shared.stages[turn.slot].weights[d].bytes[row]); }
-  __device__ void release(Turn done) { shared.ring.empty[done.slot].arrive_across_cluster(); }
 
   __device__ float block_scale(int d, int lower, int output) const {
     const BlockScales& scales = shared.block_scales[turn.slot];

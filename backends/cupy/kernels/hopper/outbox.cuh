@@ -27,7 +27,8 @@ struct alignas(RUN * sizeof(Out)) Run {
 
 class Outbox {
   // A parcel takes WIDTH of the sums' columns. In the result that is ROWS x COLUMNS.
-  static constexpr int LENGTH = TRANSPOSED ? TOKENS : OUTPUTS, WIDTH = smaller<int>(LENGTH & -LENGTH, 128 / sizeof(Out));
+  static constexpr int LENGTH = TRANSPOSED ? TOKENS : OUTPUTS;
+  static constexpr int WIDTH = smaller<int>(LENGTH & -LENGTH, 128 / sizeof(Out));
   static constexpr int PARCELS = LENGTH / WIDTH, ROWS = TRANSPOSED ? WIDTH : 16, COLUMNS = TRANSPOSED ? 16 : WIDTH;
   static constexpr u32 ROW_BYTES = COLUMNS * sizeof(Out);
 

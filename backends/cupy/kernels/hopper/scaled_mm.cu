@@ -47,7 +47,7 @@ __device__ void fetch_operands(Shared& shared, const TensorMap& tokens, const Te
       for (int d = 0; d < DEPTH; ++d) stage.tokens[d].load(tokens, full, 0, job.first_token, k + 128 * d);
     }
   }
-  shared.ring.outlast_cluster(turn);
+  shared.ring.outlast_sharers(turn);
 }
 
 __device__ void fetch_block_scales(Shared& shared, const Arguments& args) {
@@ -140,18 +140,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int warp = uniform_warp(), role = warp - MULTIPLYING_WARPS;
   if (role == 0) {
     if (elected()) prefetch_descriptions(weights, tokens, results);
-    shared.ring.expect(BLOCK_SCALES ? 33 : 1, CLUSTER * MULTIPLYING_WARPS);
+    shared.ring.expect(BLOCK_SCALES ? 33 : 1, SHARERS * MULTIPLYING_WARPS);
     shared.terms_ring.expect(32, MULTIPLYING_WARPS);
   }
   share_barriers();
   if (role >= 0) {
-    if constexpr (NEEDS_REGISTERS) give_up_registers();
+    if constexpr (NEEDS_REGISTERS) give_up_registers<2>();
     if (role == 0) fetch_operands(shared, tokens, weights, args.extent);
     if (role == 1) fetch_terms(shared, args);
     if (role == 2 && BLOCK_SCALES) fetch_block_scales(shared, args);
     if (role == 3 && GROUPED) clear_spare_rows(args);
   } else {
-    if constexpr (NEEDS_REGISTERS) take_registers();
+    if constexpr (NEEDS_REGISTERS) take_registers<2>();
     multiply_tiles(shared, results, args, warp);
   }
 }

@@ -44,8 +44,8 @@ class Schedule {
   }
 
  private:
-  // A cluster's tiles lie one below the other, or side by side if the kernel is TRANSPOSED.
-  static constexpr u32 DOWN = TRANSPOSED ? 1 : CLUSTER, HEIGHT = DOWN * TOKENS, WIDTH = CLUSTER / DOWN * OUTPUTS;
+  // Sharers' tiles lie one below the other, or side by side if the kernel is TRANSPOSED.
+  static constexpr u32 DOWN = TRANSPOSED ? 1 : SHARERS, HEIGHT = DOWN * TOKENS, WIDTH = SHARERS / DOWN * OUTPUTS;
   static constexpr u32 BAND = 2048, BAND_TILES = BAND / HEIGHT;
 
   __device__ u32 tiles_of(u32 size) const { return ceil_div(size, HEIGHT) * across; }
@@ -59,7 +59,7 @@ class Schedule {
     const u32 top = index / (BAND_TILES * across) * BAND_TILES, in_band = index - top * across;
     const u32 height = smaller(ceil_div<u32>(size, HEIGHT) - top, BAND_TILES);
     const int row = (top + in_band % height) * HEIGHT + place_in_cluster() % DOWN * TOKENS;
-    const int column = in_band / height * WIDTH + place_in_cluster() / DOWN * OUTPUTS;
+    const int column = in_band / height * WIDTH + place_in_cluster() % SHARERS / DOWN * OUTPUTS;
     return {group, first_row + row, column, size - row};
   }
 

@@ -6,7 +6,7 @@ constexpr int STAGE_K = 128 * DEPTH;
 // The outputs that are sure to share a block scale.
 constexpr int SPAN = smaller(OUTPUTS & -OUTPUTS, 128);
 
-using WeightTile = BoxTile<OUTPUTS, CLUSTER>;
+using WeightTile = BoxTile<OUTPUTS, SHARERS>;
 using Turn = Ring<STAGES>::Turn;
 
 // With fewer than 64 tokens, wgmma reads on into whatever follows. That touches only sums that nobody stores.

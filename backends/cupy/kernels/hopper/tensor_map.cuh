@@ -46,16 +46,16 @@ template <int PENDING> __device__ void wait_for_stores() {
 }
 
 // A tile of rows of 128 bytes, reordered as in tile.cuh, which is how both the copy engine and wgmma want it. The
-// SHARERS blocks that need it each fetch a box of ROWS / SHARERS rows.
-template <int ROWS, int SHARERS> struct alignas(1024) BoxTile {
-  static constexpr int BOX_ROWS = ROWS / SHARERS;
+// BLOCKS that need it each fetch a box of ROWS / BLOCKS rows.
+template <int ROWS, int BLOCKS> struct alignas(1024) BoxTile {
+  static constexpr int BOX_ROWS = ROWS / BLOCKS;
   static_assert(BOX_ROWS % 8 == 0, "the order repeats after 8 rows");
   u8 bytes[ROWS][128];
 
-  __device__ static int my_row() { return SHARERS == 1 ? 0 : place_in_cluster() * BOX_ROWS; }
+  __device__ static int my_row() { return BLOCKS == 1 ? 0 : place_in_cluster() * BOX_ROWS; }
 
   __device__ void load(const TensorMap& map, Barrier& landed, int matrix, int row, int column) {
-    map.load<SHARERS>(bytes[my_row()], landed, matrix, row + my_row(), column);
+    map.load<BLOCKS>(bytes[my_row()], landed, matrix, row + my_row(), column);
   }
 
   __device__ static void prefetch(const TensorMap& map, int row, int column) {

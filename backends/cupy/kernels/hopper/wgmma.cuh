@@ -28,9 +28,13 @@ template <int COUNT> __device__ void pin(int (&sums)[COUNT]) {
 #pragma unroll
   for (int& sum : sums) asm volatile("" : "+r"(sum) :: "memory");
 }
+template <class T> __device__ void pin(Fragment<T>& fragment) {
+#pragma unroll
+  for (Pack<T>& pack : fragment.at) asm volatile("" : "+r"(pack.bits) :: "memory");
+}
 template <class T, int COUNT> __device__ void pin(Fragment<T> (&fragments)[COUNT]) {
 #pragma unroll
-  for (int i = 0; i < 4 * COUNT; ++i) asm volatile("" : "+r"(fragments[i / 4].at[i % 4].bits) :: "memory");
+  for (Fragment<T>& fragment : fragments) pin(fragment);
 }
 
 __device__ inline void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -51,6 +55,10 @@ template <class Sums, class A> __device__ void wgmma(Sums& sums, A a, Operand b,
   WGMMA(sums, a, b.from_byte(32 * quarter), u32(keep_sums));
 }
 
-// Moves registers from the warpgroup that only copies to the two that hold sums.
-__device__ inline void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-__device__ inline void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+// Moves registers from the warpgroup that only copies to the two or three that hold sums.
+template <int TAKERS> __device__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(TAKERS == 2 ? 40 : 32));
+}
+template <int TAKERS> __device__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TAKERS == 2 ? 232 : 160));
+}

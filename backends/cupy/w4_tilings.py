@@ -1,0 +1,65 @@
+"""The tilings of both kernels for 4-bit weights that are worth trying, with the rule's choice first."""
+
+import torch
+
+from infiniops.backend import INT8_ACTIVATIONS, PLAIN, Call
+from infiniops.planning import ceil_div
+from infiniops.tuning import Tunable
+
+from .hopper.linear_w4 import W4Tiling, ranked_tilings
+from .product import Tiling, tiles_per_sm, variations
+
+
+def choose_tiling(call: Call, gathering: bool) -> Tiling | W4Tiling:
+    """`gathering` is for the general kernel when it puts the tokens in order itself."""
+    form = "w4_act_order" if gathering else "w4a8" if call.options >= INT8_ACTIVATIONS else "w4"
+    return TILINGS.choose(call, form + "_plain" * (call.layout == PLAIN) + "_float32" * (call.dtype == torch.float32))
+
+
+def general_tiling(call: Call) -> Tiling:
+    tokens, tiles, k = call.rows, tiles_per_sm(call), call.sizes[1]
+    if tokens <= 8 and k <= 512 and tiles >= 4:
+        return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=4)
+    if tokens <= 16 and tiles == 5:
+        return Tiling(tokens, row_tiles=5, row_warps=1, k_warps=8, stages=3)
+    if tokens <= 2 and tiles <= 2 and (tiles == 1 or k >= 8192):
+        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=16, stages=3)
+    if tokens <= 2:
+        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=4, stages=4 if tiles <= 4 else 3)
+    if tokens <= 8:
+        return Tiling(tokens, min(tiles, 2), row_warps=1, k_warps=8 if tiles == 1 else 4, stages=4 if tiles <= 2 else 3)
+    if tokens <= 32 and tiles <= 3:
+        return Tiling(tokens, row_tiles=tiles, row_warps=1, k_warps=8, stages=3)
+    if tokens == 16 and tiles <= 8:
+        return Tiling(16, row_tiles=2 if tiles == 4 else 4, row_warps=2, k_warps=4, stages=4 if tiles == 4 else 3)
+    if tokens <= 32:
+        return Tiling(tokens, row_tiles=2, row_warps=4, k_warps=2, stages=2 if tokens == 16 else 3)
+    if tokens == 64 and tiles <= 2:
+        return Tiling(64, row_tiles=1, row_warps=2, k_warps=4, stages=3)
+    return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=2)
+
+
+def _in_halves(call: Call) -> list[Tiling]:
+    """Pairs of blocks that divide K share the outputs out more evenly, and each reads half of the tokens."""
+    tiles = ceil_div(call.sizes[0], 16 * (call.device.sm_count // 2))
+    if tiles > 7:
+        return []
+    return [Tiling(call.rows, tiles, 1, k_warps, stages, cluster=2) for k_warps, stages in ((8, 3), (4, 4), (16, 2))]
+
+
+def _candidates(call: Call, form: str) -> list[Tiling | W4Tiling]:
+    general = variations(general_tiling(call))
+    if form.startswith("w4_act_order"):
+        rule = general[0]._replace(row_warps=1)
+        return [each for each in variations(rule) if each.row_warps == 1]
+    if not call.device.has_wgmma or form not in ("w4", "w4a8"):
+        return [*general]
+    wgmma = ranked_tilings(call, 1 if form == "w4a8" else 2)
+    if call.rows > 16:
+        return [*wgmma]
+    if call.rows == 16 and tiles_per_sm(call) > 8 and call.sizes[1] > 512:
+        return [*wgmma[:4], *general]
+    return [*general, *_in_halves(call), *wgmma[:3]]
+
+
+TILINGS = Tunable("cupy.linear_w4", _candidates)
