@@ -22,12 +22,13 @@ def general_tiling(call: Call) -> Tiling:
         return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=4)
     if tokens <= 16 and tiles == 5:
         return Tiling(tokens, row_tiles=5, row_warps=1, k_warps=8, stages=3)
-    if tokens <= 2 and tiles <= 2 and (tiles == 1 or k >= 8192):
-        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=16, stages=3)
-    if tokens <= 2:
-        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=4, stages=4 if tiles <= 4 else 3)
+    if tokens <= 2 and tiles <= 2:
+        long = k >= 8192
+        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=16 if tiles == 1 or long else 8, stages=4 - long)
+    if tokens <= 2 or (tokens == 4 and tiles >= 3):
+        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=4, stages=4 if tiles <= 4 and tokens <= 2 else 3)
     if tokens <= 8:
-        return Tiling(tokens, min(tiles, 2), row_warps=1, k_warps=8 if tiles == 1 else 4, stages=4 if tiles <= 2 else 3)
+        return Tiling(tokens, min(tiles, 2), row_warps=1, k_warps=8 if tiles <= 2 else 4, stages=4 if tiles <= 2 else 3)
     if tokens <= 32 and tiles <= 3:
         return Tiling(tokens, row_tiles=tiles, row_warps=1, k_warps=8, stages=3)
     if tokens == 16 and tiles <= 8:
@@ -39,27 +40,32 @@ def general_tiling(call: Call) -> Tiling:
     return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=2)
 
 
-def _in_halves(call: Call) -> list[Tiling]:
-    """Pairs of blocks that divide K share the outputs out more evenly, and each reads half of the tokens."""
-    tiles = ceil_div(call.sizes[0], 16 * (call.device.sm_count // 2))
-    if tiles > 7:
-        return []
-    return [Tiling(call.rows, tiles, 1, k_warps, stages, cluster=2) for k_warps, stages in ((8, 3), (4, 4), (16, 2))]
+def _gathering_tiling(call: Call) -> Tiling:
+    """Every block holds all the tokens and reads all the order, so blocks are fewer and wider."""
+    tiles = tiles_per_sm(call)
+    if tiles <= 5:
+        k_warps = 16 if tiles <= 2 and call.sizes[1] >= 8192 else 8
+        return Tiling(call.rows, row_tiles=tiles, row_warps=1, k_warps=k_warps, stages=3)
+    return Tiling(call.rows, row_tiles=call.rows, row_warps=1, k_warps=4, stages=3)
 
 
 def _candidates(call: Call, form: str) -> list[Tiling | W4Tiling]:
-    general = variations(general_tiling(call))
     if form.startswith("w4_act_order"):
-        rule = general[0]._replace(row_warps=1)
-        return [each for each in variations(rule) if each.row_warps == 1]
+        return [each for each in variations(_gathering_tiling(call)) if each.row_warps == 1]
+    general = variations(general_tiling(call))
     if not call.device.has_wgmma or form not in ("w4", "w4a8"):
         return [*general]
-    wgmma = ranked_tilings(call, 1 if form == "w4a8" else 2)
+    (n, k), tiles, wgmma = call.sizes, tiles_per_sm(call), ranked_tilings(call, 1 if form == "w4a8" else 2)
     if call.rows > 16:
         return [*wgmma]
-    if call.rows == 16 and tiles_per_sm(call) > 8 and call.sizes[1] > 512:
+    if call.rows == 16 and tiles > 8 and k > 512:
         return [*wgmma[:4], *general]
-    return [*general, *_in_halves(call), *wgmma[:3]]
+    # Pairs of blocks that divide a long K can share few outputs out more evenly, and each reads half of the tokens.
+    pair_tiles = ceil_div(n, 16 * (call.device.sm_count // 2))
+    pairs = [Tiling(call.rows, pair_tiles, 1, k_warps, stages, cluster=2) for k_warps, stages in ((8, 3), (4, 4))]
+    if call.rows >= 8 and pair_tiles <= 3 and k >= 6144:
+        return [*pairs, *general, *wgmma[:3]]
+    return [*general, *pairs * (pair_tiles <= 7), *wgmma[:3]]
 
 
 TILINGS = Tunable("cupy.linear_w4", _candidates)

@@ -53,6 +53,8 @@ def ranked_tilings(call: Call, token_size: int) -> list[W4Tiling]:
         for tokens, outputs, (sharers, splits) in product(heights, (64, 128, 192, 256), ((1, 1), (2, 1), (1, 2)))
         if tokens * outputs <= 32 * 1024 and (outputs < 256 or tokens <= 32 * token_size)  # What registers hold.
         if (outputs < 192 or tokens <= 128) and (sharers == 1 or rows >= 512)
+        # Blocks that split K do not stay for a second tile, and starting another is slow.
+        if splits == 1 or ceil_div(rows, tokens) * ceil_div(call.sizes[0], outputs) * splits <= call.device.sm_count
     ]
     return [
         _deepened(each, call.device, token_size) for each in sorted(shapes, key=lambda each: _cost(each, call))[:10]
