@@ -62,6 +62,18 @@ class Tunable(Generic[Tiling]):
             self._chosen[call, form] = self._look_up(call, form)
         return self._chosen[call, form]
 
+    def choose_finely(self, call: Call, form: str, rows: int) -> list[tuple[Call, Tiling]]:
+        """A tiling for each part of the call's range of batches, and first for the one that holds `rows`.
+
+        Hopper's large tiles that fill the GPU at 1024 rows leave half of it idle at 513, so there a range has four
+        parts. The caller builds them all at once, so that no later batch in the range compiles anything.
+        """
+        if not call.device.has_wgmma or call.rows < 256 or len(call.sizes) > 2:
+            return [(call, self.choose(call, form))]
+        quarters = [call._replace(rows=call.rows * eighths // 8) for eighths in (5, 6, 7, 8)]
+        quarters.sort(key=lambda quarter: quarter.rows < rows)
+        return [(quarter, self.choose(quarter, form)) for quarter in quarters[: 1 if _trial.get() else 4]]
+
     def _look_up(self, call: Call, form: str) -> Tiling:
         candidates, path, key = self._candidates(call, form), table_path(call.device), _key(call, form)
         entry = _read_once(path).get(self.kernel, {}).get(key)

@@ -150,7 +150,7 @@ def test_threads_and_streams_give_the_bits_of_a_serial_run(device):
 
 @on(GPU_TARGETS)
 def test_serving_compiles_nothing_after_one_call_at_each_power_of_two(device):
-    layers = [kind(256, 64, device=device, dtype=torch.float16) for kind in (LinearW4, LinearW8A8)]
+    layers = [kind(256, 5000, device=device, dtype=torch.float16) for kind in (LinearW4, LinearW8A8)]
     x, cache = torch.ones(512, 256, device=device).half(), torch.ones(1, 16, 2, 64, device=device).half()
 
     def serve(m, width):

@@ -102,9 +102,15 @@ def test_a_call_with_other_candidates_has_another_entry(layout, dtype):
     keys = set()
     for call in (packed, packed._replace(layout=layout, dtype=dtype)):
         with tuning.trial(0) as found:
-            w4_tilings.choose_tiling(call, gathering=False)
+            w4_tilings.choose_tilings(call, 64, gathering=False)
         keys.add(found.key)
     assert len(keys) == 2
+
+
+@pytest.mark.parametrize(("rows", "first"), [(513, 640), (640, 640), (641, 768), (1024, 1024)])
+def test_a_large_range_of_batches_has_four_parts(rows, first):
+    parts = [part.rows for part, _ in scaled_mm.TILINGS.choose_finely(CALL._replace(rows=1024), "fp8", rows)]
+    assert (parts[0], sorted(parts)) == (first, [640, 768, 896, 1024])
 
 
 def test_tune_refuses_a_cpu(table):

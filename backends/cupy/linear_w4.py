@@ -17,7 +17,7 @@ from .hopper import linear_w4 as hopper
 from .kernel import copy_bytes, tile_bytes, view
 from .product import WARP_K, Product, Tiling
 from .quantize import quantize
-from .w4_tilings import choose_tiling, general_tiling
+from .w4_tilings import choose_tilings, general_tiling
 
 _MOST_GATHERED_ROWS, _MOST_GATHERED_BYTES = 4, 32 * 1024
 
@@ -28,11 +28,12 @@ def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
     weight, bias = operands.weight, operands.bias
     gathering = weight.order is not None
     tokens, token_scales = (operands.input, None) if gathering else operands.tokens(call, quantize)
-    tiling = choose_tiling(call, gathering)
-    if isinstance(tiling, Tiling):
+    tilings = choose_tilings(call, len(out), gathering)
+    if isinstance(tiling := tilings[0], Tiling):
         _launch(call.device, tokens, token_scales, weight, bias, out, tiling)
     elif hopper.serves(tokens, weight, out):
-        hopper.launch(call.device, tokens, token_scales, weight, bias, out, tiling)
+        wgmma = [each for each in tilings if not isinstance(each, Tiling)]
+        hopper.launch(call.device, tokens, token_scales, weight, bias, out, wgmma)
     else:
         _launch(call.device, tokens, token_scales, weight, bias, out, general_tiling(call))
 

@@ -26,11 +26,16 @@ def scaled_mm(
     call: Call, operands: ScaledMM | GroupedScaledMM, out: Tensor, tiling: EitherTiling | None = None
 ) -> None:
     stack = Stack.of(operands)
-    chosen = tiling or TILINGS.choose(call, stack.form)
-    if isinstance(chosen, Tiling):
+    choices = [(call, tiling)] if tiling else TILINGS.choose_finely(call, stack.form, len(out))
+    if isinstance(chosen := choices[0][1], Tiling):
         _launch(call.device, stack, out, chosen)
     elif fitted := hopper.fit(call, stack):
-        hopper.launch(call, fitted, out, chosen, _weight_sums(call, fitted))
+        hopper.launch(
+            [(part, each) for part, each in choices if isinstance(each, HopperTiling)],
+            fitted,
+            out,
+            _weight_sums(call, fitted),
+        )
     else:
         _launch(call.device, stack, out, _general_tiling(call))
 

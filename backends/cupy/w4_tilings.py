@@ -9,11 +9,16 @@ from infiniops.tuning import Tunable
 from .hopper.linear_w4 import W4Tiling, ranked_tilings
 from .product import Tiling, tiles_per_sm, variations
 
+_WGMMA_FORMS = ("w4", "w4a8")
 
-def choose_tiling(call: Call, gathering: bool) -> Tiling | W4Tiling:
-    """`gathering` is for the general kernel when it puts the tokens in order itself."""
+
+def choose_tilings(call: Call, rows: int, gathering: bool) -> list[Tiling | W4Tiling]:
+    """As `choose_finely`. `gathering` is for the general kernel when it puts the tokens in order itself."""
     form = "w4_act_order" if gathering else "w4a8" if call.options >= INT8_ACTIVATIONS else "w4"
-    return TILINGS.choose(call, form + "_plain" * (call.layout == PLAIN) + "_float32" * (call.dtype == torch.float32))
+    form += "_plain" * (call.layout == PLAIN) + "_float32" * (call.dtype == torch.float32)
+    if form not in _WGMMA_FORMS:
+        return [TILINGS.choose(call, form)]
+    return [tiling for _, tiling in TILINGS.choose_finely(call, form, rows)]
 
 
 def general_tiling(call: Call) -> Tiling:
@@ -53,7 +58,7 @@ def _candidates(call: Call, form: str) -> list[Tiling | W4Tiling]:
     if form.startswith("w4_act_order"):
         return [each for each in variations(_gathering_tiling(call)) if each.row_warps == 1]
     general = variations(general_tiling(call))
-    if not call.device.has_wgmma or form not in ("w4", "w4a8"):
+    if not call.device.has_wgmma or form not in _WGMMA_FORMS:
         return [*general]
     (n, k), tiles, wgmma = call.sizes, tiles_per_sm(call), ranked_tilings(call, 1 if form == "w4a8" else 2)
     if call.rows > 16:

@@ -12,8 +12,3 @@ cupy.scaled_mm:
   fp8_block 256x4096x4096: {tokens: 64, outputs: 128, cluster: 2, depth: 2}
   fp8_block 256x4096x14336: {tokens: 64, outputs: 128, cluster: 2, depth: 2}
   fp8_exact 256x6144x4096: {tokens: 128, outputs: 96, cluster: 2, depth: 1}
-cupy.linear_8bit:
-  int8 16x6144x4096: {tokens: 16, row_tiles: 1, row_warps: 1, k_warps: 4, stages: 4, cluster: 1}
-  int8 16x4096x4096: {tokens: 16, row_tiles: 1, row_warps: 1, k_warps: 4, stages: 4, cluster: 1}
-  fp8 16x6144x4096: {tokens: 16, row_tiles: 1, row_warps: 1, k_warps: 4, stages: 4, cluster: 1}
-  fp8 16x4096x4096: {tokens: 16, row_tiles: 1, row_warps: 1, k_warps: 4, stages: 4, cluster: 1}

@@ -46,8 +46,8 @@ class W4Tiling(NamedTuple):
 def ranked_tilings(call: Call, token_size: int) -> list[W4Tiling]:
     """Best first."""
     rows = max(call.rows, 16)
-    heights = [height for height in (32, 64, 128, 256) if height <= rows] or [16]
-    heights += [160, 192, 224] if rows >= 512 and token_size == 2 else []
+    usable = (32, 64, 128, 192, 256, *(160, 224) * (token_size == 2))  # int8 goes 64 tokens at a time.
+    heights = [height for height in usable if height <= rows] or [16]
     shapes = [
         W4Tiling(tokens, outputs, sharers, splits, depth=1)
         for tokens, outputs, (sharers, splits) in product(heights, (64, 128, 192, 256), ((1, 1), (2, 1), (1, 2)))
@@ -56,9 +56,8 @@ def ranked_tilings(call: Call, token_size: int) -> list[W4Tiling]:
         # Blocks that split K do not stay for a second tile, and starting another is slow.
         if splits == 1 or ceil_div(rows, tokens) * ceil_div(call.sizes[0], outputs) * splits <= call.device.sm_count
     ]
-    return [
-        _deepened(each, call.device, token_size) for each in sorted(shapes, key=lambda each: _cost(each, call))[:10]
-    ]
+    shapes.sort(key=lambda each: _cost(each, call))
+    return [_deepened(each, call.device, token_size) for each in shapes[:10]]
 
 
 def _cost(tiling: W4Tiling, call: Call) -> float:
@@ -93,21 +92,23 @@ def launch(
     weight: W4Weight,
     bias: Tensor | None,
     out: Tensor,
-    tiling: W4Tiling,
+    tilings: list[W4Tiling],
 ) -> None:
+    """Builds every tiling, and runs the first."""
     tokens, (m, n), aligned = with_aligned_rows(tokens), out.shape, TensorMap.can_write(out)
     dtypes = tokens.dtype, out.dtype, (out if bias is None else bias).dtype
-    kernel = _kernel(device, tiling, weight.group_width, *dtypes, aligned)
+    kernel, *_ = [_kernel(device, each, weight.group_width, *dtypes, aligned) for each in tilings]
+    tiling = tilings[0]
     tiles, columns = tiling.outputs // 16, tiling.depth * 128 // tokens.element_size()
     groups = stage_groups(columns, weight.group_width, columns)
     clusters = ceil_div(m, tiling.tokens) * ceil_div(n, tiling.sharers * tiling.outputs)
+    resident = clusters if tiling.splits > 1 else min(clusters, device.sm_count // tiling.sharers)
     kernel.launch(
-        clusters * tiling.splits
-        if tiling.splits > 1
-        else min(clusters, device.sm_count // tiling.sharers) * tiling.sharers,
+        resident * tiling.sharers * tiling.splits,
         *(view(token_scales)[0], *view(bias), out.data_ptr(), *view(None), 0, m, n, tokens.shape[1]),
         maps=(
             TensorMap.of_lines(tokens, tiling.tokens // tiling.sharers),
+            TensorMap.of_lines(tokens, m % tiling.tokens or 1),
             TensorMap.of_pieces(weight.codes, 128, tiles, columns // 64),
             TensorMap.of_pieces(weight.scales, 16, tiles, groups),
             TensorMap.of_pieces(weight.zeros, 16, tiles, groups),

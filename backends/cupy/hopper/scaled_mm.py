@@ -34,11 +34,13 @@ def fit(call: Call, stack: Stack) -> Stack | None:
     return stack._replace(tokens=with_aligned_rows(stack.tokens), weights=with_aligned_rows(stack.weights))
 
 
-def launch(call: Call, stack: Stack, out: Tensor, tiling: Tiling, weight_sums: Tensor | None) -> None:
+def launch(choices: list[tuple[Call, Tiling]], stack: Stack, out: Tensor, weight_sums: Tensor | None) -> None:
+    """Builds every choice, and runs the first."""
     (m, k), n, size = stack.tokens.shape, out.shape[1], out.element_size()
     aligned = TensorMap.can_write(out)
-    dtypes = out.dtype, (out if stack.bias is None else stack.bias).dtype
-    kernel = _kernel(call, stack.form, tiling, *dtypes, None if stack.sizes is None else stack.sizes.dtype, aligned)
+    dtypes = out.dtype, (out if stack.bias is None else stack.bias).dtype, getattr(stack.sizes, "dtype", None)
+    kernel, *_ = [_kernel(*choice, stack.form, *dtypes, aligned) for choice in choices]
+    call, tiling = choices[0]
     clusters = (ceil_div(m, tiling.cluster * tiling.tokens) + stack.groups) * ceil_div(n, tiling.outputs)
     kernel.launch(
         tiling.cluster * min(clusters, call.device.sm_count // tiling.cluster),
@@ -46,6 +48,7 @@ def launch(call: Call, stack: Stack, out: Tensor, tiling: Tiling, weight_sums: T
         *(*view(stack.bias), out.data_ptr(), *view(stack.sizes), stack.groups, m, n, k),
         maps=(
             TensorMap.of_lines(stack.tokens, tiling.tokens),
+            TensorMap.of_lines(stack.tokens, m % tiling.tokens or 1),
             TensorMap.of_lines(stack.weights, tiling.outputs // tiling.cluster),
             TensorMap.of_result(out, 16, tiling.parcel_row_bytes(size) // size) if aligned else None,
         ),
@@ -55,8 +58,8 @@ def launch(call: Call, stack: Stack, out: Tensor, tiling: Tiling, weight_sums: T
 @cache
 def _kernel(
     call: Call,
-    form: str,
     tiling: Tiling,
+    form: str,
     out: torch.dtype,
     bias: torch.dtype,
     size: torch.dtype | None,

@@ -29,9 +29,9 @@ class Tiling(NamedTuple):
     def shared_bytes(self, form: str, out_size: int, stages: int) -> int:
         """The size of `Shared`."""
         stage = 128 * self.depth * (self.tokens + self.outputs) + 16
-        stage += 4 * self.depth * (self.tokens + self.outputs // gcd(self.outputs, 128)) * (form == FP8_BLOCK)
         terms = 8 * self.outputs + 4 * self.tokens + 4 * (self.tokens + self.outputs) * (form == INT8_ZERO_POINT)
-        return 1024 * ceil_div(stages * stage + 2 * self.tokens * self.parcel_row_bytes(out_size) + terms + 128, 1024)
+        terms += 64 * (self.tokens + self.outputs // gcd(self.outputs, 128)) * (form == FP8_BLOCK)
+        return 1024 * ceil_div(stages * stage + 2 * self.tokens * self.parcel_row_bytes(out_size) + terms + 256, 1024)
 
     def rounds(self, call: Call) -> int:
         """How many tiles fall to an SM, at the top of the batch's range and with even groups."""

@@ -77,7 +77,10 @@ struct FourBitOperands {
   __device__ float output_scale(i64) const { return 1; }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) linear_w4(const Arguments args) {
+// The next kernel's blocks arrive while these still run. With room for fewer, they settle unevenly on the SMs.
+constexpr int RESIDENT_BLOCKS = ROW_TILES == 1 && TOKENS <= 4 ? 1024 / THREADS : 0;
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear_w4(const Arguments args) {
   struct Shared {
     Workspace<FourBitOperands> workspace;
     TokenSource::Resident resident;

@@ -73,10 +73,10 @@ __device__ void product(const Operands& operands, const Share& share, const Resu
   float output_scale;
   Bias bias;
   prologue([&] {
-    workspace.pipeline.start(operands, share.first_k, share.last_k);
-    // Loaded now, as at the end each would cost a trip to memory with nothing to hide it.
+    // Loaded now, as at the end each would cost a trip to memory, and behind the weights they would wait for them.
     output_scale = operands.output_scale(output);
     bias = result.bias.data ? result.bias.at(output) : Bias{};
+    workspace.pipeline.start(operands, share.first_k, share.last_k);
   });
   workspace.pipeline.run(operands, share.first_k, share.last_k);
   if constexpr (CLUSTER > 1) workspace.exchange_sums();

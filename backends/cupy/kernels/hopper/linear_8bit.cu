@@ -88,7 +88,8 @@ __device__ void quantize(Shared& shared, Span<TEAM>& span, const Arguments& args
   if (threadIdx.x % TEAM == 0) shared.tokens.scales[token] = divider.scale;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) linear_8bit(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, (HELD <= 2 && TOKENS <= 4 && ROW_TILES <= 2 ? 1024 : 512) / THREADS)
+    linear_8bit(const Arguments args) {
   Shared& shared = shared_as<Shared>();
   const Share share(args.result);
   const ResidentTokens::WeightFeed weights(args.weights, share.first_output, share.outputs, share.last_k);

@@ -16,7 +16,7 @@ template <> struct MultiplierFor<Int8> { using Type = IntegerMultiplier<int>; };
 using Multiplier = MultiplierFor<In>::Type;
 
 struct Maps {
-  const TensorMap &tokens, &codes, &scales, &zeros;
+  const TensorMap &tokens, &tail, &codes, &scales, &zeros;
 };
 
 struct Arguments {
@@ -44,18 +44,22 @@ __device__ void fetch_operands(Shared& shared, Maps maps, const Extent& extent) 
   Turn turn;
   for (Schedule schedule(extent); schedule.advance();) {
     const Job job = schedule.job();
-    const int tile = job.first_output / 16;
+    const int tile = job.first_output / 16, rows = smaller(job.tokens, TOKENS);
     for (u32 k = first_k; k < u32(last_k); k += STAGE_K, turn.advance()) {
       shared.ring.wait_until_empty(turn);
       if (!elected()) continue;
       Stage& stage = shared.stages[turn.slot];
       Barrier& full = shared.ring.full[turn.slot];
-      full.arrive_announcing(sizeof(stage.tokens) + sizeof(stage.codes) + sizeof(stage.scales) + sizeof(stage.zeros));
+      full.arrive_announcing(DEPTH * rows * 128 + sizeof(stage.codes) + sizeof(stage.scales) + sizeof(stage.zeros));
       maps.codes.load<1>(stage.codes, full, tile, k / 64, 0);
       maps.scales.load<1>(stage.scales, full, tile, k / GROUP_WIDTH, 0);
       maps.zeros.load<1>(stage.zeros, full, tile, k / GROUP_WIDTH, 0);
 #pragma unroll
-      for (int d = 0; d < DEPTH; ++d) stage.tokens[d].load(maps.tokens, full, 0, job.first_token, k + LINE_K * d);
+      for (int d = 0; d < DEPTH; ++d)
+        if (rows == TOKENS)
+          stage.tokens[d].load(maps.tokens, full, 0, job.first_token, k + LINE_K * d);
+        else
+          stage.tokens[d].load_tail(maps.tail, full, job.first_token, k + LINE_K * d);
     }
   }
   shared.ring.outlast_sharers(turn);
@@ -120,13 +124,14 @@ __device__ void multiply_tiles(Shared& shared, const TensorMap& results, const A
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    linear_w4(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap codes,
-              const __grid_constant__ TensorMap scales, const __grid_constant__ TensorMap zeros,
-              const __grid_constant__ TensorMap results, const __grid_constant__ Arguments args) {
+    linear_w4(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap tail,
+              const __grid_constant__ TensorMap codes, const __grid_constant__ TensorMap scales,
+              const __grid_constant__ TensorMap zeros, const __grid_constant__ TensorMap results,
+              const __grid_constant__ Arguments args) {
   Shared& shared = shared_as<Shared>();
   const int warp = uniform_warp(), role = warp - TILES;
   if (role == 0) {
-    if (elected()) prefetch_descriptions(codes, scales, zeros, tokens, results);
+    if (elected()) prefetch_descriptions(codes, scales, zeros, tokens, tail, results);
     shared.ring.expect(1, SHARERS * TILES);
     shared.terms_ring.expect(32, TILES);
     if (SPLITS > 1 && lane() < TILES / SPLITS) shared.other_halves[lane()].open();
@@ -134,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   share_barriers();
   if (role >= 0) {
     if constexpr (NEEDS_REGISTERS) give_up_registers<TILES / 4>();
-    if (role == 0) fetch_operands(shared, {tokens, codes, scales, zeros}, args.extent);
+    if (role == 0) fetch_operands(shared, {tokens, tail, codes, scales, zeros}, args.extent);
     if (role == 1) fetch_terms(shared, args);
   } else {
     if constexpr (NEEDS_REGISTERS) take_registers<TILES / 4>();

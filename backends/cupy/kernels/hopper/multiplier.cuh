@@ -10,6 +10,7 @@ struct Multiplier {
   Outbox& outbox;
   int first_row, steps;
   Turn turn;
+  Ring<2>::Turn scales_turn;
 
   // The tensor cores keep the sums over all of K.
   template <class T> __device__ void accumulate(T (&sums)[OUTPUTS / 2]) {
@@ -47,6 +48,7 @@ struct Multiplier {
     };
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, turn.advance()) {
+      const int block = take_scales(step);
       shared.ring.wait_until_full(turn);
       if (AHEAD) start(0);
 #pragma unroll
@@ -56,7 +58,7 @@ struct Multiplier {
         float scales[WGMMA_N / RUN][2];
 #pragma unroll
         for (int i = 0; i < 2 * WGMMA_N / RUN; ++i)
-          scales[i / 2][i % 2] = block_scale(piece / ACROSS, i % 2, first + i / 2 * RUN);
+          scales[i / 2][i % 2] = block_scale(block + piece / ACROSS, i % 2, first + i / 2 * RUN);
         if (piece + AHEAD < PIECES)
           wait_for_wgmmas<AHEAD>();
         else
@@ -67,6 +69,7 @@ struct Multiplier {
 #pragma unroll
         for (int i = 0; i < WGMMA_N / 2; ++i) sums[first / 2 + i] += partial[i] * scales[2 * i / RUN][i / 2 % 2];
       }
+      leave_scales(step);
     }
   }
 
@@ -80,9 +83,11 @@ struct Multiplier {
   // For a warpgroup that has no token in this tile.
   __device__ void pass() {
     for (int step = 0; step < steps; ++step, turn.advance()) {
+      take_scales(step);
       shared.ring.wait_until_full(turn);
       __syncwarp();
       shared.ring.release(turn);
+      leave_scales(step);
     }
   }
 
@@ -109,8 +114,21 @@ struct Multiplier {
   __device__ Operand tokens(int d) const { return Operand(shared.stages[turn.slot].tokens[d].bytes[first_row & -64]); }
   __device__ Operand weights(int d, int row) const { return Operand(shared.stages[turn.slot].weights[d].bytes[row]); }
 
-  __device__ float block_scale(int d, int lower, int output) const {
-    const BlockScales& scales = shared.block_scales[turn.slot];
-    return BLOCK_SCALES ? scales.tokens[d][row(lower)] * scales.outputs[d][output / SPAN] : 1;
+  // Returns the place of the step's first block in `BlockScales`.
+  __device__ int take_scales(u32 step) const {
+    if (BLOCK_SCALES && step * DEPTH % SCALE_BLOCKS == 0) shared.scales_ring.wait_until_full(scales_turn);
+    return step * DEPTH % SCALE_BLOCKS;
+  }
+
+  __device__ void leave_scales(u32 step) {
+    if (!BLOCK_SCALES || ((step + 1) * DEPTH % SCALE_BLOCKS && step + 1 < steps)) return;
+    __syncwarp();
+    if (lane() == 0) shared.scales_ring.empty[scales_turn.slot].arrive();
+    scales_turn.advance();
+  }
+
+  __device__ float block_scale(int block, int lower, int output) const {
+    const BlockScales& scales = shared.block_scales[scales_turn.slot];
+    return BLOCK_SCALES ? scales.tokens[row(lower)][block] * scales.outputs[output / SPAN][block] : 1;
   }
 };

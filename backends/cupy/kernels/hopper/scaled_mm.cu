@@ -2,9 +2,9 @@
 //
 // A block stays on its SM, and computes one tile of TOKENS x OUTPUTS after another. Its warps have different jobs:
 //
-//   one has the copy engine fetch operands ---.
-//   one fetches block scales -----------------+--> ring of STAGES --> a warpgroup for each 64 tokens --> Outbox
-//   one fetches the tile's scales and bias ------> Terms -----------^
+//   one has the copy engine fetch operands --> ring of STAGES --.
+//   one fetches block scales ----------------> BlockScales -----+--> a warpgroup for each 64 tokens --> Outbox
+//   one fetches the tile's scales and bias --> Terms -----------'
 //
 // The blocks of a cluster lie one below the other, and each fetches its share of their weights for all.
 #include "hopper/multiplier.cuh"
@@ -12,6 +12,10 @@
 
 constexpr int MULTIPLYING_WARPS = 4 * ceil_div(TOKENS, 64), THREADS = 32 * (MULTIPLYING_WARPS + 4);
 constexpr bool NEEDS_REGISTERS = MULTIPLYING_WARPS == 8 && OUTPUTS >= (PROMOTED ? 80 : 144);
+
+struct Maps {
+  const TensorMap &tokens, &tail, &weights;
+};
 
 struct Arguments {
   View<const float, 2> token_scales;   // [block of K, token]
@@ -23,57 +27,59 @@ struct Arguments {
   Extent extent;
 };
 
-__device__ void fetch_operands(Shared& shared, const TensorMap& tokens, const TensorMap& weights,
-                               const Extent& extent) {
+__device__ void fetch_operands(Shared& shared, Maps maps, const Extent& extent) {
   // Asking L2 for more than this slows the kernel that is still running.
   if (Schedule first(extent); !GROUPED && first.advance()) {
     const int row = first.job().first_output;
     for (int k = 0; k < smaller<int>(extent.k, 512); k += 128)
-      if (elected()) WeightTile::prefetch(weights, row, k);
+      if (elected()) WeightTile::prefetch(maps.weights, row, k);
   }
   wait_for_previous_kernel();
   Turn turn;
   for (Schedule schedule(extent); schedule.advance();) {
     const Job job = schedule.job();
+    const int rows = GROUPED ? TOKENS : clamp(job.tokens, 0, TOKENS);
     for (int k = 0; k < int(extent.k); k += STAGE_K, turn.advance()) {
       shared.ring.wait_until_empty(turn);
       if (!elected()) continue;
       Stage& stage = shared.stages[turn.slot];
       Barrier& full = shared.ring.full[turn.slot];
-      full.arrive_announcing(sizeof(Stage));
+      full.arrive_announcing(sizeof(stage.weights) + DEPTH * rows * 128);
 #pragma unroll
-      for (int d = 0; d < DEPTH; ++d) stage.weights[d].load(weights, full, job.group, job.first_output, k + 128 * d);
+      for (int d = 0; d < DEPTH; ++d)
+        stage.weights[d].load(maps.weights, full, job.group, job.first_output, k + 128 * d);
 #pragma unroll
-      for (int d = 0; d < DEPTH; ++d) stage.tokens[d].load(tokens, full, 0, job.first_token, k + 128 * d);
+      for (int d = 0; d < DEPTH; ++d)
+        if (rows == TOKENS)
+          stage.tokens[d].load(maps.tokens, full, 0, job.first_token, k + 128 * d);
+        else if (rows)
+          stage.tokens[d].load_tail(maps.tail, full, job.first_token, k + 128 * d);
     }
   }
   shared.ring.outlast_sharers(turn);
 }
 
+// Lanes run along K, as the scales usually do. Across tokens, each lane's copy would cost shared memory a cycle that
+// the tensor cores need.
 __device__ void fetch_block_scales(Shared& shared, const Arguments& args) {
   wait_for_previous_kernel();
-  Turn turn;
+  const int blocks = ceil_div<int>(args.extent.k, 128), place = lane() % SCALE_BLOCKS;
+  Ring<2>::Turn turn;
   for (Schedule schedule(args.extent); schedule.advance();) {
     const Job job = schedule.job();
-    const int output = job.first_output + lane() * SPAN;
-    const float* tokens = &args.token_scales.at(0, job.first_token + lane());
-    const float* outputs = &args.output_scales.at(job.group, 0, output / 128);
-    for (int k = 0; k < args.extent.k; turn.advance()) {
-      shared.ring.wait_until_empty(turn);
+    for (int block = place; block - place < blocks; block += SCALE_BLOCKS, turn.advance()) {
+      shared.scales_ring.wait_until_empty(turn);
       BlockScales& to = shared.block_scales[turn.slot];
-#pragma unroll
-      for (int d = 0; d < DEPTH; ++d, k += 128) {
-#pragma unroll
-        for (int i = 0; i < TOKENS; i += 32)
-          if (i + lane() < TOKENS)
-            copy_async<4>(&to.tokens[d][i + lane()], tokens + i * args.token_scales.stride[1],
-                          k < args.extent.k && i + int(lane()) < job.tokens);
-        if (lane() < OUTPUTS / SPAN)
-          copy_async<4>(&to.outputs[d][lane()], outputs, k < args.extent.k && output < args.extent.n);
-        tokens += args.token_scales.stride[0];
-        outputs += args.output_scales.stride[1];
+#pragma unroll 2
+      for (int i = lane() / SCALE_BLOCKS; i < TOKENS; i += 32 / SCALE_BLOCKS)
+        copy_async<4>(&to.tokens[i][place], &args.token_scales.at(block, job.first_token + i),
+                      block < blocks && i < job.tokens);
+      for (int i = lane() / SCALE_BLOCKS; i < OUTPUTS / SPAN; i += 32 / SCALE_BLOCKS) {
+        const int output = job.first_output + i * SPAN;
+        copy_async<4>(&to.outputs[i][place], &args.output_scales.at(job.group, block, output / 128),
+                      block < blocks && output < args.extent.n);
       }
-      shared.ring.full[turn.slot].arrive_after_copies();
+      shared.scales_ring.full[turn.slot].arrive_after_copies();
     }
   }
   commit_copies();
@@ -134,19 +140,21 @@ __device__ void multiply_tiles(Shared& shared, const TensorMap& results, const A
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    scaled_mm(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap weights,
-              const __grid_constant__ TensorMap results, const __grid_constant__ Arguments args) {
+    scaled_mm(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap tail,
+              const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap results,
+              const __grid_constant__ Arguments args) {
   Shared& shared = shared_as<Shared>();
   const int warp = uniform_warp(), role = warp - MULTIPLYING_WARPS;
   if (role == 0) {
-    if (elected()) prefetch_descriptions(weights, tokens, results);
-    shared.ring.expect(BLOCK_SCALES ? 33 : 1, SHARERS * MULTIPLYING_WARPS);
+    if (elected()) prefetch_descriptions(weights, tokens, tail, results);
+    shared.ring.expect(1, SHARERS * MULTIPLYING_WARPS);
+    shared.scales_ring.expect(32, MULTIPLYING_WARPS);
     shared.terms_ring.expect(32, MULTIPLYING_WARPS);
   }
   share_barriers();
   if (role >= 0) {
     if constexpr (NEEDS_REGISTERS) give_up_registers<2>();
-    if (role == 0) fetch_operands(shared, tokens, weights, args.extent);
+    if (role == 0) fetch_operands(shared, {tokens, tail, weights}, args.extent);
     if (role == 1) fetch_terms(shared, args);
     if (role == 2 && BLOCK_SCALES) fetch_block_scales(shared, args);
     if (role == 3 && GROUPED) clear_spare_rows(args);

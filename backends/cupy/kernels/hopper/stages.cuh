@@ -16,8 +16,11 @@ struct Stage {
   static_assert(TOKENS + DEPTH * OUTPUTS >= 64);
 };
 
+constexpr int SCALE_BLOCKS = 8;
+
+// For SCALE_BLOCKS blocks of K.
 struct BlockScales {
-  float tokens[DEPTH][BLOCK_SCALES ? TOKENS : 1], outputs[DEPTH][BLOCK_SCALES ? OUTPUTS / SPAN : 1];
+  float tokens[BLOCK_SCALES ? TOKENS : 1][SCALE_BLOCKS], outputs[BLOCK_SCALES ? OUTPUTS / SPAN : 1][SCALE_BLOCKS];
 };
 
 // What turns a tile's sums into results.
@@ -35,5 +38,6 @@ struct Shared {
   Terms terms;
   Ring<STAGES> ring;
   Ring<1> terms_ring;
-  BlockScales block_scales[BLOCK_SCALES ? STAGES : 1];
+  Ring<2> scales_ring;
+  BlockScales block_scales[2];
 };

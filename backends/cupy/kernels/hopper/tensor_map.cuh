@@ -58,6 +58,12 @@ template <int ROWS, int BLOCKS> struct alignas(1024) BoxTile {
     map.load<BLOCKS>(bytes[my_row()], landed, matrix, row + my_row(), column);
   }
 
+  // The copy engine is slower over rows past a tensor's end than over real ones. So a last tile of fewer rows comes
+  // through a map of its own, with a box of just those, and the tile's other rows are left as they are.
+  __device__ void load_tail(const TensorMap& tail, Barrier& landed, int row, int column) {
+    tail.load<1>(bytes, landed, 0, row, column);
+  }
+
   __device__ static void prefetch(const TensorMap& map, int row, int column) {
     map.prefetch(0, row + my_row(), column);
   }
