@@ -5,6 +5,15 @@
 
 using Sums = Sum[OUTPUTS / 2];
 
+// A lane's block scales for one stage.
+struct StepScales {
+  float tokens[DEPTH][2], outputs[DEPTH][OUTPUTS / SPAN];
+
+  __device__ float of(int d, int lower, int output) const {
+    return BLOCK_SCALES ? tokens[d][lower] * outputs[d][output / SPAN] : 1;
+  }
+};
+
 struct Multiplier {
   Shared& shared;
   Outbox& outbox;
@@ -36,7 +45,7 @@ struct Multiplier {
   // The tensor cores' fp8 sums keep about 14 bits, so after each 128 columns they move to float32, where block scales
   // apply. That goes a piece of WGMMA_N outputs at a time; where registers allow, the next piece is under way.
   template <class T> __device__ void accumulate_promoted(T (&sums)[OUTPUTS / 2]) {
-    constexpr int ACROSS = OUTPUTS / WGMMA_N, PIECES = DEPTH * ACROSS, RUN = smaller(SPAN, WGMMA_N & -WGMMA_N);
+    constexpr int ACROSS = OUTPUTS / WGMMA_N, PIECES = DEPTH * ACROSS;
     constexpr int AHEAD = PIECES > 1 && OUTPUTS / 2 + WGMMA_N <= 176;
     T partials[1 + AHEAD][WGMMA_N / 2] = {};
     auto start = [&](int piece) {
@@ -46,19 +55,17 @@ struct Multiplier {
       wgmma(partial, tokens(piece / ACROSS), weights(piece / ACROSS, piece % ACROSS * WGMMA_N), false);
       commit_wgmmas();
     };
+    StepScales next = read_scales(0);  // A step ahead, as shared memory answers slowly while wgmma reads it.
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, turn.advance()) {
-      const int block = take_scales(step);
+      const StepScales scales = next;
       shared.ring.wait_until_full(turn);
       if (AHEAD) start(0);
 #pragma unroll
       for (int piece = 0; piece < PIECES; ++piece) {
         const int first = piece % ACROSS * WGMMA_N;
         if (piece + AHEAD < PIECES) start(piece + AHEAD);
-        float scales[WGMMA_N / RUN][2];
-#pragma unroll
-        for (int i = 0; i < 2 * WGMMA_N / RUN; ++i)
-          scales[i / 2][i % 2] = block_scale(block + piece / ACROSS, i % 2, first + i / 2 * RUN);
+        if (piece == PIECES - 1) next = read_scales(step + 1);
         if (piece + AHEAD < PIECES)
           wait_for_wgmmas<AHEAD>();
         else
@@ -67,9 +74,9 @@ struct Multiplier {
         pin(partial);
         if (piece == PIECES - 1) __syncwarp(), shared.ring.release(turn);
 #pragma unroll
-        for (int i = 0; i < WGMMA_N / 2; ++i) sums[first / 2 + i] += partial[i] * scales[2 * i / RUN][i / 2 % 2];
+        for (int i = 0; i < WGMMA_N / 2; ++i)
+          sums[first / 2 + i] += partial[i] * scales.of(piece / ACROSS, i / 2 % 2, first + i / 4 * 8);
       }
-      leave_scales(step);
     }
   }
 
@@ -83,11 +90,10 @@ struct Multiplier {
   // For a warpgroup that has no token in this tile.
   __device__ void pass() {
     for (int step = 0; step < steps; ++step, turn.advance()) {
-      take_scales(step);
+      read_scales(step);
       shared.ring.wait_until_full(turn);
       __syncwarp();
       shared.ring.release(turn);
-      leave_scales(step);
     }
   }
 
@@ -114,21 +120,23 @@ struct Multiplier {
   __device__ Operand tokens(int d) const { return Operand(shared.stages[turn.slot].tokens[d].bytes[first_row & -64]); }
   __device__ Operand weights(int d, int row) const { return Operand(shared.stages[turn.slot].weights[d].bytes[row]); }
 
-  // Returns the place of the step's first block in `BlockScales`.
-  __device__ int take_scales(u32 step) const {
-    if (BLOCK_SCALES && step * DEPTH % SCALE_BLOCKS == 0) shared.scales_ring.wait_until_full(scales_turn);
-    return step * DEPTH % SCALE_BLOCKS;
-  }
-
-  __device__ void leave_scales(u32 step) {
-    if (!BLOCK_SCALES || ((step + 1) * DEPTH % SCALE_BLOCKS && step + 1 < steps)) return;
-    __syncwarp();
-    if (lane() == 0) shared.scales_ring.empty[scales_turn.slot].arrive();
-    scales_turn.advance();
-  }
-
-  __device__ float block_scale(int block, int lower, int output) const {
+  __device__ StepScales read_scales(u32 step) {
+    StepScales read = {};
+    if (!BLOCK_SCALES || step == steps) return read;
+    const int block = step * DEPTH % SCALE_BLOCKS;
+    if (block == 0) shared.scales_ring.wait_until_full(scales_turn);
     const BlockScales& scales = shared.block_scales[scales_turn.slot];
-    return BLOCK_SCALES ? scales.tokens[row(lower)][block] * scales.outputs[output / SPAN][block] : 1;
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) {
+      read.tokens[d][0] = scales.tokens[row(0)][block + d], read.tokens[d][1] = scales.tokens[row(1)][block + d];
+#pragma unroll
+      for (int i = 0; i < OUTPUTS / SPAN; ++i) read.outputs[d][i] = scales.outputs[i][block + d];
+    }
+    if (block + DEPTH == SCALE_BLOCKS || step + 1 == steps) {
+      __syncwarp();
+      if (lane() == 0) shared.scales_ring.empty[scales_turn.slot].arrive();
+      scales_turn.advance();
+    }
+    return read;
   }
 };

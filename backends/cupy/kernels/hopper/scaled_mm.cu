@@ -63,18 +63,19 @@ __device__ void fetch_operands(Shared& shared, Maps maps, const Extent& extent) 
 // the tensor cores need.
 __device__ void fetch_block_scales(Shared& shared, const Arguments& args) {
   wait_for_previous_kernel();
-  const int blocks = ceil_div<int>(args.extent.k, 128), place = lane() % SCALE_BLOCKS;
+  constexpr int ROWS = 32 / SCALE_BLOCKS;
+  const int blocks = ceil_div<int>(args.extent.k, 128), place = lane() % SCALE_BLOCKS, first = lane() / SCALE_BLOCKS;
   Ring<2>::Turn turn;
   for (Schedule schedule(args.extent); schedule.advance();) {
     const Job job = schedule.job();
     for (int block = place; block - place < blocks; block += SCALE_BLOCKS, turn.advance()) {
       shared.scales_ring.wait_until_empty(turn);
       BlockScales& to = shared.block_scales[turn.slot];
-#pragma unroll 2
-      for (int i = lane() / SCALE_BLOCKS; i < TOKENS; i += 32 / SCALE_BLOCKS)
-        copy_async<4>(&to.tokens[i][place], &args.token_scales.at(block, job.first_token + i),
-                      block < blocks && i < job.tokens);
-      for (int i = lane() / SCALE_BLOCKS; i < OUTPUTS / SPAN; i += 32 / SCALE_BLOCKS) {
+      const float* from = &args.token_scales.at(block, job.first_token + first);
+#pragma unroll 4
+      for (int i = first; i < smaller(job.tokens, TOKENS); i += ROWS, from += ROWS * args.token_scales.stride[1])
+        copy_async<4>(&to.tokens[i][place], from, block < blocks);
+      for (int i = first; i < OUTPUTS / SPAN; i += ROWS) {
         const int output = job.first_output + i * SPAN;
         copy_async<4>(&to.outputs[i][place], &args.output_scales.at(job.group, block, output / 128),
                       block < blocks && output < args.extent.n);
