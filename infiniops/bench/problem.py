@@ -44,3 +44,8 @@ class Problem(ABC):
 
     def _shuffled(self, count: int) -> Tensor:
         return torch.randperm(count, device=self.device, generator=self._generator).int()
+
+
+def relative_error(result: Tensor, reference: Tensor) -> float:
+    """What a problem's `tolerance` bounds."""
+    return float((result.float() - reference).norm() / reference.norm())

@@ -11,7 +11,7 @@ from ..dispatch import BackendError
 from .contenders import Contender, Role
 from .copies import ColdCopies
 from .floor import Floor
-from .problem import Problem
+from .problem import Problem, relative_error
 from .row import Row, Status
 from .timing import ROUNDS, Recording, race, record, synchronize
 from .workloads import Case
@@ -83,7 +83,7 @@ def _prepare(contender: Contender, problem: Problem, reference: Tensor, copies: 
     result = entry.read(recording.replay())
     if result.shape != reference.shape:
         raise ValueError(f"the result has the shape {list(result.shape)}, not {list(reference.shape)}")
-    return _Ready(recording, float((result.float() - reference).norm() / reference.norm()), entry.note)
+    return _Ready(recording, relative_error(result, reference), entry.note)
 
 
 def _unfinished(case: Case, contender: str, error: Exception) -> Row:

@@ -10,6 +10,7 @@ import torch
 
 from ..tuning import Table, trial
 from .copies import ColdCopies
+from .problem import relative_error
 from .timing import time_calls
 from .workloads import Case
 
@@ -43,7 +44,7 @@ def tune_case(case: Case, device: torch.device, done: Container[tuple[str, str]]
 
     def check(index: int) -> None:
         result = entry.read(_with_candidate(index, entry.function, *entry.operands))
-        error = float((result.float() - reference).norm() / reference.norm())
+        error = relative_error(result, reference)
         if not error <= problem.tolerance:
             raise RuntimeError(f"{found.kernel} is off by {error:.3g} on {found.key} with {found.candidates[index]}")
 
