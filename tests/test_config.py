@@ -2,8 +2,9 @@ import dataclasses
 import pickle
 
 import pytest
+import torch
 
-from infiniops import QuantizationConfig
+from infiniops import QuantizationConfig, quantize_
 from infiniops.config import SCHEMES
 
 MIXED = QuantizationConfig(group_size=64, symmetric=True, ignore=["gate"], overrides={"*.down": "w8a8"})
@@ -84,3 +85,9 @@ def test_a_source_that_does_not_exist():
 )
 def test_patterns(pattern, ignored):
     assert (QuantizationConfig(ignore=pattern).for_layer("model.layers.1.mlp.gate_proj") is None) == ignored
+
+
+@pytest.mark.parametrize("kv_cache", [None, "fp8", "int8"])
+def test_the_cache_format_is_recorded_on_the_model(kv_cache):
+    model = quantize_(torch.nn.Sequential(torch.nn.Linear(8, 8)), QuantizationConfig("w8a8", kv_cache=kv_cache))
+    assert model.infiniops_kv_cache == kv_cache

@@ -153,7 +153,6 @@ def test_quantize_keeps_a_shared_layer_shared():
     [
         (QuantizationConfig(overrides={"dwon": "w8a8"}), ValueError, "'dwon' matches no nn.Linear"),
         (QuantizationConfig(overrides={"lm_head": "w8a8"}), ValueError, "outside ignore"),
-        (QuantizationConfig(kv_cache="int8"), NotImplementedError, "kv_cache"),
         (QuantizationConfig(ignore=()), ValueError, "lm_head: weight must be finite"),
     ],
 )

@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 from ..config import ConfigLike, QuantizationConfig
 from ..device import DeviceLike, resolve_device
 from ..nn import QuantizedLinear
-from ..nn.convert import Progress, check_implemented, quantize_
+from ..nn.convert import Progress, quantize_
 from ..ops.checks import ACTIVATIONS, Checks
 
 
@@ -48,9 +48,10 @@ def load(
         check.dtype("dtype", dtype, ACTIVATIONS)
     device = resolve_device(device)
     if config is not None:
-        check_implemented(config := QuantizationConfig.load(config))
+        config = QuantizationConfig.load(config)
     source = os.path.expanduser(name_or_path)  # noqa: PTH111 (a Path would mangle a name on the Hub)
     model = _read_model(source, dtype or (torch.float32 if device.type == "cpu" else "auto"))
+    model.infiniops_kv_cache = None
     if config is not None:
         _turn_conv1d_into_linear(model)
         quantize_(model, config, device=device, progress=progress)

@@ -27,6 +27,8 @@ def quantize_(
 ) -> Model:
     """Swap the model's `nn.Linear` layers in place, one at a time. If the config does not fit, nothing changes.
 
+    The config's `kv_cache` becomes `model.infiniops_kv_cache`, where `hf.generate` looks for it.
+
     Args:
         model: any module that contains linear layers.
         config: a `QuantizationConfig`, a preset's name or a file.
@@ -34,7 +36,6 @@ def quantize_(
         progress: called after each layer.
     """
     config = QuantizationConfig.load(config)
-    check_implemented(config)
     plan = _plan(model, config)
     for done, (names, layer_config) in enumerate(plan, start=1):
         linear = model.get_submodule(names[0])
@@ -44,12 +45,8 @@ def quantize_(
             model.set_submodule(name, layer)
         if progress:
             progress(done, len(plan))
+    vars(model)["infiniops_kv_cache"] = config.kv_cache
     return model
-
-
-def check_implemented(config: QuantizationConfig) -> None:
-    if config.kv_cache:
-        raise NotImplementedError(f"kv_cache={config.kv_cache!r} is not implemented yet")
 
 
 def _plan(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str], QuantizationConfig]]:
