@@ -55,8 +55,9 @@ class Operator:
         self._out_place = parameters.count(",") + 1
         self._default = define(f"{name}({parameters}{optional}) -> ({returns})", self._run, self._fake)
         _operators[self._default] = self
-        if results:
-            torch.library.register_autograd(self._default, self._backward, setup_context=_remember, lib=_library)
+        if self._default._schema.is_mutable:  # PyTorch takes no backward for it, so it is called under `no_grad`.
+            return
+        torch.library.register_autograd(self._default, self._backward, setup_context=_remember, lib=_library)
         if results == 1:
             schema = f"{name}.out({parameters}, Tensor(a!) out{optional}) -> ()"
             self._out = define(schema, self._run_into, lambda *args: None)

@@ -1,0 +1,22 @@
+"""The definitions of the operators that fuse what lies between a decoder layer's products."""
+
+from torch import Tensor
+from torch.nn.functional import silu
+
+from infiniops.backend import Call
+from infiniops.ops.add_rms_norm import AddRMSNorm, rms_norm
+from infiniops.ops.rotate_and_cache import RotateAndCache
+from infiniops.ops.silu_mul import SiluMul
+
+
+def add_rms_norm(call: Call, operands: AddRMSNorm, normed: Tensor, total: Tensor | None = None) -> None:
+    x = operands.residual if total is None else total.copy_(operands.residual + operands.addend)
+    normed.copy_(rms_norm(x, operands.weight, operands.eps))
+
+
+def silu_mul(call: Call, operands: SiluMul, out: Tensor) -> None:
+    out.copy_(silu(operands.gate.float()) * operands.up)
+
+
+def rotate_and_cache(call: Call, operands: RotateAndCache, out: Tensor) -> None:
+    out.copy_(operands.run_by_indexing())

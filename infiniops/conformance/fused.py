@@ -1,0 +1,110 @@
+"""Cases for the operators that fuse what lies between a decoder layer's products."""
+
+import torch
+from torch import Tensor
+
+from ..nn import functional
+from ..ops.checks import ACTIVATIONS, INDICES
+from ..planning import ceil_div
+from .case import Case, Expected
+from .draw import Draw
+
+_FLOAT32_STEPS = 2.0**-19
+"""The relative error of a short chain of float32 steps, with the hardware's own `exp` and `rsqrt`."""
+
+
+def add_rms_norm(draw: Draw) -> Case:
+    dtype, m = draw.dtype(), _tokens(draw)
+    k = draw.size("K", (576, 2048, 4096, 8192), (0, 1, 33, 3420, 20001))
+    lead, eps = draw.pick("lead", (m,), (m,), (1, m)), draw.pick("eps", 1e-6, 1e-5, 0.3)
+    total = draw.activations(dtype, m, k).view(*lead, k)
+    residual, addend = draw.place("residual", total), None
+    if not draw.sometimes("no_addend", 0.25):
+        addend = draw.normal(*lead, k).to(dtype)
+        total, addend = total + addend, draw.place("addend", addend)
+    weight = draw.normal(k).to(_parameter_dtype(draw, "weight", dtype))
+    exact, placed = _norm(total.double(), weight, eps), draw.place("weight", weight)
+    return draw.case(
+        lambda: functional.add_rms_norm(residual, addend, placed, eps=eps),
+        Expected.rounded(dtype, exact, _FLOAT32_STEPS * exact.abs()),
+        Expected("total", dtype, total.double()),
+    )
+
+
+def silu_mul(draw: Draw) -> Case:
+    dtype, m, n = draw.dtype(), _tokens(draw), draw.size("N", (128, 1536, 14336), (0, 1, 33, 3420))
+    lead = draw.pick("lead", (m,), (m,), (1, m))
+    gate = (draw.pick("gate_spread", 1, 1, 30) * draw.activations(dtype, m, n)).view(*lead, n)
+    up = draw.normal(*lead, n).to(dtype)
+    exact = gate.double() * gate.double().sigmoid() * up
+    # An error in exp's argument grows with the gate. Far below zero, float32's exp overflows and the result is 0.
+    expected = Expected.rounded(dtype, exact, _FLOAT32_STEPS * exact.abs() * (1 + gate.abs() / 8) + 2.0**-110)
+    gate, up = _place_joined(draw, -1, gate=gate, up=up)
+    return draw.case(draw.into(lambda out: functional.silu_mul(gate, up, out), expected), expected)
+
+
+def rotate_and_cache(draw: Draw) -> Case:
+    dtype, tokens, head_dim = draw.dtype(), _tokens(draw), draw.size("D", (64, 128), (2, 8, 34, 80, 96, 256, 520))
+    kv_heads, ratio = draw.pick("Hkv", 1, 3, 8), draw.pick("ratio", 1, 4, 7)
+    query, key, value = (
+        draw.activations(dtype, tokens * heads, head_dim).view(tokens, heads, head_dim)
+        for heads in (kv_heads * ratio, kv_heads, kv_heads)
+    )
+    angles, turn_dtype = 3 * draw.normal(tokens, head_dim), _parameter_dtype(draw, "cos", dtype)
+    cos, sin = angles.cos().to(turn_dtype), angles.sin().to(turn_dtype)
+    normed, eps = draw.pick("normed", "", "", "qk", "qk", "q", "k"), draw.pick("eps", 1e-6, 0.3)
+    q_norm, k_norm = (
+        draw.normal(head_dim).to(_parameter_dtype(draw, f"{each}_norm", dtype)) if each in normed else None
+        for each in "qk"
+    )
+    rotated_query = Expected.rounded(dtype, *_rotate(query, q_norm, eps, cos, sin))
+    rotated_key = Expected.rounded(dtype, *_rotate(key, k_norm, eps, cos, sin))
+
+    page_size = draw.size("page_size", (16, 64), (1, 3, 50))
+    pages = ceil_div(tokens, page_size) + 2
+    before = draw.normal(2, pages, page_size, kv_heads, head_dim).to(dtype)
+    slots = draw.permutation(pages * page_size)[:tokens]
+    if draw.sometimes("skipped", 0.4):
+        slots = slots.where(draw.normal(tokens) > 0, draw.integers(-3, -1, tokens))
+    after, allowed, kept = before.double(), torch.zeros(before.shape[1:], dtype=torch.float64), slots >= 0
+    after.flatten(1, 2)[:, slots[kept]] = torch.stack([rotated_key.exact, value.double()])[:, kept]
+    allowed.flatten(0, 1)[slots[kept]] = torch.as_tensor(rotated_key.allowed)[kept]
+
+    operands = (*_place_joined(draw, 1, query=query, key=key, value=value), *_place_joined(draw, 1, cos=cos, sin=sin))
+    caches = draw.place("key_cache", before[0]), draw.place("value_cache", before[1])
+    slots, before = draw.place("slots", slots.to(draw.pick("index", *INDICES))), before.to(draw.device)
+    q_norm, k_norm = (None if each is None else draw.place("norm", each) for each in (q_norm, k_norm))
+
+    def run() -> tuple[Tensor, ...]:
+        stores = caches[0].copy_(before[0]), caches[1].copy_(before[1]), slots
+        return functional.rotate_and_cache(*operands, *stores, q_norm=q_norm, k_norm=k_norm, eps=eps), *caches
+
+    stored = Expected("key_cache", dtype, after[0], allowed), Expected("value_cache", dtype, after[1])
+    return draw.case(run, rotated_query, *stored)
+
+
+def _tokens(draw: Draw) -> int:
+    return draw.size("M", (1, 2, 16), (0, 3, 37))
+
+
+def _parameter_dtype(draw: Draw, name: str, usual: torch.dtype) -> torch.dtype:
+    return draw.pick(f"{name}_dtype", *ACTIVATIONS) if draw.sometimes(f"own_{name}_dtype", 0.2) else usual
+
+
+def _place_joined(draw: Draw, dim: int, **parts: Tensor) -> tuple[Tensor, ...]:
+    """Usually as slices of one tensor, as a joined product leaves them."""
+    if draw.sometimes(f"{'_'.join(parts)}_apart", 0.4):
+        return tuple(draw.place(name, part, chance=0.3) for name, part in parts.items())
+    return torch.cat([*parts.values()], dim).to(draw.device).split([part.shape[dim] for part in parts.values()], dim)
+
+
+def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x / (x.square().mean(dim=-1, keepdim=True) + eps).sqrt() * weight
+
+
+def _rotate(heads: Tensor, norm: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """The exact result, and the error that float32 may leave in it."""
+    x, half = heads.double() if norm is None else _norm(heads.double(), norm, eps), heads.shape[-1] // 2
+    straight, across = x * cos[:, None], x.roll(half, dims=-1) * sin[:, None]
+    across[..., :half] *= -1
+    return straight + across, _FLOAT32_STEPS * (straight.abs() + across.abs())

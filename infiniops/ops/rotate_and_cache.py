@@ -1,0 +1,128 @@
+"""All that lies between the Q, K and V products and attention: head norms, the rotary embedding, the cache write."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backend import PLAIN
+from .add_rms_norm import check_eps, rms_norm
+from .checks import ACTIVATIONS, INDICES, Checks
+from .kv_cache import CacheScale, check_caches, split_scale
+from .operator import Operands, Operator
+from .write_kv_cache import WriteKVCache
+
+
+def rotate_and_cache(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    *,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    k_scale: CacheScale = None,
+    v_scale: CacheScale = None,
+) -> Tensor:
+    """Rotate the query and the key, store the key and the value as `write_kv_cache` does, and return the query.
+
+    A head with the halves `[a, b]` becomes `[a, b] * cos + [-b, a] * sin`, as in Llama. The norm and the rotation are
+    computed in float32 and rounded once, to the query's dtype. The query of a skipped token is rotated too.
+
+    Args:
+        query: [tokens, H, D] with D even, such as a slice of a joined product.
+        key: [tokens, Hkv, D], in the query's dtype.
+        value: likewise.
+        cos: [tokens, D].
+        sin: of the same shape and dtype.
+        key_cache: as in `write_kv_cache`, like `value_cache`, `slots`, `k_scale` and `v_scale`.
+        q_norm: [D], the weight of an RMS norm of each query head before its rotation, as in Qwen3.
+        k_norm: likewise, for the key.
+        eps: of those norms.
+    """
+    check = Checks("rotate_and_cache")
+    check.tensor("query", query, ACTIVATIONS, ("tokens", "H", "D"))
+    tokens, heads, head_dim = query.shape
+    if heads == 0 or head_dim % 2:
+        raise ValueError(check.wrong("query", "of at least one head, and an even last size D", list(query.shape)))
+    check.tensor("key", key, (query.dtype,), (tokens, "Hkv", head_dim))
+    check.tensor("cos", cos, ACTIVATIONS, (tokens, head_dim))
+    check.tensor("sin", sin, (cos.dtype,), (tokens, head_dim))
+    for name, weight in (("q_norm", q_norm), ("k_norm", k_norm)):
+        if weight is not None:
+            check.tensor(name, weight, ACTIVATIONS, (head_dim,))
+    rotation = (query, cos, sin, q_norm, k_norm, check_eps(check, eps))
+    check.tensor("value", value, (key.dtype,), key.shape)
+    check_caches(check, key_cache, value_cache, key.dtype, key.shape[1], head_dim)
+    check.writable("key_cache", key_cache)
+    check.writable("value_cache", value_cache)
+    check.tensor("slots", slots, INDICES, (tokens,))
+    k_scale, k_factor = split_scale(check, "k_scale", k_scale, key_cache)
+    v_scale, v_factor = split_scale(check, "v_scale", v_scale, key_cache)
+    write = (key, value, key_cache, value_cache, slots, k_scale, v_scale, k_factor, v_factor)
+    with torch.no_grad():
+        if torch.compiler.is_compiling():
+            return RotateAndCache(*rotation, WriteKVCache(*write)).run_by_indexing()
+        rotated: Tensor = _OPERATOR(*rotation, *write)
+        return rotated
+
+
+@dataclass(slots=True)
+class RotateAndCache(Operands):
+    """The output is the rotated query. `cos`, `sin` and the norms are float16, bfloat16 or float32, as they came."""
+
+    query: Tensor
+    """[tokens, H, D]."""
+    cos: Tensor
+    """[tokens, D]. Its two halves may differ."""
+    sin: Tensor
+    """Likewise, in the same dtype."""
+    q_norm: Tensor | None
+    """[D]."""
+    k_norm: Tensor | None
+    eps: float
+    write: WriteKVCache
+    """Its key is not yet normed or rotated."""
+
+    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
+        return self.query, (self.query.shape[1], *self.write.key.shape[1:]), PLAIN
+
+    def options(self) -> frozenset[str]:
+        return self.write.options()
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        return (self.query.new_empty(self.query.shape),)
+
+    def check_indices(self) -> None:
+        self.write.check_indices()
+
+    def run_by_indexing(self) -> Tensor:
+        """The operator's definition."""
+        replace(self.write, key=self._rotate(self.write.key, self.k_norm)).write_by_indexing()
+        return self._rotate(self.query, self.q_norm).contiguous()
+
+    def _rotate(self, heads: Tensor, norm: Tensor | None) -> Tensor:
+        x = heads.float() if norm is None else rms_norm(heads, norm, self.eps)
+        a, b = x.chunk(2, dim=-1)
+        return (x * self.cos[:, None] + torch.cat([-b, a], dim=-1) * self.sin[:, None]).to(heads.dtype)
+
+
+def _gather(
+    query: Tensor, cos: Tensor, sin: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float, *write: Any
+) -> RotateAndCache:
+    return RotateAndCache(query, cos, sin, q_norm, k_norm, eps, WriteKVCache(*write))
+
+
+_OPERATOR = Operator(
+    "rotate_and_cache",
+    _gather,
+    "Tensor query, Tensor cos, Tensor sin, Tensor? q_norm, Tensor? k_norm, float eps, "
+    "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots, "
+    "Tensor(c!)? k_scale, Tensor(d!)? v_scale, float k_factor, float v_factor",
+)
