@@ -30,6 +30,7 @@ from infiniops.ops.operator import _operators, describe_call
 HOST = torch.device("cpu")
 FLOOR = Floor(1.0, 10.0)
 SMALL = {"groups": 3, "m": 5, "n": 192, "k": 256, "context": 20, "head_dim": 16}
+SMALL |= {"heads": 6, "kv_heads": 2, "page_size": 3}
 INT8 = Case.of("int8", SMALL)
 SMALL_RUN = ["--device=cpu", "--workloads=int8", "--n=32", "--k=64", "--rounds=1", "--floor", "1", "10"]
 
@@ -129,6 +130,21 @@ def test_problems_are_seeded_and_count_their_work():
     assert make_problem("grouped_int8", "cpu", groups=5, m=2, n=8, k=32).nbytes == first.nbytes + 8 * (32 + 4)
     with pytest.raises(ValueError, match="unknown dimension 'groups'"):
         make_problem("int8", "cpu", groups=2, m=2, n=8, k=32)
+
+
+@pytest.mark.parametrize(
+    ("workload", "lengths", "pages", "keys", "key_bytes"),
+    [
+        ("decode_bf16", [256, 256], 32, 512, 32),
+        ("decode_int8_dynamic", [256, 256], 32, 512, 16 + 4),
+        ("decode_fp8_skewed", [256, 4], 17, 260, 16),
+        ("decode_fp8_window", [256, 256], 4, 64, 16),
+    ],
+)
+def test_decoding_holds_and_counts_only_what_is_live(workload, lengths, pages, keys, key_bytes):
+    problem = make_problem(workload, "cpu", m=2, context=256, head_dim=16)
+    assert (problem.seq_lens.tolist(), len(problem.key_cache)) == (lengths, pages)
+    assert problem.nbytes == 2 * keys * 8 * key_bytes + 2 * problem.query.nbytes
 
 
 def test_copies_overflow_the_cache_and_are_shared():
@@ -251,9 +267,7 @@ def test_deepgemm_gets_equivalent_operands(deepgemm, workload, m):
 
 def test_the_built_in_suites_cover_every_workload():
     suites = {name: load_suite(name) for name in built_in_suites()}
-    assert {case.workload for name in ("llama3_8b", "w4_forms", "other_forms") for case in suites[name]} == set(
-        WORKLOADS
-    )
+    assert {case.workload for name in suites.keys() - {"quick"} for case in suites[name]} == set(WORKLOADS)
     assert {WORKLOADS[case.workload].operator for case in suites["quick"]} == {w.operator for w in WORKLOADS.values()}
     assert all(case.sizes["m"] <= 16 and case.sizes["n"] * case.sizes["k"] >= 16e6 for case in suites["models"])
 

@@ -13,7 +13,7 @@
     - {groups: 8, n: 14336, k: 4096} # Mixtral-8x7B
     - {groups: 128, n: 1536, k: 2048} # Qwen3-30B-A3B
 
-- workloads: decode_bf16
+- workloads: [decode_bf16, decode_fp8]
   shapes:
     - {m: 1, context: [1024, 32768], head_dim: 128}
     - {m: [16, 64], context: 4096, head_dim: 128}

@@ -10,7 +10,7 @@
   n: 512
   k: 1024
 
-- workloads: [decode_bf16, write_kv_cache]
+- workloads: [decode_bf16, decode_fp8, write_kv_cache]
   m: [1, 4]
   context: 256
   head_dim: 64

@@ -44,6 +44,11 @@ class Library(NamedTuple):
 
 
 _PRODUCTS = tuple(name for name, workload in WORKLOADS.items() if "n" in workload.dimensions)
+_FULL_DECODES = ("decode_bf16", "decode_fp8", "decode_bf16_shaped", "decode_fp8_shaped")
+_FLASHINFER = (
+    *_FULL_DECODES,
+    *(f"decode_{cache}_{form}" for cache in ("bf16", "fp8") for form in ("4_tokens", "skewed", "window")),
+)
 
 LIBRARIES = {
     "pytorch": Library("torch", ("w4", "int8", "fp8", "fp8_exact", "fp8_block", "grouped_fp8")),
@@ -51,9 +56,9 @@ LIBRARIES = {
     "mslk": Library("mslk", ("w4", "fp8", "fp8_exact", "grouped_fp8")),
     "gemlite": Library("gemlite", ("w4", "int8", "fp8", "linear_int8", "linear_fp8")),
     "deepgemm": Library("deep_gemm", ("fp8", "fp8_exact", "fp8_block", "grouped_fp8", "grouped_fp8_block")),
-    "flashinfer": Library("flashinfer", ("decode_bf16",)),
-    "flashinfer_xqa": Library("flashinfer", ("decode_bf16",)),
-    "bf16": Library("torch", (*_PRODUCTS, "decode_bf16"), Role.CONTEXT),
+    "flashinfer": Library("flashinfer", _FLASHINFER),
+    "flashinfer_xqa": Library("flashinfer", _FLASHINFER),
+    "bf16": Library("torch", (*_PRODUCTS, *_FULL_DECODES), Role.CONTEXT),
 }
 
 

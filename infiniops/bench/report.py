@@ -8,8 +8,8 @@ from .row import Row, Status
 
 # Each column's width, negative to align left. They are fixed so that rows can be printed as they come.
 _RESULTS = {
-    "workload": -17,
-    "shape": -18,
+    "workload": -20,
+    "shape": -20,
     "contender": -14,
     "µs": 8,
     "TFLOPS": 7,
@@ -20,12 +20,12 @@ _RESULTS = {
     "note": -4,
 }
 _SUMMARY = {
-    "workload": -17,
+    "workload": -20,
     "contender": -10,
     "compared": 8,
     "mean ratio": 10,
     "worst ratio": 11,
-    "at": -18,
+    "at": -20,
     "lowest floor": 12,
     "worst error": 11,
 }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..device import DeviceLike, resolve_device
+from ..ops.checks import FP8
 from ..spelling import unknown
 from .problem import Problem
 from .problems.attention import CacheWrite, Decode
@@ -23,6 +24,8 @@ class Workload(NamedTuple):
 
 
 _DENSE, _GROUPED = ("m", "n", "k"), ("groups", "m", "n", "k")
+_DECODE = ("m", "context", "head_dim")
+_SHAPED = (*_DECODE, "heads", "kv_heads", "page_size")
 
 WORKLOADS = {
     "w4": Workload("linear_w4", _DENSE, W4Product),
@@ -42,10 +45,22 @@ WORKLOADS = {
     "grouped_fp8_block": Workload("grouped_scaled_mm", _GROUPED, partial(Grouped, scheme="fp8_block")),
     "quantize_int8": Workload("quantize_int8", ("m", "k"), partial(Quantization, scheme="w8a8")),
     "quantize_fp8": Workload("quantize_fp8", ("m", "k"), partial(Quantization, scheme="fp8")),
-    "decode_bf16": Workload("attention_decode", ("m", "context", "head_dim"), Decode),
+    "decode_bf16": Workload("attention_decode", _DECODE, Decode),
+    "decode_fp8": Workload("attention_decode", _DECODE, partial(Decode, dtype=FP8)),
+    "decode_int8": Workload("attention_decode", _DECODE, partial(Decode, dtype=torch.int8)),
+    "decode_fp8_dynamic": Workload("attention_decode", _DECODE, partial(Decode, dtype=FP8, dynamic=True)),
+    "decode_int8_dynamic": Workload("attention_decode", _DECODE, partial(Decode, dtype=torch.int8, dynamic=True)),
+    "decode_bf16_4_tokens": Workload("attention_decode", _DECODE, partial(Decode, tokens=4)),
+    "decode_fp8_4_tokens": Workload("attention_decode", _DECODE, partial(Decode, dtype=FP8, tokens=4)),
+    "decode_bf16_skewed": Workload("attention_decode", _DECODE, partial(Decode, skewed=True)),
+    "decode_fp8_skewed": Workload("attention_decode", _DECODE, partial(Decode, dtype=FP8, skewed=True)),
+    "decode_bf16_window": Workload("attention_decode", _DECODE, partial(Decode, windowed=True)),
+    "decode_fp8_window": Workload("attention_decode", _DECODE, partial(Decode, dtype=FP8, windowed=True)),
+    "decode_bf16_shaped": Workload("attention_decode", _SHAPED, Decode),
+    "decode_fp8_shaped": Workload("attention_decode", _SHAPED, partial(Decode, dtype=FP8)),
     "write_kv_cache": Workload("write_kv_cache", ("m", "head_dim"), CacheWrite),
 }
-DIMENSIONS = ("groups", "m", "n", "k", "context", "head_dim")
+DIMENSIONS = ("groups", "m", "n", "k", "context", "head_dim", "heads", "kv_heads", "page_size")
 
 
 class Case(NamedTuple):

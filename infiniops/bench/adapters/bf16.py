@@ -31,10 +31,11 @@ def enter(problem: W4Product | Product | Decode) -> Entry:
 
 
 def _decode(problem: Decode) -> Entry:
-    query = problem.query[:, :, None]
+    query = problem.query[:, 0, :, None]
 
     def attend(keys: Tensor, values: Tensor) -> Tensor:
         with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
-            return scaled_dot_product_attention(query, keys, values, enable_gqa=True)[:, :, 0]
+            return scaled_dot_product_attention(query, keys, values, enable_gqa=True).transpose(1, 2)
 
-    return Entry(attend, (problem.dense(problem.key_cache), problem.dense(problem.value_cache)), note="dense cache")
+    caches = (cache.bfloat16().contiguous() for cache in problem.dense(int(problem.seq_lens[0])))
+    return Entry(attend, tuple(caches), note="dense cache")

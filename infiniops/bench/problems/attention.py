@@ -1,9 +1,10 @@
-"""Reading and writing a paged bfloat16 cache, with Llama-3-8B's heads."""
+"""Reading and writing a paged cache, by default with Llama-3-8B's heads."""
 
 import torch
 from torch import Tensor
 
 from ...ops.attention_decode import attention_decode
+from ...ops.quantize import LARGEST_CODE
 from ...ops.write_kv_cache import write_kv_cache
 from ...planning import ceil_div
 from ..problem import Entry, Problem
@@ -12,34 +13,89 @@ HEADS, KV_HEADS, PAGE_SIZE = 32, 8, 16
 
 
 class Decode(Problem):
-    """One new token for each of M sequences of `context` keys, whose pages are shuffled."""
+    """The last `tokens` of M sequences of `context` keys. Only the pages that they see exist, in a shuffled order.
 
-    def __init__(self, device: torch.device, m: int, context: int, head_dim: int) -> None:
+    An 8-bit cache has one float for a scale or, if `dynamic`, one for each token and head. If `skewed`, all sequences
+    but the first have 1/64 of the context. If `windowed`, a token sees 1/8 of it.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        m: int,
+        context: int,
+        head_dim: int,
+        heads: int = HEADS,
+        kv_heads: int = KV_HEADS,
+        page_size: int = PAGE_SIZE,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        dynamic: bool = False,
+        tokens: int = 1,
+        skewed: bool = False,
+        windowed: bool = False,
+    ) -> None:
         super().__init__(device)
-        self.m, self.context, self.head_dim = m, context, head_dim
-        pages = m * ceil_div(context, PAGE_SIZE)
-        self.query = self._normal(m, HEADS, head_dim)
-        self.key_cache, self.value_cache = (self._normal(pages, PAGE_SIZE, KV_HEADS, head_dim) for _ in range(2))
-        self.block_table = self._shuffled(pages).view(m, -1)
-        self.seq_lens = self.block_table.new_full((m,), context)
-        self.flops = 4 * m * HEADS * context * head_dim
-        self.nbytes = 2 * m * (context * KV_HEADS + HEADS) * head_dim * self.query.itemsize
+        if heads % kv_heads:
+            raise ValueError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}")
+        self.window = ceil_div(context, 8) if windowed else None
+        self._reach = context if self.window is None else self.window + tokens - 1
+        lengths = [context] + [ceil_div(context, 64) if skewed else context] * (m - 1)
+        self.seq_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
+        starts, ends = torch.arange(0, context, page_size, device=device), self.seq_lens[:, None]
+        live = (starts < ends) & (starts + page_size > ends - self._reach)
+        pages = int(live.sum())
+        self.block_table = self.seq_lens.new_zeros(live.shape).masked_scatter(live, self._shuffled(pages))
+        self.query = self._normal(m, tokens, heads, head_dim)
+        (self.key_cache, self.k_scale), (self.value_cache, self.v_scale) = (
+            _quantize(self._normal(pages, page_size, kv_heads, head_dim), dtype, dynamic) for _ in range(2)
+        )
+        keys = sum(min(length, self._reach) for length in lengths)
+        self.flops = 4 * tokens * heads * keys * head_dim
+        self.nbytes = 2 * (keys * kv_heads * (head_dim * dtype.itemsize + 4 * dynamic) + self.query.nbytes)
 
     def entry(self) -> Entry:
-        def attend(keys: Tensor, values: Tensor) -> object:
-            return attention_decode(self.query, keys, values, self.seq_lens, self.block_table)
+        def attend(keys: Tensor, values: Tensor, *slot_scales: Tensor) -> object:
+            k_scale, v_scale = slot_scales or (self.k_scale, self.v_scale)
+            batch = self.seq_lens, self.block_table
+            return attention_decode(
+                self.query, keys, values, *batch, k_scale=k_scale, v_scale=v_scale, window=self.window
+            )
 
-        return Entry(attend, (self.key_cache, self.value_cache))
+        slot_scales = (scale for scale in (self.k_scale, self.v_scale) if isinstance(scale, Tensor))
+        return Entry(attend, (self.key_cache, self.value_cache, *slot_scales))
 
     def reference(self) -> Tensor:
-        queries = self.query.float().view(self.m, KV_HEADS, -1, self.head_dim)
-        logits = queries @ self.dense(self.key_cache).float().mT
-        weights = torch.softmax(logits / self.head_dim**0.5, dim=-1)
-        return (weights @ self.dense(self.value_cache).float()).flatten(1, 2)
+        result, (_, tokens, _, head_dim) = self.query.float(), self.query.shape
+        for length in self.seq_lens.unique().tolist():
+            alike = self.seq_lens == length
+            keys, values = self.dense(length)
+            queries = result[alike].unflatten(2, (keys.shape[1], -1))
+            logits = torch.einsum("bthrd,bhkd->bhrtk", queries, keys) / head_dim**0.5
+            seen = keys.new_ones(tokens, keys.shape[2]).tril(keys.shape[2] - tokens)
+            seen = seen.triu(keys.shape[2] - tokens - (self.window or length) + 1)
+            weights = torch.softmax(logits + seen.log(), dim=-1).nan_to_num()
+            result[alike] = torch.einsum("bhrtk,bhkd->bthrd", weights, values).flatten(2, 3)
+        return result
 
-    def dense(self, cache: Tensor) -> Tensor:
-        """[M, Hkv, context, D]."""
-        return cache[self.block_table].flatten(1, 2)[:, : self.context].transpose(1, 2).contiguous()
+    def dense(self, length: int) -> list[Tensor]:
+        """The keys and values in reach of the sequences of this length: float32 [sequences, Hkv, keys, D]."""
+        positions = torch.arange(max(length - self._reach, 0), length, device=self.device)
+        page_size = self.key_cache.shape[1]
+        slots = self.block_table[self.seq_lens == length][:, positions // page_size], positions % page_size
+        return [
+            cache.float().mul_(scale[..., None] if isinstance(scale, Tensor) else scale)[slots].transpose(1, 2)
+            for cache, scale in ((self.key_cache, self.k_scale), (self.value_cache, self.v_scale))
+        ]
+
+
+def _quantize(cache: Tensor, dtype: torch.dtype, dynamic: bool) -> tuple[Tensor, Tensor | float]:
+    if dtype == cache.dtype:
+        return cache, 1.0
+    largest = cache.abs().amax(dim=-1, keepdim=True) if dynamic else cache.abs().max()
+    scale = largest.float() / LARGEST_CODE[dtype]
+    steps = cache.float().div_(scale)
+    return (steps.round_() if dtype == torch.int8 else steps).to(dtype), scale[..., 0] if dynamic else float(scale)
 
 
 class CacheWrite(Problem):
