@@ -20,6 +20,15 @@ BLOCK_SCALES = frozenset({"block scales"})
 ZERO_POINTS = frozenset({"activation zero points"})
 ACT_ORDER = frozenset({"act-order"})
 INT8_ACTIVATIONS = frozenset({"int8 activations"})
+EIGHT_BIT_CACHE = frozenset({"8-bit caches"})
+CACHE_SCALES = frozenset({"cache scales"})
+SEVERAL_TOKENS = frozenset({"several query tokens"})
+WINDOW = frozenset({"windows"})
+SOFTCAP = frozenset({"soft caps"})
+SINKS = frozenset({"sinks"})
+ALIBI = frozenset({"ALiBi"})
+LOG_SUM_EXP = frozenset({"return_lse"})
+ATTENTION_OPTIONS = EIGHT_BIT_CACHE | CACHE_SCALES | SEVERAL_TOKENS | WINDOW | SOFTCAP | SINKS | ALIBI | LOG_SUM_EXP
 
 # Ranks. Of the implementations that accept a call, the highest runs.
 BASELINE, GENERAL, TUNED = 0, 10, 20

@@ -95,24 +95,6 @@ def test_arguments_that_do_not_go_together(name, changes, says):
         call(name, **fp8, **changes)
 
 
-ATTENTION_OPTIONS = {"k_scale": 1.0, "v_scale": 1.0, "window": 4, "softcap": 30.0, "return_lse": True}
-ATTENTION_OPTIONS |= {"sinks": torch.ones(4), "alibi_slopes": torch.ones(4), "query": torch.ones(2, 2, 4, 16)}
-
-
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [
-        ("write_kv_cache", {"k_scale": 1.0}),
-        ("write_kv_cache", {"key_cache": torch.ones(4, 8, 2, 16, dtype=torch.int8)}),
-        ("attention_decode", {"key_cache": torch.ones(4, 8, 2, 16).to(FP8)}),
-        *[("attention_decode", {option: value}) for option, value in ATTENTION_OPTIONS.items()],
-    ],
-)
-def test_an_option_without_an_implementation_is_refused(name, changes):
-    with pytest.raises(NotImplementedError, match=name):
-        call(name, **changes)
-
-
 @pytest.mark.parametrize("name", infiniops.nn.functional.__all__)
 def test_operators_are_exported_twice_and_registered(name):
     assert getattr(infiniops, name) is getattr(infiniops.nn.functional, name)

@@ -1,5 +1,7 @@
 """Decode attention that reads only live slots, and the cache write. The front end has checked every index."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from numba import prange
@@ -17,6 +19,7 @@ Strides = tuple[int, int, int, int]
 
 
 def attention_decode(call: Call, operands: AttentionDecode, out: Tensor) -> None:
+    operands, out = replace(operands, query=operands.query.flatten(1, -2)), out.flatten(1, -2)
     keys, values, lengths = operands.key_cache, operands.value_cache, operands.seq_lens.long().contiguous()
     _, page_size, kv_heads, _ = keys.shape
     table = operands.block_table

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from infiniops.backend import (
     ACT_ORDER,
+    ATTENTION_OPTIONS,
     BASELINE,
     BLOCK_SCALES,
     INT8_ACTIVATIONS,
@@ -19,8 +20,8 @@ from infiniops.backend import (
     Implementation,
     Registry,
 )
-from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.ops.block_scales import BLOCK, spread
+from infiniops.ops.casts import saturate
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
 from infiniops.ops.linear_8bit import quantize_then_multiply
 from infiniops.ops.linear_w4 import LinearW4A16
@@ -28,26 +29,24 @@ from infiniops.ops.quantize import LARGEST_CODE, SMALLEST_SCALE, Quantize
 from infiniops.ops.scaled_mm import ScaledMM
 from infiniops.ops.write_kv_cache import WriteKVCache
 
+from .reference_attention import attention_decode
+
 
 def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> None:
-    x, (m, k), largest = operands.x.float(), q.shape, LARGEST_CODE[q.dtype]
-    spans = pad(x, (0, -k % BLOCK)).reshape(m, -1, BLOCK) if operands.block else pad(x, (0, 1))
-    above, below = spans.amax(dim=-1).clamp(min=0), (-spans).amax(dim=-1).clamp(min=0)
+    x, (m, k) = operands.x.float(), q.shape
     if operands.scale is not None:
         scale.copy_(operands.scale.view_as(scale))
     else:
+        spans = pad(x, (0, -k % BLOCK)).reshape(m, -1, BLOCK) if operands.block else pad(x, (0, 1))
+        above, below = spans.amax(dim=-1).clamp(min=0), (-spans).amax(dim=-1).clamp(min=0)
         # A GPU divides by a number through its reciprocal, which rounds twice; by a tensor, it divides.
-        steps = torch.full_like(scale, largest if zero_point is None else 255)
+        steps = torch.full_like(scale, LARGEST_CODE[q.dtype] if zero_point is None else 255)
         found = torch.maximum(above, below) / steps if zero_point is None else above / steps + below / steps
         scale.copy_(found.clamp(min=SMALLEST_SCALE))
+        if zero_point is not None:
+            zero_point.copy_(saturate((below / scale).round() - 128, torch.int8))
     x = x / (spread(scale, k) if operands.block else scale[:, None])
-    if q.dtype != torch.int8:
-        q.copy_(x.clamp(-largest, largest))
-    elif zero_point is None:
-        q.copy_(_saturate(x.round()))
-    else:
-        zero_point.copy_(_saturate((below / scale).round() - 128))
-        q.copy_(_saturate(x.round() + zero_point[:, None]))
+    q.copy_(saturate(x if zero_point is None else x.round() + zero_point[:, None], q.dtype))
 
 
 def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:
@@ -77,30 +76,8 @@ def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
     out.copy_(_biased(result if scale is None else result * scale[:, None], operands.bias))
 
 
-def attention_decode(call: Call, operands: AttentionDecode, out: Tensor) -> None:
-    if operands.capacity == 0:
-        out.zero_()
-        return
-    batch, (pages, _, kv_heads, _) = len(out), operands.key_cache.shape
-    table = torch.arange(batch, device=out.device)[:, None] if operands.block_table is None else operands.block_table
-    live = torch.arange(operands.capacity, device=out.device) < operands.seq_lens[:, None]
-
-    def gather(cache: Tensor) -> Tensor:
-        """[B, Hkv, keys, D], with zeros past each sequence's end, where the cache may hold NaN."""
-        return cache[table.clamp(0, pages - 1)].flatten(1, 2).where(live[:, :, None, None], 0).transpose(1, 2)
-
-    logits = operands.scale * _matmul(operands.query.unflatten(1, (kv_heads, -1)), gather(operands.key_cache).mT)
-    visible = live[:, None, None, :]
-    weights = logits.where(visible, -torch.inf).softmax(dim=-1).where(visible, 0)
-    out.copy_(_matmul(weights, gather(operands.value_cache)).flatten(1, 2))
-
-
 def write_kv_cache(call: Call, operands: WriteKVCache) -> None:
     operands.write_by_indexing()
-
-
-def _saturate(codes: Tensor) -> Tensor:
-    return codes.nan_to_num().clamp(-128, 127)
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -124,5 +101,5 @@ _DEFINITIONS: dict[str, Callable[..., None]] = {
 }
 REGISTRY = Registry(
     {name: Implementation(run, rank=lambda call: BASELINE) for name, run in _DEFINITIONS.items()},
-    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS,
+    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS,
 )

@@ -1,22 +1,35 @@
 """A paged KV cache, and decode attention over it."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from ..config import QuantizationConfig
 from ..device import DeviceLike
 from ..ops.attention_decode import attention_decode
+from ..ops.checks import FP8
 from ..ops.write_kv_cache import write_kv_cache
+from .quantized_module import QuantizedModule
+
+_CODES = {"fp8": FP8, "int8": torch.int8}
 
 
-class PagedKVCache(nn.Module):
+class PagedKVCache(QuantizedModule):
     """One layer's keys and values, each [pages, page_size, kv_heads, head_dim].
 
     The caller's block table says which pages belong to which sequence, so one table serves all of a model's layers.
     The contents are working memory: they move with the module but stay out of its state dict.
+
+    With `kv_cache` "fp8" or "int8", or a config that says so, they are 8-bit codes whatever the `dtype`, and `write`
+    computes `k_scale` and `v_scale`, each float32 [pages, page_size, kv_heads].
     """
 
     keys: Tensor
     values: Tensor
+    k_scale: Tensor | None
+    v_scale: Tensor | None
 
     def __init__(
         self,
@@ -25,13 +38,19 @@ class PagedKVCache(nn.Module):
         kv_heads: int,
         head_dim: int,
         *,
+        kv_cache: str | QuantizationConfig | None = None,
         device: DeviceLike | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        config = kv_cache if isinstance(kv_cache, QuantizationConfig) else QuantizationConfig(kv_cache=kv_cache)
+        self.kv_cache, slots = config.kv_cache, (pages, page_size, kv_heads)
+        dtype = _CODES[self.kv_cache] if self.kv_cache else dtype
         for name in ("keys", "values"):
-            contents = torch.zeros(pages, page_size, kv_heads, head_dim, device=device, dtype=dtype)
-            self.register_buffer(name, contents, persistent=False)
+            self.register_buffer(name, torch.zeros(*slots, head_dim, device=device, dtype=dtype), persistent=False)
+        for name in ("k_scale", "v_scale"):
+            scale = torch.ones(slots, device=device, dtype=torch.float32) if self.kv_cache else None
+            self.register_buffer(name, scale, persistent=False)
 
     def slots(self, block_table: Tensor, positions: Tensor) -> Tensor:
         """The slots of `positions`, [B] or [B, T], in each sequence. A negative position gets -1, which is skipped."""
@@ -42,18 +61,57 @@ class PagedKVCache(nn.Module):
 
     def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         """Store `key` and `value`, [tokens, kv_heads, head_dim], at `slots`, [tokens]."""
-        write_kv_cache(key, value, self.keys, self.values, slots)
+        write_kv_cache(key, value, self.keys, self.values, slots, k_scale=self.k_scale, v_scale=self.v_scale)
 
     def extra_repr(self) -> str:
-        return "pages={}, page_size={}, kv_heads={}, head_dim={}".format(*self.keys.shape)
+        sizes = "pages={}, page_size={}, kv_heads={}, head_dim={}".format(*self.keys.shape)
+        return f"{sizes}, kv_cache={self.kv_cache}" if self.kv_cache else sizes
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A floating-point cache follows the model's dtype."""
+        return super()._apply(fn, recurse) if self.kv_cache else nn.Module._apply(self, fn, recurse)
 
 
 class DecodeAttention(nn.Module):
-    """Attention of each sequence's newest token over a cache that already holds that token's key and value."""
+    """Attention of each sequence's newest tokens over a cache that already holds their keys and values.
 
-    def __init__(self, cache: PagedKVCache, *, scale: float | None = None) -> None:
+    The options are `attention_decode`'s. `sinks` and `alibi_slopes` move with the module but stay out of its state
+    dict.
+    """
+
+    sinks: Tensor | None
+    alibi_slopes: Tensor | None
+
+    def __init__(
+        self,
+        cache: PagedKVCache,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+    ) -> None:
         super().__init__()
-        self.cache, self.scale = cache, scale
+        self.cache, self.scale, self.window, self.softcap = cache, scale, window, softcap
+        for name, each in (("sinks", sinks), ("alibi_slopes", alibi_slopes)):
+            self.register_buffer(name, each.detach() if isinstance(each, Tensor) else each, persistent=False)
 
-    def forward(self, query: Tensor, seq_lens: Tensor, block_table: Tensor | None = None) -> Tensor:
-        return attention_decode(query, self.cache.keys, self.cache.values, seq_lens, block_table, scale=self.scale)
+    def forward(
+        self, query: Tensor, seq_lens: Tensor, block_table: Tensor | None = None, *, return_lse: bool = False
+    ) -> Any:
+        return attention_decode(
+            query,
+            self.cache.keys,
+            self.cache.values,
+            seq_lens,
+            block_table,
+            scale=self.scale,
+            k_scale=self.cache.k_scale,
+            v_scale=self.cache.v_scale,
+            window=self.window,
+            softcap=self.softcap,
+            sinks=self.sinks,
+            alibi_slopes=self.alibi_slopes,
+            return_lse=return_lse,
+        )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -45,6 +46,16 @@ class Checks:
         self.on_device(name, value.device)
         if shapes and not fits(value, *shapes):
             raise ValueError(self.wrong(name, f"of shape {_spell(shapes)}", list(value.shape)))
+
+    def number(self, name: str, value: float, expected: str = "a float") -> float:
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(self.wrong(name, expected, type(value).__name__))
+        return float(value)
+
+    def integer(self, name: str, value: int) -> int:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(self.wrong(name, "an int", type(value).__name__))
+        return int(value)
 
     def within(self, name: str, values: Tensor, count: int) -> None:
         """Check that integers lie in `range(count)`. This waits for the device, so it is not for operators."""

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..backend import PLAIN
-from .attention_decode import check_caches
+from .casts import divide_and_store
 from .checks import ACTIVATIONS, INDICES, Checks
+from .kv_cache import CacheScale, cache_options, check_caches, split_scale
 from .operator import Operands, Operator, define
 
 
@@ -18,22 +19,21 @@ def write_kv_cache(
     value_cache: Tensor,
     slots: Tensor,
     *,
-    k_scale: Tensor | float | None = None,
-    v_scale: Tensor | float | None = None,
+    k_scale: CacheScale = None,
+    v_scale: CacheScale = None,
 ) -> None:
-    """Store each token's key and value at its slot, in place.
+    """Store each token's key and value at its slot, in place, divided by their scales.
 
     Args:
         key: [tokens, Hkv, D].
         value: likewise.
-        key_cache: [pages, page_size, Hkv, D] in the key's dtype, with any strides.
+        key_cache: [pages, page_size, Hkv, D] in the key's dtype, fp8 or int8, with any strides.
         value_cache: likewise.
         slots: [tokens], each `page * page_size + offset`, none twice. A negative slot is skipped.
-        k_scale: not implemented yet.
-        v_scale: not implemented yet.
+        k_scale: a float, one element or [Hkv]; or [pages, page_size, Hkv], which the call computes and writes.
+        v_scale: likewise.
     """
     check = Checks("write_kv_cache")
-    check.absent(k_scale=k_scale, v_scale=v_scale)
     check.tensor("key", key, ACTIVATIONS, ("tokens", "Hkv", "D"))
     tokens, kv_heads, head_dim = key.shape
     check.tensor("value", value, (key.dtype,), (tokens, kv_heads, head_dim))
@@ -41,14 +41,17 @@ def write_kv_cache(
     check.writable("key_cache", key_cache)
     check.writable("value_cache", value_cache)
     check.tensor("slots", slots, INDICES, (tokens,))
+    k_scale, k_factor = split_scale(check, "k_scale", k_scale, key_cache)
+    v_scale, v_factor = split_scale(check, "v_scale", v_scale, key_cache)
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        if scale is not None and scale.ndim == 3:
+            check.writable(name, scale)
+    operands = WriteKVCache(key, value, key_cache, value_cache, slots, k_scale, v_scale, k_factor, v_factor)
     with torch.no_grad():
-        if not torch.compiler.is_compiling():
-            _OPERATOR(key, value, key_cache, value_cache, slots)
-            return
-        # Inductor (seen in PyTorch 2.11 and 2.13) loses the offset of a view, such as `kv[1]`, that a custom operator
-        # writes to. It compiles plain indexing correctly.
-        slots = _checked_slots(slots, key_cache.shape[0] * key_cache.shape[1]) if slots.is_cpu else slots
-        WriteKVCache(key, value, key_cache, value_cache, slots).write_by_indexing()
+        if torch.compiler.is_compiling():
+            _trace(operands)
+        else:
+            _write(operands)
 
 
 @dataclass(slots=True)
@@ -60,6 +63,12 @@ class WriteKVCache(Operands):
     key_cache: Tensor
     value_cache: Tensor
     slots: Tensor
+    k_scale: Tensor | None
+    """float16, bfloat16 or float32: [Hkv] to divide by, or [pages, page_size, Hkv] to compute, write and divide by."""
+    v_scale: Tensor | None
+    k_factor: float
+    """What to divide by where there is no `k_scale`."""
+    v_factor: float
 
     @property
     def capacity(self) -> int:
@@ -68,24 +77,88 @@ class WriteKVCache(Operands):
     def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
         return self.key, tuple(self.key.shape[1:]), PLAIN
 
+    def options(self) -> frozenset[str]:
+        scaled = self.k_scale is not None or self.v_scale is not None or self.k_factor != 1 or self.v_factor != 1
+        return cache_options(self.key_cache, scaled)
+
     def check_indices(self) -> None:
         _check_slots(self.slots, self.capacity)
 
+    def targets(self) -> list[Tensor]:
+        """What the call writes: the caches, then the scales that it computes."""
+        computed = [scale for scale in (self.k_scale, self.v_scale) if scale is not None and scale.ndim == 3]
+        return [self.key_cache, self.value_cache, *computed]
+
     def write_by_indexing(self) -> None:
-        """The operator's definition.
+        """The operator's definition."""
+        if self.key.numel():
+            key, *k_scale = divide_and_store(self.key, self.key_cache.dtype, self.k_scale, self.k_factor)
+            value, *v_scale = divide_and_store(self.value, self.value_cache.dtype, self.v_scale, self.v_factor)
+            self.scatter([key, value, *k_scale, *v_scale])
+
+    def scatter(self, rows: list[Tensor]) -> None:
+        """Put each token's `rows` into the `targets`.
 
         Dropping the skipped tokens would wait for the device. Instead they repeat the write of the first kept token
         or, if there is none, put back what the slot held.
         """
         slots, page_size = self.slots, self.key_cache.shape[1]
-        if self.capacity == 0 or slots.numel() == 0:
+        if self.capacity == 0 or self.key.numel() == 0:
             return
         kept = (slots >= 0) & (slots < self.capacity)
         token = torch.arange(slots.shape[0], device=slots.device).where(kept, kept.int().argmax())
-        slots, kept = slots[token].clamp(0, self.capacity - 1), kept[token, None, None]
+        slots = slots[token].long().clamp(0, self.capacity - 1)
         place = (slots // page_size, slots % page_size)
-        for new, cache in ((self.key, self.key_cache), (self.value, self.value_cache)):
-            cache[place] = new[token].where(kept, cache[place])
+        for new, target in zip(rows, self.targets(), strict=True):
+            if target.dtype == torch.float8_e8m0fnu:  # PyTorch cannot index it.
+                new, target = new.view(torch.uint8), target.view(torch.uint8)
+            target[place] = new[token].where(kept.any(), target[place])
+
+
+def _write(operands: WriteKVCache) -> None:
+    if all(scale.dtype in ACTIVATIONS for scale in operands.targets()[2:]):
+        _OPERATOR(*(getattr(operands, name) for name in operands.__match_args__))
+        return
+    if operands.slots.is_cpu:
+        operands.check_indices()
+    operands.write_by_indexing()
+
+
+def _trace(operands: WriteKVCache) -> None:
+    """Inductor (seen in PyTorch 2.11 and 2.13) loses the offset of a view, such as `kv[1]`, that a custom operator
+    writes to, and it rounds quotients its own way. So it gets only the indexing, of rows that a backend has made."""
+    rows = [operands.key, operands.value]
+    if operands.options():
+        scales = (operands.k_scale, operands.v_scale, operands.k_factor, operands.v_factor)
+        rows = [page[0] for page in _write_to_new_page(*rows, operands.key_cache.dtype, *scales)]
+    if operands.slots.is_cpu:
+        operands.slots = _checked_slots(operands.slots, operands.capacity)
+    operands.scatter(rows)
+
+
+def _new_page(
+    key: Tensor, value: Tensor, dtype: torch.dtype, k_scale: Tensor | None, v_scale: Tensor | None, *factors: float
+) -> WriteKVCache:
+    """A write of the tokens, in order, to a new cache of one page."""
+    keys, values = (key.new_empty(1, *key.shape, dtype=dtype) for _ in range(2))
+    k_scale, v_scale = (
+        scale if scale is None or scale.ndim == 1 else scale.new_empty(keys.shape[:3]) for scale in (k_scale, v_scale)
+    )
+    slots = torch.arange(key.shape[0], device=key.device)
+    return WriteKVCache(key, value, keys, values, slots, k_scale, v_scale, *factors)
+
+
+def _filled(page: WriteKVCache) -> list[Tensor]:
+    _write(page)
+    return page.targets()
+
+
+_write_to_new_page = define(
+    "_write_to_new_page(Tensor key, Tensor value, ScalarType dtype, Tensor? k_scale, Tensor? v_scale, "
+    "float k_factor, float v_factor) -> Tensor[]",
+    lambda *args: _filled(_new_page(*args)),
+    lambda *args: _new_page(*args).targets(),
+)
 
 
 def _check_slots(slots: Tensor, capacity: int) -> Tensor:
@@ -104,6 +177,7 @@ _checked_slots = define(
 _OPERATOR = Operator(
     "write_kv_cache",
     WriteKVCache,
-    "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots",
+    "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots, "
+    "Tensor(c!)? k_scale, Tensor(d!)? v_scale, float k_factor, float v_factor",
     results=0,
 )
