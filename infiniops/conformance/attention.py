@@ -1,94 +1,182 @@
 """Cases for decode attention and for writing its cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..nn import functional
-from ..ops.checks import INDICES
+from ..ops.casts import saturate
+from ..ops.checks import FLOATS, FP8, INDICES
+from ..ops.kv_cache import CacheScale
+from ..ops.quantize import LARGEST_CODE, SMALLEST_SCALE
 from ..planning import ceil_div
-from .case import OPERAND_ROUNDING, Case, Expected
+from .case import Case, Expected
 from .draw import Draw
+from .exact_attention import expected_attention
 
 
 def attention_decode(draw: Draw) -> Case:
     dtype, head_dim = draw.dtype(), _head_dim(draw)
+    stored = draw.pick("cache", dtype, dtype, FP8, torch.int8)
+    fp8_query = stored != dtype and draw.sometimes("fp8_query", 0.15)
+    result = draw.note("result", torch.bfloat16) if fp8_query else dtype
     kv_heads, ratio = draw.pick("Hkv", 1, 2, 3, 4), draw.size("ratio", (1, 4, 8), (3, 6, 7, 16, 20))
     # Past a GPU's worth of blocks, sequences are no longer split.
     batch = draw.size("B", (1, 2, 4), (0, 3, 9, 300 // kv_heads))
-    longest = draw.pick("longest", *((5, 40) if batch > 9 else (1, 17, 100, 500, 2100 // max(batch, 1))))
-    lengths = draw.integers(0, longest, batch)
-    lengths[:1] = longest
-    dense = draw.sometimes("dense", 0.25)
-    page_size = longest + 3 if dense else draw.size("page_size", (16, 32, 64), (1, 3, 4, 50, 256))
-    width = 1 if dense else ceil_div(longest, page_size) + 1
-    table = (torch.arange(batch) if dense else draw.permutation(batch * width)).view(batch, width)
+    tokens = draw.pick("T", 1, 2) if batch > 9 else draw.size("T", (1, 1, 1, 4), (1, 2, 3, 5, 9))
+    lengths = _lengths(draw, batch, tokens)
+    options = _options(draw, kv_heads * ratio, head_dim)
+    table, live = _pages(draw, lengths, options.get("window", 2**40) + tokens - 1)
+
+    slots, size = (*live.shape, kv_heads), 1 if stored == dtype else draw.pick("code_size", 3, 40, 100)
+    # Key scales only shrink the logits, so that `spread` stays their bound.
+    options["k_scale"] = _scale(draw, "k_scale", 2 ** -(4 * draw.normal(*slots).abs()).clamp(max=12) / size, live)
+    options["v_scale"] = _scale(draw, "v_scale", 2 ** (3 * draw.normal(*slots)).clamp(-6, 6) / size, live)
+    keys, values = torch.full((2, *slots, head_dim), torch.nan if stored.is_floating_point else 111.0)
+    keys[live] = size * draw.normal(int(live.sum()), kv_heads, head_dim)
+    values[live] = size * (draw.normal(int(live.sum()), kv_heads, head_dim) + draw.normal(kv_heads, 1))
+    keys, values = saturate(keys, stored), saturate(values, stored)
     spread = draw.pick("logit_spread", 1.0, 3.0)
-    scale = 0.7 * head_dim**-0.5 if draw.sometimes("scale", 0.3) else None
+    lead = (batch, tokens) if tokens > 1 or draw.sometimes("query_4d", 0.15) else (batch,)
+    query = spread / (size if options["k_scale"] is None else 1) * draw.normal(*lead, kv_heads * ratio, head_dim)
+    query = query.to(FP8 if fp8_query else dtype)
+    expected = expected_attention(query, keys, values, lengths, table, result, spread, **options)
 
-    query = (spread * draw.normal(batch, kv_heads * ratio, head_dim)).to(dtype)
-    keys, values = torch.full((2, batch * width, page_size, kv_heads, head_dim), torch.nan, dtype=dtype)
-    exact, terms = torch.zeros((2, *query.shape), dtype=torch.float64)
-    for b, length in enumerate(lengths.tolist()):
-        k = draw.normal(length, kv_heads, head_dim).to(dtype)
-        v = (draw.normal(length, kv_heads, head_dim) + draw.normal(kv_heads, 1)).to(dtype)
-        place = (table[b, torch.arange(length) // page_size], torch.arange(length) % page_size)
-        keys[place], values[place] = k, v
-        table[b, ceil_div(length, page_size) :] = -1
-        exact[b], terms[b] = _attend(query[b].double(), k.double(), v.double(), scale or head_dim**-0.5)
-    # tf32 also rounds the queries and keys, which shifts a logit in proportion to the logits' spread.
-    rounding = OPERAND_ROUNDING[dtype] * (spread if dtype == torch.float32 else 1)
-    expected = Expected.rounded(dtype, exact, 3 * rounding * terms)
-
-    index = draw.pick("index", *INDICES)
-    operands = (
-        draw.place("query", query),
-        *_place_caches(draw, keys, values),
-        draw.place("lengths", lengths.to(index)),
+    index, return_lse = draw.pick("index", *INDICES), draw.sometimes("return_lse", 0.3)
+    keys, values, options["k_scale"], options["v_scale"] = _place_cache(
+        draw, keys, values, options["k_scale"], options["v_scale"]
     )
-    placed_table = None if dense else draw.place("table", table.to(index))
+    options |= {name: draw.place(name, options[name], 0.3) for name in ("sinks", "alibi_slopes") if name in options}
+    query, lengths = draw.place("query", query), draw.place("lengths", lengths.to(index))
+    table = None if table is None else draw.place("table", table.to(index))
 
-    def operator(out: Tensor | None) -> Tensor:
-        return functional.attention_decode(*operands, placed_table, scale=scale, out=out)
+    def operator(out: Tensor | None) -> Any:
+        operands = (query, keys, values, lengths, table)
+        return functional.attention_decode(*operands, **options, return_lse=return_lse, out=out)
 
-    return draw.case(draw.into(operator, expected), expected)
+    return draw.case(draw.into(operator, expected[0]), *expected[: 1 + return_lse])
 
 
 def write_kv_cache(draw: Draw) -> Case:
+    """The definition leaves no freedom, so every code and scale must be exact."""
     dtype, head_dim, kv_heads = draw.dtype(), _head_dim(draw), draw.pick("Hkv", 1, 3, 8)
+    stored = draw.pick("cache", dtype, FP8, torch.int8)
     tokens = draw.size("tokens", (1, 4, 16), (0, 3, 50))
     page_size = draw.size("page_size", (16, 64), (1, 3, 50))
-    pages = ceil_div(tokens, page_size) + 2
-    new = draw.normal(2, tokens, kv_heads, head_dim).to(dtype)
-    before = draw.normal(2, pages, page_size, kv_heads, head_dim).to(dtype)
-    slots = draw.permutation(pages * page_size)[:tokens]
+    shape = (ceil_div(tokens, page_size) + 2, page_size, kv_heads)
+    new = draw.activations(dtype, 2 * tokens * kv_heads, head_dim).view(2, tokens, kv_heads, head_dim)
+    given = draw.scales(4 / LARGEST_CODE.get(stored, 4), 2, *shape)
+    if draw.sometimes("ties", 0.2):  # Quotients that are exact, and often halfway between two codes or past the last.
+        new, given = (draw.integers(-1000, 1000, *new.shape) / 8).to(dtype), torch.full_like(given, 0.25)
+    elif dtype != torch.float16 and draw.sometimes("far", 0.15):  # Outside float16's range, as are their scales.
+        new = new * draw.pick("by", 2.0**-30, 2.0**30)
+    slots = draw.permutation(shape[0] * page_size)[:tokens]
     if draw.sometimes("skipped", 0.4):
         slots = slots.where(draw.normal(tokens) > 0, draw.integers(-3, -1, tokens))
-    after = before.double()
-    after.flatten(1, 2)[:, slots[slots >= 0]] = new[:, slots >= 0].double()
 
-    key, value, caches = draw.place("key", new[0]), draw.place("value", new[1]), _place_caches(draw, *before)
-    slots, before = draw.place("slots", slots.to(draw.pick("index", *INDICES))), before.to(draw.device)
+    caches = saturate(9 * draw.normal(2, *shape, head_dim), stored)
+    scales = [_scale(draw, "k_scale", given[0]), _scale(draw, "v_scale", given[1])]
+    placed: tuple[Any, ...] = _place_cache(draw, caches[0], caches[1], *scales)
+    expected, targets = [], []
+    for i, name in enumerate(("key", "value")):
+        after = _written(new[i, slots >= 0], slots[slots >= 0], caches[i], scales[i])
+        expected += [Expected(f"{name}_cache", stored, after[0].double())]
+        expected += [Expected(f"{name[0]}_scale", each.dtype, each.double()) for each in after[1:]]
+        targets += placed[i::2][: len(after)]
+    key, value, before = draw.place("key", new[0]), draw.place("value", new[1]), [each.clone() for each in targets]
+    slots = draw.place("slots", slots.to(draw.pick("index", *INDICES)))
 
     def run() -> tuple[Tensor, ...]:
-        functional.write_kv_cache(key, value, caches[0].copy_(before[0]), caches[1].copy_(before[1]), slots)
-        return caches
+        for target, contents in zip(targets, before, strict=True):
+            target.copy_(contents)
+        functional.write_kv_cache(key, value, placed[0], placed[1], slots, k_scale=placed[2], v_scale=placed[3])
+        return tuple(targets)
 
-    return draw.case(run, Expected("key_cache", dtype, after[0]), Expected("value_cache", dtype, after[1]))
+    return draw.case(run, *expected)
 
 
 def _head_dim(draw: Draw) -> int:
     return draw.size("D", (64, 128), (1, 8, 33, 80, 96, 100, 192, 256))
 
 
-def _place_caches(draw: Draw, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    if draw.sometimes("head_major", 0.2):
-        keys, values = (cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in (keys, values))
-    return draw.place("key_cache", keys, chance=0.08), draw.place("value_cache", values, chance=0.08)
+def _lengths(draw: Draw, batch: int, tokens: int) -> Tensor:
+    choices = (5, 40 // tokens) if batch > 9 else (1, 17, 100, 500 // tokens, 2100 // tokens // max(batch, 1))
+    if ragged := batch > 2 and draw.sometimes("ragged", 0.4):
+        choices = ((300 if batch > 9 else 2000) // tokens,)
+    longest = draw.pick("longest", *choices)
+    lengths = draw.integers(-2, 5, batch).clamp(min=0) if ragged else draw.integers(0, longest, batch)
+    lengths[:1] = longest
+    return lengths[draw.permutation(batch)]
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """One sequence's result [H, D], and the size of the terms that an error in the weights acts on."""
-    keys, values = (each.repeat_interleave(len(query) // each.shape[1], dim=1) for each in (keys, values))
-    weights = (scale * torch.einsum("hd,khd->kh", query, keys)).softmax(dim=0)[..., None]
-    result = (weights * values).sum(dim=0)
-    return result, (weights.square() * (values.square() + result.square())).sum(dim=0).sqrt()
+def _options(draw: Draw, heads: int, head_dim: int) -> dict[str, Any]:
+    options: dict[str, Any] = {"scale": 0.7 * head_dim**-0.5} if draw.sometimes("scale", 0.3) else {}
+    if draw.sometimes("windowed", 0.3):
+        options["window"] = draw.pick("window", 1, 2, 7, 16, 37, 128, 300, 2**40)
+    if draw.sometimes("capped", 0.25):
+        options["softcap"] = draw.pick("softcap", 0.5, 2.0, 50.0)
+    if draw.sometimes("sinks", 0.25):
+        sinks = (2 + 3 * draw.normal(heads)).where(draw.normal(heads) < 1, -torch.inf)
+        options["sinks"] = sinks.to(draw.size("sinks_dtype", (torch.float32,), FLOATS))
+    if draw.sometimes("alibi", 0.25):
+        slopes = 2 ** (-8 * (1 + draw.permutation(heads)) / heads)
+        options["alibi_slopes"] = slopes.to(draw.size("slopes_dtype", (torch.float32,), FLOATS))
+    return options
+
+
+def _pages(draw: Draw, lengths: Tensor, reach: int) -> tuple[Tensor | None, Tensor]:
+    """A block table, with -1 for each page that no token sees, and which of the [pages, page_size] slots are seen."""
+    longest = max(lengths.tolist(), default=0)
+    dense = draw.sometimes("dense", 0.25)
+    page_size = longest + 3 if dense else draw.size("page_size", (16, 32, 64), (1, 3, 4, 50, 256))
+    positions = torch.arange((1 if dense else ceil_div(longest, page_size) + 1) * page_size).view(-1, page_size)
+    seen = (positions < lengths[:, None, None]) & (positions >= lengths[:, None, None] - reach)
+    if dense:
+        return None, seen[:, 0]
+    used = seen.any(dim=2)
+    table, live = torch.full(used.shape, -1), torch.zeros(int(used.sum()) + 3, page_size, dtype=torch.bool)
+    table[used] = draw.permutation(len(live))[3:]
+    live[table[used]] = seen[used]
+    return table, live
+
+
+def _scale(draw: Draw, name: str, scales: Tensor, live: Tensor | None = None) -> CacheScale:
+    """`scales` [pages, page_size, Hkv], NaN where not `live`; or a few of them, in one of the smaller forms."""
+    form = draw.pick(name, None, None, "float", "one", "heads", "slots", "slots") if scales.numel() else None
+    if form in (None, "float"):
+        return None if form is None else float(scales[0, 0, 0])
+    scales = scales.to(draw.size(f"{name}_dtype", (torch.float32,), FLOATS))
+    if form == "slots":
+        return scales if live is None else scales.where(live[..., None], torch.nan)
+    return scales[0, 0] if form == "heads" else scales[0, 0, 0].view(draw.pick(f"{name}_shape", (), (1,), (1, 1)))
+
+
+def _place_cache(draw: Draw, keys: Tensor, values: Tensor, *scales: CacheScale) -> tuple[Any, ...]:
+    head_major = draw.sometimes("head_major", 0.2)
+
+    def place(name: str, each: CacheScale, chance: float) -> CacheScale:
+        if not isinstance(each, Tensor):
+            return each
+        if head_major and each.ndim > 2:
+            each = each.transpose(1, 2).contiguous().transpose(1, 2)
+        return draw.place(name, each, chance)
+
+    names = ("key_cache", "value_cache", "k_scale_view", "v_scale_view")
+    return tuple(map(place, names, (keys, values, *scales), (0.08, 0.08, 0.2, 0.2)))
+
+
+def _written(new: Tensor, slots: Tensor, cache: Tensor, scale: CacheScale) -> list[Tensor]:
+    """The cache after a write, and any computed scales. Rounding a float64 quotient to float32 divides exactly."""
+    after = [cache.double()]
+    divisor = scale if isinstance(scale, Tensor) else torch.tensor(scale or 1, dtype=torch.float32)
+    if divisor.ndim == 3:
+        found = torch.ones(new.shape[:2])
+        if cache.dtype in LARGEST_CODE:
+            limits, found = torch.finfo(divisor.dtype), new.double().abs().amax(dim=2) / LARGEST_CODE[cache.dtype]
+            found = found.clamp(max(limits.tiny, SMALLEST_SCALE), limits.max).float()
+        after.append(divisor.clone(memory_format=torch.contiguous_format))
+        after[1].flatten(0, 1)[slots] = divisor = found.to(divisor.dtype)
+    quotients = (new.double() / divisor.float().double()[..., None]).float()
+    after[0].flatten(0, 1)[slots] = saturate(quotients, cache.dtype).double()
+    return after

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class Draw:
     def sometimes(self, name: str, chance: float) -> bool:
         return self._random.random() < chance and self.note(name, True)
 
-    def size(self, name: str, usual: tuple[int, ...], awkward: tuple[int, ...]) -> int:
+    def size(self, name: str, usual: tuple[T, ...], awkward: tuple[T, ...]) -> T:
         return self.pick(name, *(usual if self._random.random() < 0.65 else awkward))
 
     def dtype(self) -> torch.dtype:
@@ -81,14 +81,17 @@ class Draw:
         }
         return views[self.pick(name, *views)]().copy_(tensor)
 
-    def into(self, operator: Callable[[Tensor | None], Tensor], like: Expected) -> Callable[[], tuple[Tensor, ...]]:
-        """A case's `run`, which at times passes `out=`, full of NaN."""
+    def into(self, operator: Callable[[Tensor | None], Any], like: Expected) -> Callable[[], tuple[Tensor, ...]]:
+        """A case's `run`, which at times passes `out=`, full of NaN. That is the first result, if there are several."""
         if not self.sometimes("out", 0.25):
-            return lambda: (operator(None),)
+            return lambda: _results(operator(None))
         out = self.place("out", torch.zeros(like.exact.shape, dtype=like.dtype), chance=0.4)
 
         def run() -> tuple[Tensor, ...]:
-            operator(out.fill_(torch.nan))
-            return (out,)
+            return (out, *_results(operator(out.fill_(torch.nan)))[1:])
 
         return run
+
+
+def _results(returned: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return returned if isinstance(returned, tuple) else (returned,)

@@ -1,0 +1,76 @@
+"""Decode attention in float64, and how far a kernel's may lie from it."""
+
+import torch
+from torch import Tensor
+
+from ..ops.kv_cache import CacheScale
+from .case import OPERAND_ROUNDING, Expected
+
+_FLOAT16_STEP = 2.0**-24
+"""Between the smallest float16 numbers. A faint key's probability may be off by this share of the largest."""
+_SUM_ROUNDING = 2.0**-19
+"""What a float32 dot product, and the exponential and logarithm after it, may lose."""
+
+
+def expected_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    lengths: Tensor,
+    table: Tensor | None,
+    dtype: torch.dtype,
+    spread: float,
+    *,
+    k_scale: CacheScale,
+    v_scale: CacheScale,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+) -> tuple[Expected, Expected]:
+    """The result, in `dtype`, and the lse. `spread` bounds the standard deviation of `scale * q·k`."""
+    queries = query.double() if query.ndim == 4 else query.double()[:, None]
+    (_, tokens, heads, head_dim), (_, page_size, kv_heads, _) = queries.shape, key_cache.shape
+    k_scales, v_scales = (_of_each_slot(each, key_cache) for each in (k_scale, v_scale))
+    sinks = torch.full((heads,), -torch.inf) if sinks is None else sinks
+    exact, terms, faint = torch.zeros((3, *queries.shape), dtype=torch.float64)
+    lse, logit_sizes = torch.zeros((2, *queries.shape[:3]), dtype=torch.float64)
+    for b, length in enumerate(lengths.tolist()):
+        positions = torch.arange(0 if window is None else max(length - tokens + 1 - window, 0), length)
+        pages = torch.full_like(positions, b) if table is None else table[b, positions // page_size]
+        keys, codes, key_scales, value_scales = (
+            each[pages, positions % page_size].double().repeat_interleave(heads // kv_heads, dim=1)
+            for each in (key_cache, value_cache, k_scales, v_scales)
+        )
+        values, distance = codes * value_scales, torch.arange(length - tokens, length)[:, None, None] - positions
+        products = (scale or head_dim**-0.5) * torch.einsum("thd,khd->thk", queries[b], keys * key_scales)
+        logits = products if softcap is None else softcap * torch.tanh(products / softcap)
+        if alibi_slopes is not None:
+            logits = logits - alibi_slopes.double()[:, None] * distance
+        logits = logits.where((distance >= 0) & (distance < (window or length)), -torch.inf)
+        lse[b] = logits.logsumexp(dim=2).logaddexp(sinks.double())
+        if length:
+            weights = (logits - lse[b, ..., None]).exp().nan_to_num()
+            exact[b] = torch.einsum("thk,khd->thd", weights, values)
+            # An error in a weight acts on its value, and through the softmax's sum on the result.
+            terms[b] = torch.einsum("thk,khd->thd", weights**2, values**2) + (weights**2).sum(2, True) * exact[b] ** 2
+            faint[b] = weights.amax(dim=2, keepdim=True) * value_scales.amax(dim=0) * codes.norm(dim=0)
+            logit_sizes[b] = (weights * products.abs()).sum(dim=2)
+
+    # tf32 also rounds the queries and keys, which shifts a logit in proportion to the logits' spread.
+    tf32 = dtype == torch.float32
+    rounding = OPERAND_ROUNDING[dtype] * (spread if tf32 else 1)
+    slack = 3 * rounding * terms.sqrt() + _FLOAT16_STEP * faint
+    lse_slack = rounding + _SUM_ROUNDING * (logit_sizes + lse.abs().nan_to_num(posinf=0))
+    if tf32:
+        lse_slack += rounding + 2 * OPERAND_ROUNDING[dtype] * logit_sizes
+    return (
+        Expected.rounded(dtype, exact.view(query.shape), slack.view(query.shape)),
+        Expected("lse", torch.float32, lse.view(query.shape[:-1]), lse_slack.view(query.shape[:-1])),
+    )
+
+
+def _of_each_slot(scale: CacheScale, cache: Tensor) -> Tensor:
+    """[pages, page_size, Hkv, 1]."""
+    return torch.as_tensor(1 if scale is None else scale, dtype=torch.float64).expand(cache.shape[:3])[..., None]
