@@ -11,6 +11,7 @@ from .explanation import explain
 from .graph import capture
 from .nn.convert import quantize_
 from .nn.functional import (
+    add_rms_norm,
     attention_decode,
     grouped_scaled_mm,
     linear_fp8,
@@ -18,7 +19,9 @@ from .nn.functional import (
     linear_w8a8i8,
     quantize_fp8,
     quantize_int8,
+    rotate_and_cache,
     scaled_mm,
+    silu_mul,
     write_kv_cache,
 )
 from .w4_weight import W4Weight
@@ -27,6 +30,7 @@ __all__ = [
     "BackendError",
     "QuantizationConfig",
     "W4Weight",
+    "add_rms_norm",
     "attention_decode",
     "available_backends",
     "capture",
@@ -39,7 +43,9 @@ __all__ = [
     "quantize_",
     "quantize_fp8",
     "quantize_int8",
+    "rotate_and_cache",
     "scaled_mm",
+    "silu_mul",
     "use_backend",
     "write_kv_cache",
 ]

@@ -14,7 +14,8 @@ import support
 import torch
 
 import infiniops
-from infiniops.conformance import OPERATORS, make_case
+from infiniops.conformance import make_case
+from infiniops.discovery import load_backend
 
 
 def compile_triton_launches(gpu, built):
@@ -74,7 +75,7 @@ def main(backend, gpu, cases):
         infiniops.use_backend(backend),
     ):
         run_every_tile()
-        for operator in OPERATORS:
+        for operator in load_backend(backend, gpu).implementations:
             for seed in range(cases):
                 make_case(operator, seed, "cpu").run()
     print(*sorted(built), sep="\n")

@@ -4,13 +4,14 @@ from itertools import islice
 
 import pytest
 import torch
-from support import ALL_TARGETS
+from support import ALL_TARGETS, target
 
 from infiniops import dispatch
 from infiniops.conformance import OPERATORS, SEEDS, ConformanceError, check_case, make_case
 from infiniops_backends.cpu import reference
 
 SLICES = 8
+FUSED = ("add_rms_norm", "silu_mul", "rotate_and_cache")
 
 
 def suits_the_interpreter(operator, seed):
@@ -22,7 +23,7 @@ def suits_the_interpreter(operator, seed):
 
 
 @pytest.mark.parametrize("part", range(SLICES))
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", [each for each in OPERATORS if each not in FUSED])
 @pytest.mark.parametrize("target", ALL_TARGETS)
 def test_backend_conforms(target, operator, part):
     backend, device = target
@@ -32,6 +33,13 @@ def test_backend_conforms(target, operator, part):
     assert seeds
     for seed in seeds:
         check_case(operator, seed, backend, device)
+
+
+@pytest.mark.parametrize("operator", FUSED)
+@pytest.mark.parametrize("where", [target("reference", "cpu"), target("reference", "cuda"), target("cupy", "cuda")])
+def test_fused_operator_conforms(where, operator):
+    for seed in SEEDS:
+        check_case(operator, seed, *where)
 
 
 @pytest.fixture

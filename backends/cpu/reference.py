@@ -29,6 +29,7 @@ from infiniops.ops.quantize import LARGEST_CODE, SMALLEST_SCALE, Quantize
 from infiniops.ops.scaled_mm import ScaledMM
 from infiniops.ops.write_kv_cache import WriteKVCache
 
+from .fused_reference import add_rms_norm, rotate_and_cache, silu_mul
 from .reference_attention import attention_decode
 
 
@@ -98,6 +99,9 @@ _DEFINITIONS: dict[str, Callable[..., None]] = {
     "linear_w4": linear_w4,
     "attention_decode": attention_decode,
     "write_kv_cache": write_kv_cache,
+    "add_rms_norm": add_rms_norm,
+    "silu_mul": silu_mul,
+    "rotate_and_cache": rotate_and_cache,
 }
 REGISTRY = Registry(
     {name: Implementation(run, rank=lambda call: BASELINE) for name, run in _DEFINITIONS.items()},

@@ -9,7 +9,7 @@ from rich.progress import track
 
 from ..conformance import OPERATORS, SEEDS, ConformanceError, check_case
 from ..device import describe_device, resolve_device
-from ..discovery import available_backends, installed_backends, load_backend
+from ..discovery import available_backends, installed_backends, load_backend, load_backends
 from ..dispatch import BackendError, forced_backend
 from ..spelling import unknown
 
@@ -46,6 +46,9 @@ def _targets(backend: str | None, device: str | None) -> list[tuple[str, torch.d
 
 def _check_operator(backend: str, device: torch.device, operator: str, seeds: list[int]) -> int:
     label, console = f"{backend} on {device}: {operator}", Console(stderr=True)
+    if operator in OPERATORS and operator not in load_backends(describe_device(device))[backend].implementations:
+        print(f"{label}: not implemented")
+        return 0
     failures: list[ConformanceError] = []
     declined: list[BaseException] = []
     for seed in track(seeds, label, console=console, transient=True, disable=not console.is_terminal):

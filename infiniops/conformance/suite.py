@@ -8,7 +8,7 @@ from ..device import DeviceLike, resolve_device
 from ..dispatch import BackendError, use_backend
 from ..graph import capture
 from ..spelling import unknown
-from . import attention, products, quantizers
+from . import attention, fused, products, quantizers
 from .case import Case, Expected
 from .draw import Draw
 
@@ -24,6 +24,9 @@ _MAKERS: dict[str, Callable[[Draw], Case]] = {
         products.linear_w4,
         attention.attention_decode,
         attention.write_kv_cache,
+        fused.add_rms_norm,
+        fused.silu_mul,
+        fused.rotate_and_cache,
     )
 }
 OPERATORS = tuple(_MAKERS)
