@@ -1,24 +1,25 @@
-"""Times whole models through `infiniops.hf`, at batch 1.
+"""Times whole models through `infiniops.hf`.
 
-    python scripts/benchmark_generation.py cpu    SmolLM2-135M beside float32 `transformers`
-    python scripts/benchmark_generation.py gpu    Llama-3-8B's shape with random weights; writes 16 GB to TMPDIR
+    python scripts/benchmark_generation.py cpu [SCHEME ...]    SmolLM2-135M beside float32 `transformers`
+    python scripts/benchmark_generation.py gpu [SCHEME ...]    Llama-3-8B's shape with random weights
 
-A rate is new tokens over the time of the whole call, the prompt included: the median of five calls after a first.
+A rate is new tokens over the time of the whole call, the prompt included. Times are medians of the calls after a first.
+The first call's time to its first token includes building any kernels that are not cached.
 """
 
+import gc
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from infiniops import hf
+from infiniops import hf, quantize_
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_3_8B = LlamaConfig(
@@ -49,30 +50,63 @@ def never_stopping(model: Any) -> Any:
     return model
 
 
-def on_cpu() -> None:
+def on_cpu(schemes: list[str]) -> None:
     baseline = never_stopping(AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32))
     contenders = {"transformers, float32": partial(baseline.generate, max_new_tokens=64, do_sample=False)}
-    for scheme in ("w8a8", "w4a16"):
+    for scheme in schemes or ("w8a8", "w4a16"):
         contenders[scheme] = partial(hf.generate, never_stopping(hf.load(SMOLLM2, scheme, device="cpu")))
     print(f"64 tokens after 32, {torch.get_num_threads()} threads")
     report_rates(contenders, torch.randint(100, 40000, (1, 32)))
 
 
-def on_gpu() -> None:
-    with TemporaryDirectory() as folder:
+class Stopwatch:
+    """Times one call as its streamer: `laps` has the prompt, then each token, and `total` the whole call."""
+
+    def __init__(self, model: Any, prompts: Tensor, **options: Any) -> None:
+        self.laps: list[float] = []
+        self._start = time.perf_counter()
+        hf.generate(model, prompts, 128, streamer=self, **options).cpu()
+        self.total = time.perf_counter() - self._start
+
+    def put(self, tokens: Tensor) -> None:
+        self.laps.append(time.perf_counter() - self._start)
+
+    def end(self) -> None:
+        pass
+
+
+def report_batch(label: str, model: Any, batch: int, **options: Any) -> None:
+    prompts = torch.randint(100, 40000, (batch, 128))
+    torch.cuda.reset_peak_memory_stats()
+    first, *rest = (Stopwatch(model, prompts, **options) for _ in range(4))
+    rate = batch * 128 / statistics.median(call.total for call in rest)
+    prompt = 1e3 * statistics.median(call.laps[1] for call in rest)
+    step = 1e3 * statistics.median((call.laps[-1] - call.laps[1]) / 127 for call in rest)
+    print(
+        f"  {label}: {rate:.1f} tokens/s; first token {prompt:.1f} ms, then {step:.3f} ms a step; "
+        f"first call: first token {first.laps[1]:.1f} s, second {first.laps[2]:.1f} s; "
+        f"peak {torch.cuda.max_memory_allocated() / 1e9:.2f} GB",
+        flush=True,
+    )
+
+
+def on_gpu(schemes: list[str]) -> None:
+    print(f"128 tokens after 128, {torch.cuda.get_device_name()}")
+    for scheme in schemes or ("w4a16", "w8a8", "fp8"):
         with torch.device("cuda"):
-            AutoModelForCausalLM.from_config(LLAMA_3_8B, dtype=torch.bfloat16).save_pretrained(folder)
-        print(f"128 tokens after 128, {torch.cuda.get_device_name()}")
-        for scheme in ("w4a16", "w8a8", "fp8"):
-            before = torch.cuda.memory_allocated()
-            model = hf.load(folder, scheme)
-            print(f"{scheme}: {(torch.cuda.memory_allocated() - before) / 1e9:.2f} GB resident")
-            report_rates({scheme: partial(hf.generate, model, max_new_tokens=128)}, torch.randint(100, 40000, (1, 128)))
-            del model
+            model = AutoModelForCausalLM.from_config(LLAMA_3_8B, dtype=torch.bfloat16).eval().requires_grad_(False)
+        quantize_(never_stopping(model), scheme)
+        print(f"{scheme}: {torch.cuda.memory_allocated() / 1e9:.2f} GB resident")
+        report_batch("batch 1", model, 1)
+        report_batch("batch 1, top-p sampling", model, 1, temperature=0.7, top_p=0.9, seed=0)
+        for batch in (16, 64):
+            report_batch(f"batch {batch}", model, batch)
+        del model
+        gc.collect()
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] not in (["cpu"], ["gpu"]):
+    if sys.argv[1:2] not in (["cpu"], ["gpu"]):
         sys.exit(__doc__)
     torch.manual_seed(0)
-    {"cpu": on_cpu, "gpu": on_gpu}[sys.argv[1]]()
+    {"cpu": on_cpu, "gpu": on_gpu}[sys.argv[1]](sys.argv[2:])

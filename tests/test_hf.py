@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import COMPILED_TARGETS, DEFAULT_DISPATCH, on, relative_error
+from support import COMPILED_TARGETS, CPU_TARGETS, DEFAULT_DISPATCH, on, relative_error
 
 from infiniops import hf
 from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
@@ -122,12 +122,12 @@ def test_sampling(tmp_path, device):
 
 @DEFAULT_DISPATCH
 def test_the_graph_is_reused_until_the_model_changes_and_dies_with_it(tmp_path, device):
-    model = hf.load(save(tmp_path), "w8a8", device=device)
+    model, graphs = hf.load(save(tmp_path), "w8a8", device=device), 2 if device == "cuda" else 1  # With the prefill's.
     with patch("infiniops.hf.decoder.capture", wraps=hf.decoder.capture) as capture:
         assert torch.equal(hf.generate(model, PROMPTS, 4), hf.generate(model, PROMPTS, 4))
-        assert capture.call_count == 1
+        assert capture.call_count == graphs
         hf.generate(model.half(), PROMPTS, 4)
-        assert capture.call_count == 2
+        assert capture.call_count == 2 * graphs
     alive = weakref.ref(model.model.layers[0].self_attn)
     del model, capture
     gc.collect(), gc.collect()
@@ -152,14 +152,14 @@ def test_generate_refuses_bad_arguments(tmp_path, options, says):
 @pytest.mark.parametrize(
     ("model_type", "settings", "says"),
     [
-        ("mistral", {"sliding_window": 8}, "sliding window"),
-        ("gemma2", {}, "soft cap"),
+        ("llama", {"sliding_window": 8}, "sliding window past 8 tokens"),
         ("llama", {"is_causal": False}, "not causal"),
         ("llama", {"attention_chunk_size": 8}, "chunks"),
     ],
 )
-def test_attention_that_we_lack_is_refused_by_name(tmp_path, model_type, settings, says):
-    model = hf.load(save(tmp_path, model_type, **settings), device="cpu")
+@on(CPU_TARGETS)
+def test_attention_that_we_lack_is_refused_by_name(tmp_path, device, model_type, settings, says):
+    model = hf.load(save(tmp_path, model_type, **settings), device=device)
     with pytest.raises(NotImplementedError, match=says):
         hf.generate(model, PROMPTS)
     assert model(PROMPTS, use_cache=False).logits.isfinite().all()

@@ -10,7 +10,9 @@ from infiniops.ops.silu_mul import SiluMul
 
 
 def add_rms_norm(call: Call, operands: AddRMSNorm, normed: Tensor, total: Tensor | None = None) -> None:
-    x = operands.residual if total is None else total.copy_(operands.residual + operands.addend)
+    x = operands.residual
+    if total is not None and operands.addend is not None:
+        x = total.copy_(x + operands.addend)
     normed.copy_(rms_norm(x, operands.weight, operands.eps))
 
 

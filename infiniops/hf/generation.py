@@ -1,6 +1,7 @@
 """The token loop."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..ops.checks import INDICES, Checks
 from .attention import our_attention
 from .decoder import Decoder
+from .readback import read_back
 from .sampling import Sampler
 from .support import check_model
 
@@ -51,42 +53,37 @@ def generate(
         length = int(positions.max()) + 1 + max_new_tokens
         check_model(model, length)
         sampler = Sampler(temperature, top_k, top_p, seed, model.device)
-        pieces = [input_ids.to(model.device, torch.int64)]
+        prompts, config, new = input_ids.to("cpu", torch.int64), model.generation_config, []
         if streamer is not None:
             streamer.put(input_ids.cpu())
         with our_attention(model), torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
-            tokens = _tokens(Decoder.for_model(model, len(input_ids), length), pieces[0], positions, length, sampler)
-            for token in islice(_until_stopped(tokens, model.generation_config), max_new_tokens):
-                pieces.append(token)
-                if streamer is not None:
-                    streamer.put(token[:, 0].cpu())
-        return torch.cat(pieces, dim=1)
+            tokens = _tokens(Decoder.for_model(model, len(prompts), length), prompts, positions, length, sampler)
+            with closing(read_back(islice(tokens, max_new_tokens))) as values:
+                for token in _until_stopped(values, config):
+                    new.append(token)
+                    if streamer is not None:
+                        streamer.put(prompts.new_tensor(token))
+        return torch.cat([prompts, prompts.new_tensor(new).view(len(new), len(prompts)).T], dim=1).to(model.device)
     finally:
         if streamer is not None:  # Also after an error, or a reader in another thread would wait forever.
             streamer.end()
 
 
-def _tokens(decoder: Decoder, prompt: Tensor, positions: Tensor, length: int, sampler: Sampler) -> Iterator[Tensor]:
-    """New tokens [B, 1], without end. Each step runs only when its token is asked for."""
-    token, position = sampler(decoder.prefill(prompt, positions, length)), positions[:, -1:]
+def _tokens(decoder: Decoder, prompts: Tensor, positions: Tensor, length: int, sampler: Sampler) -> Iterator[Tensor]:
+    """New tokens [B], without end. Each step runs only when its token is asked for, and overwrites the one before."""
+    logits = decoder.prefill(prompts, positions, length)
     while True:
-        yield token
-        position = position + 1
-        token = sampler(decoder.decode(token, position))
+        yield decoder.tokens if sampler.greedy else decoder.tokens.copy_(sampler(logits))
+        logits = decoder.decode()
 
 
-def _until_stopped(tokens: Iterator[Tensor], config: Any) -> Iterator[Tensor]:
-    if not (stop_ids := _stop_ids(config)):
-        yield from tokens
-        return
-    padding = stop_ids[0] if config.pad_token_id is None else config.pad_token_id
-    stopped = None
+def _until_stopped(tokens: Iterator[list[int]], config: Any) -> Iterator[list[int]]:
+    stop_ids, stopped = _stop_ids(config), set[int]()
     for token in tokens:
-        if stopped is None:
-            stopped, stops = torch.zeros_like(token, dtype=torch.bool), token.new_tensor(stop_ids)
-        yield token.masked_fill(stopped, padding)
-        stopped |= (token == stops).any(dim=1, keepdim=True)
-        if stopped.all():
+        padding = stop_ids[0] if stopped and config.pad_token_id is None else config.pad_token_id
+        yield [padding if row in stopped else each for row, each in enumerate(token)]
+        stopped.update(row for row, each in enumerate(token) if each in stop_ids)
+        if len(stopped) == len(token):
             return
 
 
@@ -103,19 +100,19 @@ def _implied_mask(config: Any, input_ids: Tensor) -> Tensor:
 
 
 def _prompt_positions(model: Any, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-    """Check the prompts, and number their tokens from 0; padding gets -1."""
+    """Check the prompts, and number their tokens from 0; padding gets -1. The result is on the CPU."""
     check = Checks("hf.generate")
     check.tensor("input_ids", input_ids, INDICES, ("B", "T"))
     if not input_ids.numel():
         raise ValueError(check.wrong("input_ids", "at least one token", f"the shape {list(input_ids.shape)}"))
-    vocabulary = model.get_input_embeddings().num_embeddings
+    input_ids, vocabulary = input_ids.cpu(), model.get_input_embeddings().num_embeddings
     if (bad := input_ids[(input_ids < 0) | (input_ids >= vocabulary)]).numel():
         raise ValueError(check.wrong("input_ids", f"from 0 to {vocabulary - 1}", int(bad[0])))
     config = getattr(model, "generation_config", None)
     live = _implied_mask(config, input_ids) if attention_mask is None else torch.as_tensor(attention_mask)
     if live.shape != input_ids.shape:
         raise ValueError(check.wrong("attention_mask", f"of shape {list(input_ids.shape)}", list(live.shape)))
-    live = live.to(model.device) != 0
+    live = live.cpu() != 0
     if not live[:, -1].all():
         raise ValueError(check.wrong("attention_mask", "padded on the left", "a prompt that ends in padding"))
     return (live.cumsum(dim=1) - 1).where(live, -1)

@@ -1,13 +1,26 @@
-"""Choosing the next token from its logits."""
+"""Choosing the next token from its logits, without waiting for the device."""
+
+import math
 
 import torch
 from torch import Tensor
 
 from ..ops.checks import Checks
 
+_COLDEST = 1e-30
+"""A lower temperature acts the same, but has no reciprocal in float32."""
+
+
+def likeliest(logits: Tensor, out: Tensor) -> None:
+    """`argmax`, from [B, vocabulary] to [B]. In two rounds, as a GPU gives each row of a reduction to one block."""
+    width = math.gcd(logits.shape[1], 256)
+    best, places = logits.unflatten(1, (-1, width)).max(dim=2)
+    winner = best.argmax(dim=1, keepdim=True)
+    torch.add(places.gather(1, winner), winner, alpha=width, out=out[:, None])
+
 
 class Sampler:
-    """Greedy at temperature 0. Otherwise a draw from the `top_k` likeliest tokens, cut to a mass of `top_p`."""
+    """A draw from the `top_k` likeliest tokens, cut to a mass of `top_p`."""
 
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None, device: torch.device
@@ -19,16 +32,23 @@ class Sampler:
             raise ValueError(check.wrong("top_k", "None or an integer from 1 up", top_k))
         if top_p is not None and not 0 < top_p <= 1:
             raise ValueError(check.wrong("top_p", "None, or above 0 and at most 1", top_p))
-        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
+        self.greedy = temperature == 0 or top_k == 1
+        self._temperature, self._top_k, self._top_p = max(temperature, _COLDEST), top_k, top_p or 1
         self._generator = None if seed is None else torch.Generator(device).manual_seed(seed)
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """From [B, vocabulary] to [B, 1]."""
-        if self.temperature == 0:
-            return logits.argmax(dim=-1, keepdim=True)
-        vocabulary = logits.shape[-1]
-        best, tokens = logits.double().topk(min(self.top_k or vocabulary, vocabulary))
-        chances = ((best - best[:, :1]) / self.temperature).softmax(dim=-1)
-        if self.top_p is not None:
-            chances = chances.where(chances.cumsum(dim=-1) - chances < self.top_p, 0)
-        return tokens.gather(1, torch.multinomial(chances, 1, generator=self._generator))
+        """From [B, vocabulary] to [B]. Logits are put in order only if they must be, and before they are widened."""
+        tokens = None
+        if self._top_k is not None and self._top_k < logits.shape[1]:
+            logits, tokens = logits.topk(self._top_k)
+        elif self._top_p < 1:
+            logits, tokens = logits.sort(descending=True, stable=True)
+        highest = logits.amax(dim=1, keepdim=True) if tokens is None else logits[:, :1]
+        weights = (logits - highest.float()).div_(self._temperature).exp_()
+        if self._top_p < 1:
+            mass = weights.cumsum(dim=1)
+            weights[:, 1:].masked_fill_(mass[:, :-1] >= self._top_p * mass[:, -1:], 0)
+        # Each token waits an exponential time at the rate of its weight, and the first to finish is a fair draw.
+        winner = logits.new_empty(len(logits), dtype=torch.int64)
+        likeliest(weights.div_(torch.empty_like(weights).exponential_(generator=self._generator)), out=winner)
+        return winner if tokens is None else tokens.gather(1, winner[:, None])[:, 0]

@@ -12,7 +12,7 @@ _LOGIT_RULES |= dict.fromkeys(["begin_suppress_tokens", "forced_bos_token_id", "
 
 
 def check_model(model: Any, tokens: int) -> None:
-    """Raise unless the model's only memory of earlier tokens is plain attention over all `tokens` of them."""
+    """Raise unless the model's only memory of earlier tokens is attention over all `tokens` of them, or a window."""
     if not getattr(model, "generation_config", None):
         raise TypeError(f"hf.generate: model must be a causal language model, got {type(model).__name__}")
     config = model.config.get_text_config(decoder=True)
@@ -23,7 +23,6 @@ def check_model(model: Any, tokens: int) -> None:
         raise refusal(model, "layers other than attention over the whole sequence")
     rope = getattr(config, "rope_parameters", None) or {}
     limits = {
-        "a sliding window": layer_types != {"full_attention"} and getattr(config, "sliding_window", None),
         "attention in chunks": getattr(config, "attention_chunk_size", None),
         "a changing temperature": getattr(config, "attn_temperature_tuning", None) and config.floor_scale - 1,
         "a changing rotary embedding": rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"],
@@ -44,20 +43,27 @@ def check_attention(
     module: Any, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any], tokens: int
 ) -> None:
     """The same for what one layer asks of its attention."""
-    window = options.get("sliding_window")
+    # A model may have its window only in the mask that it does not build for us, or pass one that its mask lacks.
+    masked = window_of(module.config, getattr(module, "layer_idx", None)) if hasattr(module, "config") else None
+    reaches = {min(window or tokens, tokens) for window in (masked, options.get("sliding_window"))}
     lacking = {
         "a mask of its own": mask is not None,
         "values of another size than its keys": key.shape != value.shape,
         "attention that is not causal": False in (options.get("is_causal"), getattr(module, "is_causal", None)),
-        f"a sliding window past {window} tokens": window and tokens > window,
-        "a soft cap": options.get("softcap") is not None,
-        "sinks": options.get("s_aux") is not None,
+        f"a sliding window past {min(reaches)} tokens that its config and its attention disagree on": len(reaches) > 1,
         "a position bias": options.get("position_bias") is not None,
         "dropout, as it is in training mode": options.get("dropout"),
     }
     for feature, present in lacking.items():
         if present:
             raise refusal(module, feature)
+
+
+def window_of(config: Any, layer: int | None) -> int | None:
+    """The sliding window that a config gives a layer. For a layer with no number, that of any."""
+    kinds = getattr(config, "layer_types", None) or ()
+    slides = not kinds or "sliding_attention" in (kinds if layer is None else kinds[layer : layer + 1])
+    return (slides and getattr(config, "sliding_window", None)) or None
 
 
 def refusal(module: Any, feature: str) -> NotImplementedError:

@@ -1,0 +1,285 @@
+"""The fused forward pass, attention's options and the token loop, against `transformers`' own eager `generate`."""
+
+import gc
+import weakref
+from collections import Counter
+from copy import deepcopy
+from unittest.mock import Mock, patch
+
+import pytest
+import torch
+import transformers
+from support import DEFAULT_DISPATCH, on, relative_error, target
+from test_hf import GROUPED, PROMPTS, SIZES, assert_greedy
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from infiniops import QuantizationConfig, W4Weight, hf, quantize_
+from infiniops.hf.sampling import Sampler, likeliest
+from infiniops.nn import LinearW4
+
+FUSED_TARGETS = [target("reference", "cpu"), target(None, "cuda")]
+FUSED, BOTH_PASSES = on(FUSED_TARGETS), on([*FUSED_TARGETS, target(None, "cpu"), target("nvidia", "cuda")])
+SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+
+
+def build(device, model_type="llama", config=None, **settings):
+    """With norms, biases and sinks of their own, so that one taken from the wrong place shows."""
+    shape = transformers.AutoConfig.for_model(model_type, **SIZES | GROUPED | settings)
+    model = transformers.AutoModelForCausalLM.from_config(shape, attn_implementation="eager").eval()
+    for parameter in model.requires_grad_(False).parameters():
+        if parameter.ndim == 1:
+            parameter += 0.3 * torch.randn_like(parameter)
+    return model.to(device) if config is None else quantize_(model.to(device), config)
+
+
+def decoder_of(model):
+    return hf.decoder._decoders[model]
+
+
+def assert_generates_as_transformers(model, prompts=PROMPTS, count=10):
+    tokens = hf.generate(model, prompts, count)
+    if tokens.is_cuda:
+        assert_greedy(model, tokens, prompts)
+    else:
+        assert torch.equal(tokens, model.generate(prompts, attention_mask=prompts != 0, max_new_tokens=count))
+
+
+@FUSED
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}),
+        ("mistral", {"sliding_window": 4}),
+        ("qwen2", SLIDING),
+        ("qwen3", SLIDING | {"head_dim": 32}),
+    ],
+)
+def test_the_fused_pass_generates_as_transformers(device, model_type, settings):
+    model = build(device, model_type, **settings)
+    for prompts in (PROMPTS, PROMPTS[:1]):
+        assert_generates_as_transformers(model, prompts)
+        assert decoder_of(model)._fused
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("mistral", {"sliding_window": 4}),
+        ("qwen2", SLIDING),
+        ("gemma2", {"sliding_window": 4, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4}),
+        ("gemma3_text", {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("gpt_oss", {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1}),
+    ],
+)
+def test_windows_soft_caps_and_sinks(monkeypatch, device, model_type, settings):
+    monkeypatch.setattr("infiniops.hf.step._QUERIES_AT_ONCE", 4)
+    model = build(device, model_type, **settings)
+    if model_type == "gpt_oss":
+        model.set_experts_implementation("batched_mm")
+    for prompts in (PROMPTS, PROMPTS[:1]):
+        assert_generates_as_transformers(model, prompts)
+
+
+class Kernels(TorchDispatchMode):
+    """Counts the operators that do more than make a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        with self:
+            if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                return result
+        self.counts[func.overloadpacket.__name__] += not func.is_view
+        return func(*args, **kwargs or {})
+
+
+@FUSED
+@pytest.mark.parametrize(
+    ("model_type", "config", "product"),
+    [
+        ("llama", QuantizationConfig("w4a16"), "linear_w4"),
+        ("qwen2", QuantizationConfig("w8a8", kv_cache="fp8"), "linear_w8a8i8"),
+        ("qwen3", QuantizationConfig("fp8"), "linear_fp8"),
+    ],
+)
+def test_a_layer_is_nine_operators_and_the_rest_of_a_step_nine(device, model_type, config, product):
+    model = build(device, model_type, config).bfloat16()
+    hf.generate(model, PROMPTS, 1)
+    with torch.inference_mode(), Kernels() as kernels:
+        decoder_of(model)._sequences.decode()
+    layer = {"add_rms_norm": 2, product: 4, "rotate_and_cache": 1, "attention_decode": 1, "silu_mul": 1}
+    rest = ["add_", "index_select", "embedding", "add_rms_norm", "mm", "max", "argmax", "gather", "add"]
+    assert +kernels.counts == Counter(layer) + Counter(layer) + Counter(rest)
+
+
+@FUSED
+def test_layers_that_cannot_join_are_called_one_by_one(device):
+    model = build(device, config=QuantizationConfig("w4a16", overrides={"k_proj": QuantizationConfig("w4a16", 32)}))
+    assert_generates_as_transformers(model)
+    assert len(decoder_of(model)._fused._joined) == 2
+
+
+@FUSED
+def test_a_state_loaded_in_place_may_part_joined_layers(device):
+    def shuffled(g_idx):
+        codes, scales = torch.randint(16, (160, 64)), 0.05 * torch.rand(160, 2)
+        return LinearW4.from_weight(W4Weight.from_codes(codes, scales, group_size=32, g_idx=g_idx)).to(device)
+
+    model, g_idx = build(device), torch.randperm(64) // 32
+    mlp = model.model.layers[0].mlp
+    mlp.gate_proj, mlp.up_proj = shuffled(g_idx), shuffled(g_idx)
+    for joined in (4, 3):
+        assert_generates_as_transformers(model)
+        assert len(decoder_of(model)._fused._joined) == joined
+        mlp.up_proj.load_state_dict(shuffled(g_idx.flip(0)).state_dict())
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@FUSED
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer.mlp, "act_fn", torch.nn.GELU()),
+        lambda layer: setattr(layer.mlp, "forward", torch.tanh),
+        lambda layer: setattr(layer, "input_layernorm", torch.nn.Identity()),
+        lambda layer: setattr(layer.self_attn.v_proj, "__class__", Doubled),
+        lambda layer: layer.self_attn.k_proj.register_forward_hook(lambda module, x, y: -y),
+    ],
+)
+def test_an_adapted_model_runs_its_own_forward_pass(device, change):
+    model = build(device)
+    hf.generate(model, PROMPTS, 2)
+    change(model.model.layers[1])
+    assert_generates_as_transformers(model)
+    assert not decoder_of(model)._fused
+
+
+@FUSED
+def test_a_fused_model_stays_an_ordinary_one(tmp_path, device):
+    model, other = build(device), build(device)
+    state = deepcopy(model.state_dict())
+    tokens = hf.generate(model, PROMPTS, 6)
+    model.save_pretrained(tmp_path)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
+    torch.testing.assert_close(saved.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(hf.generate(deepcopy(model), PROMPTS, 6), tokens)
+    assert torch.equal(hf.generate(model, PROMPTS, 6), tokens)
+    decoder = decoder_of(model)
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(hf.generate(model, PROMPTS, 6), hf.generate(other, PROMPTS, 6))
+    assert decoder_of(model) is decoder
+
+
+@FUSED
+def test_joined_weights_are_freed_with_their_layers(device):
+    model = build(device)
+    hf.generate(model, PROMPTS, 1 if device == "cpu" else 3)  # A CPU's recording holds its operands.
+    joined = [weakref.ref(layer) for layer in decoder_of(model)._fused._joined.values()]
+    quantize_(model, "w8a8")
+    gc.collect()
+    assert [layer() for layer in joined] == [None] * 4
+
+
+@FUSED
+def test_short_prompts_share_a_recorded_prefill_and_long_ones_need_none(monkeypatch, device):
+    monkeypatch.setitem(hf.decoder._RECORDED_PROMPT_TOKENS, "cpu", 256)
+    model = build(device, "mistral", sliding_window=70)
+    for prompts in (PROMPTS, PROMPTS[:, 2:], torch.randint(1, 99, (2, 100)), torch.randint(1, 99, (2, 129))):
+        assert_generates_as_transformers(model, prompts, 3)
+    assert list(decoder_of(model)._prefills) == [64, 128]
+
+
+@BOTH_PASSES
+@pytest.mark.parametrize(
+    ("kv_cache", "dtype", "error"), [("int8", torch.int8, 0.05), ("fp8", torch.float8_e4m3fn, 0.2)]
+)
+def test_the_configs_cache_is_the_one_that_decodes(device, kv_cache, dtype, error):
+    model = build(device, "qwen3", QuantizationConfig("w4a16", kv_cache=kv_cache))
+    tokens = hf.generate(model, PROMPTS[:1], 5)
+    decoder = decoder_of(model)
+    assert [layer.cache.keys.dtype for layer in decoder._sequences._layers] == [dtype] * 2
+    with torch.inference_mode(), hf.attention.our_attention(model):
+        logits = decoder.decode()
+    assert 0 < relative_error(logits, model(tokens).logits[:, -1]) < error
+    model.infiniops_kv_cache = None
+    assert_generates_as_transformers(model)
+
+
+@DEFAULT_DISPATCH
+def test_tokens_read_a_step_behind_stop_pad_and_stream_the_same(monkeypatch, device):
+    monkeypatch.setitem(hf.readback._STEPS_AHEAD, "cpu", 1)
+    model = build(device)
+    endless = hf.generate(model, PROMPTS, 12).cpu()
+    assert_greedy(model, endless.to(device), PROMPTS)
+    for first, second in [(0, 0), (0, 1), (2, 6), (10, 3), (11, 11)]:
+        stops, streamer = torch.stack([endless[0, 6 + first], endless[1, 6 + second]]), Mock()
+        model.generation_config.eos_token_id = stops.tolist()
+        ended = torch.isin(endless[:, 6:], stops).int()
+        live = ended.cumsum(dim=1) - ended == 0
+        expected = torch.cat([PROMPTS, (endless[:, 6:] * live)[:, live.any(dim=0)]], dim=1)
+        tokens = hf.generate(model, PROMPTS, 12, attention_mask=PROMPTS != 0, streamer=streamer)
+        assert torch.equal(tokens.cpu(), expected)
+        assert torch.equal(torch.column_stack([call.args[0] for call in streamer.put.call_args_list]), expected)
+
+
+@FUSED
+def test_the_last_slot_of_the_cache_is_the_last_one_written(device):
+    model, prompts = build(device), torch.randint(1, 99, (1, 254))
+    assert_generates_as_transformers(model, prompts, 2)
+    assert decoder_of(model).capacity == 256
+
+
+@pytest.mark.gpu
+def test_decoding_never_waits_for_the_gpu_but_through_events():
+    model, decode = build("cuda", config="w4a16"), hf.decoder.Decoder.decode
+    model.generation_config.eos_token_id = 1000
+    hf.generate(model, PROMPTS, 3)
+    modes = iter(["error"] * 6 + ["default"])
+
+    def watched(decoder):
+        torch.cuda.set_sync_debug_mode(next(modes))
+        return decode(decoder)
+
+    try:
+        with patch.object(hf.decoder.Decoder, "decode", watched):
+            tokens = hf.generate(model, PROMPTS, 8, temperature=1.0, top_p=0.9, seed=0, streamer=Mock())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert tokens.shape == (2, 14)
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize("vocabulary", [1, 99, 768, 128256])
+def test_the_likeliest_token_is_the_first_of_a_tie(device, vocabulary):
+    logits = torch.randint(200, (5, vocabulary), device=device).bfloat16()
+    likeliest(logits, out=(tokens := torch.empty(5, dtype=torch.int64, device=device)))
+    assert torch.equal(tokens, logits.argmax(dim=1))
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "weights"),
+    [
+        (1, None, None, [2, 8, 0, 1, 5]),
+        (0.5, 9, 1.0, [4, 64, 0, 1, 25]),
+        (1, 3, None, [2, 8, 0, 0, 5]),
+        (1, None, 0.85, [2, 8, 0, 0, 5]),
+        (1, 3, 0.85, [0, 8, 0, 0, 5]),
+        (1e-300, None, None, [0, 1, 0, 0, 0]),
+        (1, None, 1e-300, [0, 1, 0, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_by_their_chances(device, temperature, top_k, top_p, weights):
+    logits = torch.tensor([2.0, 8, 0, 1, 5], device=device).log().half().expand(20000, 5)
+    counts = Sampler(temperature, top_k, top_p, 0, torch.device(device))(logits).bincount(minlength=5).cpu()
+    chances = torch.tensor(weights) / sum(weights)
+    assert ((counts / 20000 - chances).abs() <= 0.015 * (chances > 0)).all()
