@@ -61,7 +61,10 @@ class QuantizationConfig:
 
     @classmethod
     def load(cls, source: "ConfigLike") -> "QuantizationConfig":
-        """Read a preset by name, or a YAML or JSON file with the constructor's keys. A config is passed through."""
+        """Read a preset by name, a YAML or JSON file with the constructor's keys, or a quantized model's folder.
+
+        A config is passed through.
+        """
         if isinstance(source, QuantizationConfig):
             return source
         if _text(source) in SCHEMES and isinstance(source, str):
@@ -69,7 +72,9 @@ class QuantizationConfig:
             return _from_mapping(yaml.safe_load(preset.read_bytes()))
         path = Path(source).expanduser()
         if path.is_dir():
-            raise NotImplementedError(f"{path}: reading the config of a model folder is not implemented yet")
+            from .checkpoints import config_of_folder  # The formats are built on this module.
+
+            return config_of_folder(path)
         if not path.exists():
             if path.suffix or len(path.parts) > 1:
                 raise FileNotFoundError(f"there is no config file {path}")

@@ -1,23 +1,23 @@
-"""Loading a float checkpoint and quantizing it."""
+"""Loading a checkpoint, quantized already or as it loads."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from textwrap import shorten
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
+from ..checkpoints import Settings, read_settings
 from ..config import ConfigLike, QuantizationConfig
 from ..device import DeviceLike, resolve_device
 from ..nn import QuantizedLinear
-from ..nn.convert import Progress, quantize_
+from ..nn.convert import Progress, mark_quantized, plan_layers, quantize_linear
 from ..ops.checks import ACTIVATIONS, Checks
+from .assembly import Assembly, assemble
+from .files import ModelFiles
+from .skeleton import linear_shapes, reading, turn_into_linear
+
+__all__ = ["is_quantized", "load", "reading"]
 
 
 def load(
@@ -25,101 +25,89 @@ def load(
     config: ConfigLike | None = None,
     *,
     device: DeviceLike | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | Literal["auto"] | None = None,
     mesh: object = None,
     progress: Progress | None = None,
 ) -> Any:
-    """An ordinary `transformers` causal language model whose linear layers are quantized by `config`.
+    """An ordinary `transformers` causal language model whose linear layers are ours.
 
-    The checkpoint is read on the CPU and each layer is quantized as it moves, so the device never holds the float
-    model. Weights come only from safetensors, and a model's own code is never run.
+    The checkpoint is memory-mapped and goes to the device a layer at a time, so neither the device nor the host holds
+    the float model of a quantized one. Weights come only from safetensors, and a model's own code is never run.
 
     Args:
         name_or_path: a model on the Hugging Face Hub, or a folder.
-        config: a `QuantizationConfig`, a preset's name or a file. Without it the model stays in floating point.
+        config: a `QuantizationConfig`, a preset's name or a file, by which a float checkpoint is quantized. A
+            quantized checkpoint keeps its layers, so its config may change only `kv_cache`.
         device: by default, the GPU where there is one.
-        dtype: of the activations; by default, the checkpoint's on a GPU and float32 on a CPU.
+        dtype: of the activations; by default, the checkpoint's ("auto") on a GPU and float32 on a CPU.
         mesh: not implemented yet.
-        progress: called after each layer is quantized.
+        progress: called after each quantized layer.
     """
     check = Checks("hf.load")
     check.absent(mesh=mesh)
-    if dtype is not None:
-        check.dtype("dtype", dtype, ACTIVATIONS)
     device = resolve_device(device)
-    if config is not None:
-        config = QuantizationConfig.load(config)
-    source = os.path.expanduser(name_or_path)  # noqa: PTH111 (a Path would mangle a name on the Hub)
-    model = _read_model(source, dtype or (torch.float32 if device.type == "cpu" else "auto"))
-    model.infiniops_kv_cache = None
-    if config is not None:
-        _turn_conv1d_into_linear(model)
-        quantize_(model, config, device=device, progress=progress)
-        if isinstance(model.get_output_embeddings(), QuantizedLinear):
-            model.config.tie_word_embeddings = False
-        model.save_pretrained = _refuse_to_save
+    dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
+    if dtype != "auto":
+        check.dtype("dtype", dtype, ACTIVATIONS)
+    config = None if config is None else QuantizationConfig.load(config)
+    files = ModelFiles(name_or_path)
+    settings = read_settings(files.source, files.find)
+    if config and settings.config:
+        _check_agrees(files.source, config, settings.config)
+    assembly = assemble(files, settings, None if dtype == "auto" else dtype)
+    model = assembly.model
+    plan = {} if config is None or settings.format else _plan(model, config)
+    shapes, done = linear_shapes(model), 0
+    # The largest go first, while the device has the most room for their temporaries.
+    for name in sorted(shapes, key=lambda name: -shapes[name][0] * shapes[name][1]):
+        layer = _move_layer(assembly, settings, name, plan.get(name), device)
+        model.set_submodule(name, layer.eval())
+        if progress and isinstance(layer, QuantizedLinear):
+            progress(done := done + 1, len(plan) + len(assembly.stored))
+    if isinstance(model.get_output_embeddings(), QuantizedLinear):
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+    model.infiniops_kv_cache = settings.kv_cache if config is None else config.kv_cache
+    if plan or assembly.stored:
+        mark_quantized(model, model.infiniops_kv_cache)
     return model.to(device).requires_grad_(False)
 
 
-@contextmanager
-def reading(what: str) -> Iterator[None]:
-    """`transformers` and its parsers raise many types, at great length. Keep one type, and the first sentences."""
-    try:
-        yield
-    except Exception as error:
-        raise ValueError(f"cannot read {what}: {shorten(f'{type(error).__name__}: {error}', 250)}") from error
+def is_quantized(name_or_path: str | os.PathLike[str]) -> bool:
+    """Whether a checkpoint has quantization settings. Its weights are not read."""
+    files = ModelFiles(name_or_path)
+    return read_settings(files.source, files.find).format is not None
 
 
-def _read_model(source: str, dtype: torch.dtype | str) -> Any:
-    model_config = _read_model_config(source)
-    already_quantized = Checks("hf.load").unsupported(f"reading an already quantized checkpoint, as {source} is,")
-    if getattr(model_config, "quantization_config", None) or any(Path(source).glob("*quant*_config.json")):
-        raise already_quantized
-    with reading(f"the model {source}"):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source,
-            config=model_config,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # So that they can be named below.
+def _move_layer(
+    assembly: Assembly, settings: Settings, name: str, config: QuantizationConfig | None, device: torch.device
+) -> nn.Module:
+    """Every linear layer comes here, memory-mapped on the CPU, and leaves in its last form."""
+    linear: Any = assembly.model.get_submodule(name)
+    if name in assembly.stored:
+        layer = settings.read(assembly.stored[name], device)
+        layer.bias = linear.bias
+        return layer
+    if config:
+        return quantize_linear(linear, config, device)
+    if name in assembly.dtypes:  # Otherwise it is tied to the embeddings, and moves with them.
+        linear.to(device, assembly.dtypes[name])
+    return linear  # type: ignore[no-any-return]
+
+
+def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfig]:
+    for name in linear_shapes(model):
+        if config.for_layer(name):
+            turn_into_linear(model, name)
+    return {name: layer_config for names, layer_config in plan_layers(model, config) for name in names}
+
+
+def _check_agrees(source: str, config: QuantizationConfig, own: QuantizationConfig) -> None:
+    """Quantizing twice would add the two errors, and passing over a config would mislead."""
+    weights = replace(config, kv_cache=None)
+    only_cache = config.kv_cache and weights == QuantizationConfig()
+    if not only_cache and weights not in (replace(own, kv_cache=None), QuantizationConfig(own.scheme)):
+        raise ValueError(
+            f"hf.load: {source} is already quantized, as {own.scheme}, and cannot be quantized again by {config}; "
+            "give no config, or one that sets only kv_cache"
         )
-    linears = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    if any(key.rpartition(".")[0] in linears and "scale" in key for key in report["unexpected_keys"]):
-        raise already_quantized
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"hf.load: {source} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
-    for name, stored, wanted in sorted(report["mismatched_keys"]):
-        raise ValueError(f"hf.load: {name} in {source} is {list(stored)}, but its config says {list(wanted)}")
-    return model
-
-
-def _read_model_config(source: str) -> Any:
-    if Path(source).is_dir():
-        if not Path(source, "config.json").exists():
-            raise FileNotFoundError(f"the folder {source} is not a model: it has no config.json")
-    else:
-        try:
-            cached_file(source, "config.json")
-        except (OSError, ValueError) as error:
-            raise FileNotFoundError(
-                f"the model {source!r} is not a folder here, and could not be fetched from the Hugging Face Hub "
-                "(check its name, your access to it and the network)"
-            ) from error
-    with reading(f"the config of {source}"):
-        return AutoConfig.from_pretrained(source, trust_remote_code=False)
-
-
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    """`transformers` would write a folder that it then loads, without an error, into random weights."""
-    raise NotImplementedError("saving a quantized model as a checkpoint is not implemented yet; save its state_dict()")
-
-
-def _turn_conv1d_into_linear(model: nn.Module) -> None:
-    """GPT-2's `Conv1D` is a linear layer that stores its weight transposed."""
-    for name, module in list(model.named_modules()):
-        if isinstance(module, Conv1D):
-            linear = nn.Linear(module.nx, module.nf, device="meta").eval()
-            linear.weight, linear.bias = nn.Parameter(module.weight.T), module.bias
-            model.set_submodule(name, linear)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from torch import nn
 
@@ -36,20 +36,36 @@ def quantize_(
         progress: called after each layer.
     """
     config = QuantizationConfig.load(config)
-    plan = _plan(model, config)
+    plan = plan_layers(model, config)
     for done, (names, layer_config) in enumerate(plan, start=1):
         linear = model.get_submodule(names[0])
         assert isinstance(linear, nn.Linear)
-        layer = _LAYERS[layer_config.scheme]._from_checked(linear, layer_config, device)
+        layer = quantize_linear(linear, layer_config, device)
         for name in names:
             model.set_submodule(name, layer)
         if progress:
             progress(done, len(plan))
-    vars(model)["infiniops_kv_cache"] = config.kv_cache
+    mark_quantized(model, config.kv_cache)
     return model
 
 
-def _plan(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str], QuantizationConfig]]:
+def quantize_linear(linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None) -> QuantizedLinear:
+    """The layer for one step of a plan."""
+    return _LAYERS[config.scheme]._from_checked(linear, config, device)
+
+
+def mark_quantized(model: nn.Module, kv_cache: str | None) -> None:
+    vars(model)["infiniops_kv_cache"] = kv_cache
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse_to_save
+
+
+def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
+    """`transformers` would write a folder that it then loads, without an error, into random weights."""
+    raise NotImplementedError("save_pretrained cannot write quantized layers: use infiniops.hf.save(model, folder)")
+
+
+def plan_layers(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str], QuantizationConfig]]:
     """Each layer to swap, by all the names that it has. Holding no layer lets each be freed as it is replaced."""
     if isinstance(model, nn.Linear):
         raise TypeError(
@@ -58,7 +74,7 @@ def _plan(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str],
     modules = dict(model.named_modules(remove_duplicate=False))
     names_of: dict[nn.Linear, list[str]] = {}
     for name, module in modules.items():
-        if isinstance(module, nn.Linear) and _is_swappable(module, modules[name.rpartition(".")[0]]):
+        if isinstance(module, nn.Linear) and is_swappable(module, modules[name.rpartition(".")[0]]):
             names_of.setdefault(module, []).append(name)
     plan = []
     for linear, names in names_of.items():
@@ -77,7 +93,7 @@ def _plan(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str],
     return plan
 
 
-def _is_swappable(linear: nn.Linear, parent: nn.Module) -> bool:
+def is_swappable(linear: nn.Linear, parent: nn.Module) -> bool:
     """Not one with a forward of its own, nor one of PyTorch's whose parent reads the weight in place of calling it."""
     read_by_parent = isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer)
     return type(linear).forward is nn.Linear.forward and not read_by_parent

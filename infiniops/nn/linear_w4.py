@@ -1,6 +1,6 @@
 """The 4-bit linear layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Self
@@ -84,9 +84,9 @@ class LinearW4(QuantizedLinear):
         forms = ", act_order=True" * (self.weight_order is not None) + ", activation=int8" * bool(self.activation)
         return f"{super().extra_repr()}, group_size={self.group_size}{forms}, layout={self.layout}"
 
-    def _quantize(self, weight: Tensor, config: QuantizationConfig) -> None:
+    def _quantize(self, slabs: Iterable[Tensor], config: QuantizationConfig) -> None:
         self.activation = "int8" if config.scheme == "w4a8" else None
-        self._hold(W4Weight.quantize(weight, config.group_size, config.symmetric).prepack())
+        self._hold(_stack([W4Weight.quantize(slab, config.group_size, config.symmetric) for slab in slabs]).prepack())
 
     def _hold(self, weight: W4Weight) -> None:
         self.group_size, self.layout = weight.group_size, weight.layout
@@ -172,6 +172,12 @@ class LinearW4(QuantizedLinear):
 def _named_tensors(weight: W4Weight) -> dict[str, Tensor]:
     tensors = {"weight_codes": weight.codes, "weight_scales": weight.scales, "weight_zeros": weight.zeros}
     return tensors if weight.order is None else tensors | {"weight_order": weight.order}
+
+
+def _stack(parts: list[W4Weight]) -> W4Weight:
+    """The rows of plain weights, as one."""
+    codes, scales, zeros = map(torch.cat, zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True))
+    return W4Weight(codes, scales, zeros, (len(codes), parts[0].shape[1]), parts[0].group_size)
 
 
 def _blank(shape: tuple[int, int], group_size: int, order: Tensor | None) -> W4Weight:

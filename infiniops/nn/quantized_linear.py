@@ -1,13 +1,18 @@
 """What the quantized linear layers share."""
 
+from collections.abc import Iterable
 from typing import Self
 
 from torch import Tensor, nn
 
 from ..config import ConfigLike, QuantizationConfig
 from ..device import DeviceLike
+from ..ops.block_scales import BLOCK
 from ..w4_weight import check_finite
 from .quantized_module import QuantizedModule
+
+_SLAB = 2**24
+"""How many weights are quantized at once: each takes several float32 temporaries."""
 
 
 class QuantizedLinear(QuantizedModule):
@@ -18,7 +23,8 @@ class QuantizedLinear(QuantizedModule):
     def __init__(self, linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None = None) -> None:
         super().__init__()
         self.out_features, self.in_features = linear.weight.shape
-        self._quantize(linear.weight.detach().to(device), config)
+        rows = BLOCK * max(1, _SLAB // (BLOCK * (self.in_features or 1)))
+        self._quantize((slab.to(device) for slab in linear.weight.detach().split(rows)), config)
         bias = None if linear.bias is None else linear.bias.detach().to(device, copy=True)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
         self.train(linear.training)
@@ -48,6 +54,6 @@ class QuantizedLinear(QuantizedModule):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
-    def _quantize(self, weight: Tensor, config: QuantizationConfig) -> None:
-        """Register the buffers that hold `weight`."""
+    def _quantize(self, slabs: Iterable[Tensor], config: QuantizationConfig) -> None:
+        """Register the buffers that hold a weight, which comes in slabs of whole blocks of rows."""
         raise NotImplementedError

@@ -1,0 +1,109 @@
+"""One of a compressed-tensors config's `config_groups`: how its layers' weights and activations are quantized."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ..config import QuantizationConfig
+from ..ops.block_scales import BLOCK
+from .format import Keys, require, setting
+
+_UNPACKED = ["int-quantized", "float-quantized", "naive-quantized"]
+_GROUP_ORDER = ("group", "dynamic", True)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    """One of ours."""
+    strategy: str
+    """What a weight's scale covers: "tensor", "channel", "group" or "block"."""
+    group_size: int = -1
+    symmetric: bool = True
+    act_order: bool = False
+    static_input: bool = False
+    symmetric_input: bool = True
+
+    @classmethod
+    def from_keys(cls, group: Keys, layout: str) -> Self:
+        weights, inputs = group.get("weights"), group.get("input_activations")
+        if not weights:
+            raise NotImplementedError(f"quantizing only the activations of {group.get('targets')} is not supported")
+        require("output_activations", group.get("output_activations"), [None])
+        require("weights.dynamic", setting(weights, "dynamic", default=False), [False])
+        require("format", setting(group, "format", default=layout), ["pack-quantized", *_UNPACKED])
+        require("weights' type", kind := _kind(weights), ["int4", "int8", "float8"])
+        strategy, symmetric = _strategy(weights), setting(weights, "symmetric", default=True)
+        strategies = ["tensor", "channel", *{"int4": ["group"], "int8": [], "float8": ["block"]}[kind]]
+        if kind != "int4" and not inputs:
+            raise NotImplementedError(f"weight-only {kind} (W8A16, with no input_activations) is not supported")
+        require(f"{kind} weights' strategy", strategy, strategies)
+        if kind != "int4":
+            require(f"{kind} weights' format", setting(group, "format", default=layout), _UNPACKED)
+            require(f"{kind} weights' symmetric", symmetric, [True])
+        if strategy == "block":
+            blocks = weights.get("block_structure")
+            require("block_structure", blocks, [[BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"])
+        group_size = weights.get("group_size") if strategy == "group" else -1
+        if not isinstance(group_size, int) or (group_size <= 0 and group_size != -1):
+            raise ValueError(f"group_size must be a positive integer, got {group_size}")
+        names = {"int4": "w4a8" if inputs else "w4a16", "int8": "w8a8", "float8": "fp8"}
+        name, act_order = "fp8_block" if strategy == "block" else names[kind], weights.get("actorder") in _GROUP_ORDER
+        return cls(name, strategy, group_size, symmetric, act_order, *(_read_inputs(inputs, name) if inputs else ()))
+
+    def to_keys(self, targets: list[str]) -> Keys:
+        four_bit, number = self.name.startswith("w4"), "float" if self.name.startswith("fp8") else "int"
+        weights: Keys = {"num_bits": 4 if four_bit else 8, "type": number, "symmetric": self.symmetric}
+        weights |= {"strategy": self.strategy, "dynamic": False, "actorder": "group" if self.act_order else None}
+        inputs: Keys = {"num_bits": 8, "type": number, "symmetric": self.symmetric_input}
+        inputs |= {"strategy": "tensor" if self.static_input else "token", "dynamic": not self.static_input}
+        if self.strategy == "group":
+            weights["group_size"] = self.group_size
+        if self.strategy == "block":
+            weights["block_structure"] = [BLOCK, BLOCK]
+            inputs |= {} if self.static_input else {"strategy": "group", "group_size": BLOCK}
+        return {
+            "targets": targets,
+            "format": "pack-quantized" if four_bit else f"{number}-quantized",
+            "weights": weights,
+            "input_activations": None if self.name == "w4a16" else inputs,
+            "output_activations": None,
+        }
+
+    @property
+    def config(self) -> QuantizationConfig:
+        if not self.name.startswith("w4"):
+            return QuantizationConfig(self.name)
+        # Other sizes load only as the repeated scales of a wider group, whose size only the tensors tell.
+        group_size = self.group_size if self.group_size == -1 or self.group_size % 16 == 0 else 128
+        return QuantizationConfig(self.name, group_size, self.symmetric)
+
+
+def cache_format(arguments: Keys | None) -> str | None:
+    if not arguments:
+        return None
+    require("kv_cache_scheme's type", kind := _kind(arguments), ["float8", "int8"])
+    return "fp8" if kind == "float8" else "int8"
+
+
+def _read_inputs(inputs: Keys, name: str) -> tuple[bool, bool]:
+    """Whether their scale is static, and whether they are symmetric."""
+    what = f"with {name} weights, input_activations'"
+    dynamic, symmetric = setting(inputs, "dynamic", default=False), setting(inputs, "symmetric", default=True)
+    require(f"{what} type", _kind(inputs), ["float8" if name.startswith("fp8") else "int8"])
+    require(f"{what} dynamic", dynamic, [True] if name == "w4a8" else [True, False])
+    require(f"{what} symmetric", symmetric, [True, False] if name == "w8a8" else [True])
+    if dynamic and name == "fp8_block":
+        require(f"{what} strategy", _strategy(inputs), ["group"])
+        require(f"{what} group_size", inputs.get("group_size"), [BLOCK])
+    else:
+        require(f"{what} strategy", _strategy(inputs), ["token", "tensor"] if dynamic else ["tensor"])
+    return not dynamic, symmetric
+
+
+def _kind(arguments: Keys) -> str:
+    return f"{setting(arguments, 'type', default='int').lower()}{setting(arguments, 'num_bits', default=8)}"
+
+
+def _strategy(arguments: Keys) -> str:
+    implied = {None: "tensor", -1: "channel"}.get(arguments.get("group_size"), "group")
+    return str(setting(arguments, "strategy", default=implied)).lower()

@@ -1,0 +1,49 @@
+"""What the formats share."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from ..config import QuantizationConfig
+from ..nn import QuantizedLinear
+from ..planning import ceil_div
+from .stored_layer import StoredLayer
+
+Keys = dict[str, Any]
+"""A JSON object."""
+
+
+class Format(Protocol):
+    """Made from a checkpoint's settings, and refuses there any that our layers cannot serve."""
+
+    config: QuantizationConfig
+
+    def read(self, layer: StoredLayer) -> QuantizedLinear: ...
+
+
+def setting(keys: Keys, *spellings: str, default: Any = None) -> Any:
+    """Writers leave a key out, or write null, for its default."""
+    return next((keys[name] for name in spellings if keys.get(name) is not None), default)
+
+
+def require(name: str, value: object, served: Sequence[object]) -> None:
+    if value not in served:
+        others = " or ".join(map(json.dumps, served))
+        raise NotImplementedError(f"{name} = {json.dumps(value)} is not supported, only {others}")
+
+
+def skip_list(names: Sequence[str] | None, *, head: bool = True) -> tuple[str, ...]:
+    """As `QuantizationConfig.ignore`. The head is in floating point even where no list names it."""
+    return tuple(dict.fromkeys([*["lm_head"] * head, *(names or ())]))
+
+
+def group_size_of(keys: Keys) -> int | None:
+    size: int | None = setting(keys, "group_size", "q_group_size")
+    if size is not None and size != -1 and (size <= 0 or size % 16):
+        raise NotImplementedError(f"group_size = {size} is not supported, only -1 or a multiple of 16")
+    return size
+
+
+def count_groups(k: int, group_size: int | None) -> int | str:
+    """As a size in a `Shape`: any will do if the settings give no group size."""
+    return "groups" if group_size is None else 1 if group_size == -1 else ceil_div(k, group_size)

@@ -1,0 +1,116 @@
+"""Finding a checkpoint's quantization settings, and the format that they name."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ..config import QuantizationConfig
+from ..nn import QuantizedLinear
+from .awq import AWQ
+from .compressed_tensors import CompressedTensors
+from .fbgemm import FBGEMM
+from .format import Format, Keys, require, setting
+from .fp8 import NativeFP8
+from .gptq import GPTQ
+from .stored_layer import StoredLayer
+
+CACHE_KEY = "infiniops_kv_cache"
+"""At the top of config.json, where other readers pass over it. A `kv_cache_scheme` would have them expect scales."""
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+
+_PLACES = ("quantization_config", "compression_config")
+_FORMATS: dict[str, Callable[[Keys], Format]] = {
+    "awq": AWQ,
+    "gptq": GPTQ,
+    "compressed-tensors": CompressedTensors,
+    "fp8": NativeFP8,
+    "fbgemm_fp8": FBGEMM,
+}
+
+Find = Callable[[str], Path | None]
+"""Gives a model's file by its name, if it has one."""
+
+
+class Settings(NamedTuple):
+    source: str
+    model: Keys
+    """config.json, without its quantization settings."""
+    format: Format | None
+    kv_cache: str | None
+    base_name: str | None
+    """What AutoGPTQ called the file of weights."""
+
+    @property
+    def config(self) -> QuantizationConfig | None:
+        return None if self.format is None else replace(self.format.config, kv_cache=self.kv_cache)
+
+    def read(self, stored: StoredLayer, device: torch.device) -> QuantizedLinear:
+        """The layer, without its bias. Its tensors are unpacked on the device, which is quicker at it."""
+        assert self.format
+        stored = replace(stored, tensors=dict(stored.tensors), device=device)
+        with _blaming(f"{self.source}, layer {stored.name}"):
+            layer = self.format.read(stored)
+            stored.check_all_taken()
+        return layer
+
+
+def config_of_folder(folder: Path) -> QuantizationConfig:
+    config = read_settings(str(folder), lambda name: folder / name if (folder / name).exists() else None).config
+    if config is None:
+        raise ValueError(f"{folder} has no quantization settings: it is not a quantized model")
+    return config
+
+
+def read_settings(source: str, find: Find) -> Settings:
+    model = read_json(find("config.json"))
+    separate = next((read_json(path) for name in SETTINGS_FILES if (path := find(name))), {})
+    with _blaming(source):
+        places = [holder.pop(place, None) for holder in (model, model.get("text_config") or {}) for place in _PLACES]
+        inline: Keys = next(filter(None, places), {})
+        if len({each["checkpoint_format"] for each in (inline, separate) if each.get("checkpoint_format")}) > 1:
+            raise ValueError("config.json and quantize_config.json disagree on checkpoint_format")
+        keys, format = separate | {name: value for name, value in inline.items() if value is not None}, None
+        if keys:
+            require("quant_method", method := _method(keys, bool(separate)), list(_FORMATS))
+            format = _FORMATS[method](keys)
+        kv_cache = model.pop(CACHE_KEY, format and format.config.kv_cache)
+        require(CACHE_KEY, kv_cache, ["fp8", "int8", None])
+        base_name = keys.get("model_file_base_name") or f"gptq_model-4bit-{keys.get('group_size')}g"
+    return Settings(source, model, format, kv_cache, base_name if isinstance(format, GPTQ) else None)
+
+
+def read_json(path: Path | None) -> Keys:
+    """No keys if there is no file. Any encoding of JSON will do, with or without a byte-order mark."""
+    try:
+        keys = {} if path is None else json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(keys, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(keys).__name__}")
+    return keys
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    """Put `what` before an error's message. A setting of the wrong JSON type shows as one of the last three."""
+    try:
+        yield
+    except NotImplementedError as error:
+        raise NotImplementedError(f"{what}: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from None
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"{what}: the quantization settings are malformed: {error!r}") from error
+
+
+def _method(keys: Keys, has_own_file: bool) -> str:
+    """The separate files of AutoAWQ and AutoGPTQ may not name it."""
+    implied = "awq" if "zero_point" in keys or "version" in keys else "gptq" if has_own_file else "unnamed"
+    implied = "compressed-tensors" if "config_groups" in keys else implied
+    method = setting(keys, "quant_method", "method", default=implied)
+    return str(method).lower().replace("compressed_tensors", "compressed-tensors")

@@ -1,0 +1,70 @@
+"""One quantized linear layer, as a checkpoint holds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..ops.checks import SCALES, Shape, fits
+
+ONE_ELEMENT: tuple[Shape, ...] = ((), (1,), (1, 1))
+WORDS = (torch.int32,)
+
+_PARTS = {"qweight", "qzeros", "scales", "g_idx", "scale", "weight_packed", "weight_scale", "weight_scale_inv"}
+_PARTS |= {"weight_shape", "weight_zero_point", "weight_g_idx", "input_scale", "input_zero_point", "activation_scale"}
+
+
+def is_quantized_part(part: str, tensor: Tensor) -> bool:
+    """Whether a linear layer's tensor shows it to be quantized. Every library matches its skip lists differently."""
+    return part in _PARTS or (part == "weight" and (tensor.itemsize == 1 or not tensor.is_floating_point()))
+
+
+@dataclass
+class StoredLayer:
+    """A format takes the tensors that it knows, checked, and any that are left are an error."""
+
+    name: str
+    """In the checkpoint."""
+    module_name: str
+    """In the model, where `transformers` may have renamed it."""
+    shape: tuple[int, int]
+    """N and K, by the model's config."""
+    tensors: dict[str, Tensor]
+    """By the last part of their names; on the CPU and memory-mapped. The bias is not among them."""
+    device: torch.device | str = "cpu"
+    """Where a tensor goes when it is taken."""
+
+    def __contains__(self, part: str) -> bool:
+        return part in self.tensors
+
+    def spelling(self, *parts: str) -> str:
+        """The one that is present, or else the first."""
+        return next((part for part in parts if part in self), parts[0])
+
+    def take(self, part: str, dtypes: Sequence[torch.dtype], *shapes: Shape) -> Tensor:
+        if part not in self:
+            raise ValueError(f"{self.name}.{part} is missing")
+        tensor = self.tensors.pop(part)
+        if tensor.dtype not in dtypes:
+            raise ValueError(f"{self.name}.{part} is {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
+        if not fits(tensor, *shapes):
+            wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+            raise ValueError(f"{self.name}.{part} is {list(tensor.shape)}, but the config says {wanted}")
+        return tensor.to(self.device)
+
+    def take_scale(self, part: str, *shapes: Shape) -> Tensor:
+        scale = self.take(part, SCALES, *shapes).float()
+        if not scale.isfinite().all():
+            raise ValueError(f"{self.name}.{part} holds NaN or infinity")
+        return scale
+
+    def take_input_scale(self, part: str) -> Tensor:
+        scale = self.take_scale(part, *ONE_ELEMENT)
+        if scale <= 0:
+            raise ValueError(f"{self.name}.{part} must be positive, got {float(scale)}")
+        return scale
+
+    def check_all_taken(self) -> None:
+        for part in self.tensors:
+            raise ValueError(f"{self.name}.{part} has no meaning under the checkpoint's quantization settings")

@@ -1,0 +1,142 @@
+"""Building a model on the CPU from a checkpoint, with its linear layers left as they are stored."""
+
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from ..checkpoints import Settings, StoredLayer, read_json
+from ..checkpoints.stored_layer import is_quantized_part
+from ..ops.checks import ACTIVATIONS, FLOATS
+from .files import ModelFiles
+from .skeleton import Skeleton, parse_config, reading
+
+_UNUSED = re.compile(
+    r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.output_(scale|zero_point)"  # Our caches find their own scales.
+    r"|input_scale_ub|(attn|attention)\.(bias|masked_bias|causal_mask)|rotary_emb\.inv_freq)$"  # The config has these.
+)
+
+
+class Assembly(NamedTuple):
+    model: Any
+    """Its linear layers' float weights are memory-mapped, in the checkpoint's dtype; the rest is in `dtype`."""
+    stored: dict[str, StoredLayer]
+    """The quantized layers, whose weights in the model are stand-ins that take no memory."""
+    dtypes: dict[str, torch.dtype]
+    """Of each linear layer that is not yet cast."""
+
+
+def assemble(files: ModelFiles, settings: Settings, dtype: torch.dtype | None) -> Assembly:
+    """`transformers` renames, ties and checks the tensors. It gets stand-ins for the weights that we keep from it."""
+    source, tensors = files.source, files.tensors(settings.base_name)
+    with reading(f"the config of {source}"):
+        config = parse_config(settings.model)
+        skeleton = Skeleton(config)
+    tensors = {key: tensor for key, tensor in tensors.items() if not _is_unused(skeleton, key, tensor)}
+    stored = _take_quantized(source, skeleton, tensors)
+    if stored and settings.format is None:
+        layer = next(iter(stored.values()))
+        raise NotImplementedError(
+            f"{source} is already quantized, by its tensors {layer.name}.{{{', '.join(layer.tensors)}}}, but has no "
+            "settings that say how: no quantization_config in config.json, and no quantize_config.json"
+        )
+    dtype = dtype or _stored_dtype(config, tensors)
+    tied = {*skeleton.model.all_tied_weights_keys, *skeleton.model.all_tied_weights_keys.values()}
+    if any(f"{name}.weight" in tied for name in stored):
+        skeleton.model.config.tie_word_embeddings = False
+    mapped = {}
+    for key, tensor in tensors.items():
+        name, as_it_is = skeleton.place(key)
+        if as_it_is and name in skeleton.state:
+            _check_tensor(source, key, tensor, skeleton.state[name])
+            if name.removesuffix(".weight") in skeleton.linears and name not in tied:
+                mapped[name.removesuffix(".weight")], tensors[key] = tensor, _stand_in(tensor, dtype)
+    for name, layer in stored.items():
+        tensors[f"{layer.name}.weight"] = _stand_in(skeleton.state[f"{name}.weight"], dtype)
+    model = _build(files, skeleton, tensors, dtype)
+    dtypes = {name: model.get_submodule(name).weight.dtype for name in mapped}
+    for name, weight in mapped.items():
+        model.get_submodule(name).weight = nn.Parameter(weight)
+    return Assembly(model, stored, dtypes)
+
+
+def _is_unused(skeleton: Skeleton, key: str, tensor: Tensor) -> bool:
+    if skeleton.place(key)[0] in skeleton.state:
+        return False
+    if key.endswith(".bias") and _linear_name(skeleton, key.removesuffix(".bias")):
+        return not tensor.any()  # AutoGPTQ gives every layer a bias.
+    return _UNUSED.search(key) is not None
+
+
+def _linear_name(skeleton: Skeleton, owner: str) -> str | None:
+    name, as_it_is = skeleton.place(f"{owner}.weight")
+    return name.removesuffix(".weight") if as_it_is and name.removesuffix(".weight") in skeleton.linears else None
+
+
+def _take_quantized(source: str, skeleton: Skeleton, tensors: dict[str, Tensor]) -> dict[str, StoredLayer]:
+    owners: dict[str, list[str]] = defaultdict(list)
+    for key in tensors:
+        owners[key.rpartition(".")[0]].append(key.rpartition(".")[2])
+    stored = {}
+    for owner, parts in owners.items():
+        signs = [part for part in parts if is_quantized_part(part, tensors[f"{owner}.{part}".lstrip(".")])]
+        if signs and (name := _linear_name(skeleton, owner)):
+            taken = {part: tensors.pop(f"{owner}.{part}") for part in parts if part != "bias"}
+            stored[name] = StoredLayer(owner, name, skeleton.linears[name], taken)
+        elif skeleton.place(f"{owner}.weight")[0] in skeleton.state and any(
+            part == "weight" or skeleton.place(f"{owner}.{part}")[0] not in skeleton.state for part in signs
+        ):
+            raise NotImplementedError(
+                f"{source}: {owner} is quantized, but is not a linear layer of {type(skeleton.model).__name__}; "
+                "quantized embeddings and stacked experts are not supported"
+            )
+    return stored
+
+
+def _check_tensor(source: str, key: str, tensor: Tensor, wanted: Tensor) -> None:
+    if tensor.shape != wanted.shape:
+        raise ValueError(f"{key} in {source} is {list(tensor.shape)}, but its config says {list(wanted.shape)}")
+    if wanted.is_floating_point() and tensor.dtype not in FLOATS:
+        raise ValueError(f"{key} in {source} is {tensor.dtype}, but must be in floating point of 16 bits or more")
+
+
+def _stored_dtype(config: Any, tensors: dict[str, Tensor]) -> torch.dtype:
+    floats = [tensor for tensor in tensors.values() if tensor.dtype in ACTIVATIONS]
+    by_tensors = max(floats, key=Tensor.numel).dtype if floats else torch.float32
+    return config.dtype if config.dtype in ACTIVATIONS else by_tensors
+
+
+def _stand_in(like: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros((), dtype=dtype, device="cpu").expand(like.shape)
+
+
+def _build(files: ModelFiles, skeleton: Skeleton, tensors: dict[str, Tensor], dtype: torch.dtype) -> Any:
+    source, generation = files.source, read_json(files.find("generation_config.json"))
+    with reading(f"the model {source}"):
+        model, report = type(skeleton.model).from_pretrained(
+            None,
+            config=skeleton.model.config,
+            state_dict=tensors,
+            dtype=dtype,
+            generation_config=GenerationConfig.from_dict(generation) if generation else None,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # So that they can be named below.
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{source} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+    for name, shape, wanted in sorted(report["mismatched_keys"]):
+        raise ValueError(f"{name} in {source} is {list(shape)}, but its config says {list(wanted)}")
+    for name in sorted(report["unexpected_keys"]):
+        if _lies_inside(model, name):
+            raise ValueError(f"{source} holds {name}, for which its config leaves no place in {type(model).__name__}")
+    model.name_or_path = model.config.name_or_path = str(files.folder or source)
+    return model
+
+
+def _lies_inside(model: Any, name: str) -> bool:
+    """Whether a tensor belongs to a part that the model has, unlike a vision tower or another task's head."""
+    first = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
+    return first in dict(model.named_children()) | dict(model.base_model.named_children())
