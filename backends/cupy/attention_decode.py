@@ -1,70 +1,69 @@
-"""Launches attention_decode.cu and, for split sequences, merge_parts.cu."""
-
-import math
-from functools import cache
+"""Launches attention_decode.cu."""
 
 import torch
 from torch import Tensor
 
 from infiniops.backend import Call
-from infiniops.device import Device
 from infiniops.ops.attention_decode import AttentionDecode
-from infiniops.planning import MOST_PARTS, ceil_div, plan_splits
+from infiniops.planning import ceil_div
 
-from .kernel import Kernel, copy_bytes, tile_bytes, view
+from .attention_tiling import STAGES, Tiling, choose_tiling
+from .kernel import Kernel, cached_kernel, copy_bytes, dtype_of, view
 
-_STAGES = 2
+_NO_WINDOW = 2**31
 
 
-def attention_decode(call: Call, operands: AttentionDecode, out: Tensor) -> None:
-    query, keys, values, table = operands.query, operands.key_cache, operands.value_cache, operands.block_table
-    batch, heads, head_dim = query.shape
-    pages, page_size, kv_heads, _ = keys.shape
-    ratio = heads // kv_heads
-    blocks = batch * kv_heads * ceil_div(ratio, 16)
-    splits = plan_splits(query, blocks, resident_blocks=call.device.sm_count)
-    scratch = (splits.means.data_ptr(), splits.log_weights.data_ptr())
-    indices = (operands.seq_lens.dtype, torch.int32 if table is None else table.dtype)
-    copies = (copy_bytes(query), min(copy_bytes(keys), copy_bytes(values)))
-    _attend(call.device, call.dtype, head_dim, *indices, *copies).launch(
-        blocks * splits.parts,
-        *(*view(query), *view(keys), *view(values), *view(operands.seq_lens), *view(table, rank=2)),
-        *(out.data_ptr(), *scratch, splits.parts, kv_heads, ratio, pages, page_size, operands.capacity),
-        floats=(operands.scale * math.log2(math.e),),
+def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Tensor | None = None) -> None:
+    query, keys, batch = operands.query, operands.key_cache, operands.query.shape[0]
+    tiling = choose_tiling(call, operands.tokens, keys.itemsize)
+    crews = tiling.teams * tiling.team_size
+    parts_bytes = 2 * crews * tiling.parts_bytes if tiling.teams > 1 else 0
+    scratch = query.new_empty(parts_bytes + 8 * crews, dtype=torch.uint8)
+    _kernel(call, operands, tiling, out.dtype).launch(
+        ceil_div(crews * tiling.crew, tiling.warps),
+        *(*view(query[:, None] if query.ndim == 3 else query), *view(keys), *view(operands.value_cache)),
+        *(*view(operands.k_scale, rank=3), *view(operands.v_scale, rank=3)),
+        *(*view(operands.seq_lens), *view(operands.block_table, rank=2)),
+        *(*view(operands.sinks), *view(operands.alibi_slopes)),
+        *(out.data_ptr(), view(lse)[0], scratch.data_ptr(), scratch.data_ptr() + parts_bytes),
+        *(batch, operands.tokens, keys.shape[2], keys.shape[0], operands.capacity, operands.reach),
+        *(min(operands.window or _NO_WINDOW, _NO_WINDOW), tiling.teams, tiling.team_size, *tiling.share(batch)),
+        floats=(operands.scale, operands.softcap or 0, operands.v_factor),
     )
-    if splits.parts > 1:
-        _merge(call.device, call.dtype, head_dim).launch(batch * heads, *scratch, out.data_ptr(), splits.parts)
 
 
-@cache
-def _attend(
-    device: Device,
-    dtype: torch.dtype,
-    head_dim: int,
-    length: torch.dtype,
-    page: torch.dtype,
-    query_copy: int,
-    cache_copy: int,
-) -> Kernel:
-    tile = tile_bytes(16, 32 * ceil_div(head_dim, 32) * dtype.itemsize)
-    ring = 2 * _STAGES * tile
-    warps = next(count for count in (8, 4, 2, 1) if tile + count * ring <= device.shared_memory)
-    return Kernel(
-        "attention_decode",
-        device,
-        32 * warps,
-        tile + warps * ring,
-        T=dtype,
-        Length=length,
-        Page=page,
+def _kernel(call: Call, operands: AttentionDecode, tiling: Tiling, out: torch.dtype) -> Kernel:
+    (heads, kv_heads, head_dim), keys, table = call.sizes, operands.key_cache, operands.block_table
+    largest_count = max(keys.shape[0], operands.capacity, call.rows * (2 + operands.reach // tiling.keys))
+    return cached_kernel(
+        *("attention/attention_decode", call.device, 32 * tiling.warps, tiling.shared_bytes),
+        Query=call.dtype,
+        Cached=keys.dtype,
+        Operand=torch.float16 if keys.itemsize == 1 else keys.dtype,
+        Out=out,
+        Length=operands.seq_lens.dtype,
+        Page=dtype_of(table, torch.int32),
+        Count="u32" if largest_count < 2**31 else "u64",
+        KeyScale=dtype_of(operands.k_scale),
+        ValueScale=dtype_of(operands.v_scale),
+        Sink=dtype_of(operands.sinks),
+        Slope=dtype_of(operands.alibi_slopes),
+        KEY_SCALES=operands.k_scale is not None,
+        VALUE_SCALES=operands.v_scale is not None,
+        SINKS=operands.sinks is not None,
+        ALIBI=operands.alibi_slopes is not None,
+        SOFTCAP=operands.softcap is not None,
         HEAD_DIM=head_dim,
-        WARPS=warps,
-        STAGES=_STAGES,
-        QUERY_COPY_BYTES=query_copy,
-        CACHE_COPY_BYTES=cache_copy,
+        RATIO=heads // kv_heads,
+        PAGE_SIZE=0 if table is None else max(keys.shape[1], 1),
+        QUERY_ALIGNED=copy_bytes(operands.query) == 16,
+        CACHE_COPY_BYTES=min(copy_bytes(keys), copy_bytes(operands.value_cache)),
+        FETCH_BYTES=128 if tiling.crew == tiling.warps else 256,  # The next head's keys, if this block reads them too.
+        ROW_TILES=tiling.row_tiles,
+        KEYS=tiling.keys,
+        STAGES=STAGES,
+        CREW=tiling.crew,
+        WARPS=tiling.warps,
+        ONE_SEQUENCE=call.rows == 1,
+        PREFETCHES=call.device.architecture >= 90 and call.rows <= 32,  # A longer search would cost more than it saves.
     )
-
-
-@cache
-def _merge(device: Device, dtype: torch.dtype, head_dim: int) -> Kernel:
-    return Kernel("merge_parts", device, head_dim, T=dtype, THREADS=head_dim, MOST_PARTS=MOST_PARTS)

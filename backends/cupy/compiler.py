@@ -69,7 +69,7 @@ def _declare(name: str, value: Setting) -> str:
     if isinstance(value, Macro):
         return f"#define {name}{value}"
     if isinstance(value, int):
-        return f"constexpr int {name} = {value};"
+        return f"constexpr int {name} = {value:d};"
     return f"using {name} = {_TYPES[value] if isinstance(value, torch.dtype) else value};"
 
 

@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from functools import cache
 from typing import Any, NamedTuple
 
 import cupy
@@ -62,6 +63,14 @@ class Kernel:
         raw_kernel.max_dynamic_shared_size_bytes = self.shared_bytes
         loaded = self._loaded[index] = _Loaded(raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr), context)
         return loaded
+
+
+cached_kernel = cache(Kernel)
+
+
+def dtype_of(tensor: Tensor | None, absent: torch.dtype = torch.float32) -> torch.dtype:
+    """For a kernel's settings, in which an absent operand needs a type too."""
+    return absent if tensor is None else tensor.dtype
 
 
 def view(tensor: Tensor | None, rank: int = 1) -> tuple[int, ...]:

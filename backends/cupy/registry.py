@@ -2,6 +2,7 @@
 
 from infiniops.backend import (
     ACT_ORDER,
+    ATTENTION_OPTIONS,
     BLOCK_SCALES,
     GENERAL,
     INT8_ACTIVATIONS,
@@ -16,11 +17,12 @@ from infiniops.backend import (
 from . import compiler
 from .attention_decode import attention_decode
 from .fragment_layout import FRAGMENTS
+from .glue import add_rms_norm, silu_mul
 from .linear_8bit import linear_8bit
 from .linear_w4 import linear_w4
 from .quantize import quantize
 from .scaled_mm import scaled_mm
-from .write_kv_cache import write_kv_cache
+from .write_kv_cache import rotate_and_cache, write_kv_cache
 
 compiler.version()  # A missing NVRTC must fail the import, where dispatch reports it and uses another backend.
 
@@ -50,7 +52,10 @@ REGISTRY = Registry(
         "linear_w4": Implementation(linear_w4, _tuned, _declines_product, layouts=(FRAGMENTS.name, PLAIN)),
         "attention_decode": Implementation(attention_decode, _tuned),
         "write_kv_cache": Implementation(write_kv_cache, _tuned),
+        "rotate_and_cache": Implementation(rotate_and_cache, _tuned),
+        "add_rms_norm": Implementation(add_rms_norm, _tuned),
+        "silu_mul": Implementation(silu_mul, _tuned),
     },
     layouts=(FRAGMENTS,),
-    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS,
+    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS,
 )

@@ -98,6 +98,15 @@ __device__ inline Pack<Half> widen(Pack<Fp8> codes, int half) {
   return {bits};
 }
 
+// The same for int8. A byte with its sign flipped, below fp16's exponent of 1024, reads as 1152 more than it is.
+__device__ inline Pack<Half> widen(Pack<Int8> codes, int half) {
+  u32 bits = __byte_perm(codes.bits ^ 0x80808080, 0x64, half ? 0x4342 : 0x4140);
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(bits) : "r"(0x64806480));
+  return {bits};
+}
+
+__device__ inline float to_float(Fp8 x) { return element<Half>(widen(Pack<Fp8>{x.bits}, 0).bits, 0); }
+
 __device__ inline u32 to_tf32(float x) {
   u32 bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));

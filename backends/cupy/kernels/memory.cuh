@@ -13,11 +13,15 @@ template <class Shared> __device__ Shared& shared_as() {
   return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(WHOLE_WARP, shared_address(shared_memory), 0)));
 }
 
-// Copies BYTES from global to shared memory; if not `live`, reads nothing and writes zeros.
+// Copies BYTES from global to shared memory; if not `live`, reads nothing and writes zeros. L2 fetches the
+// FETCH_BYTES around it, 128 or 256, for whoever reads them next.
 // It takes no L2 eviction hint: with one, NVRTC 13.0 can emit an illegal instruction for sm_90.
-template <int BYTES> __device__ void copy_async(void* to, const void* from, bool live) {
+template <int BYTES, int FETCH_BYTES = 0> __device__ void copy_async(void* to, const void* from, bool live) {
   const u32 address = shared_address(to), read = live ? BYTES : 0;
-  if constexpr (BYTES == 16)
+  if constexpr (BYTES == 16 && FETCH_BYTES > 0)
+    asm volatile("cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, %2;"
+                 ::"r"(address), "l"(from), "r"(read), "n"(FETCH_BYTES) : "memory");
+  else if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
@@ -54,4 +58,23 @@ __device__ inline void prefetch(const void* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #endif
+}
+
+// Likewise, the 128 bytes around an address; every lane may ask at once.
+__device__ inline void prefetch_line(const void* within) { asm volatile("prefetch.global.L2 [%0];" ::"l"(within)); }
+
+// An EARLY read, before `wait_for_previous_kernel`, may be out of date, and may only guide a prefetch. It passes L1 by,
+// so that it leaves nothing stale there.
+template <bool EARLY, class T> __device__ T read_index(const T& index) { return EARLY ? __ldcg(&index) : index; }
+
+// Adds 1 and returns the old count. The whole GPU sees it after earlier writes, and before later reads.
+__device__ inline u64 count_in_order(u64* counter) {
+  u64 old;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(counter) : "memory");
+  return old;
+}
+
+// A barrier for some of a block's warps.
+template <int THREADS> __device__ void sync_threads(u32 barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }

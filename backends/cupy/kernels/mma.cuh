@@ -10,6 +10,20 @@ template <class T> struct Fragment {
   Pack<T> at[4];
 };
 
+// An 8 x 8 matrix.
+template <class T> __device__ Pack<T> transpose(Pack<T> x) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x.bits));
+  return x;
+}
+
+// Its numbers' low and high halves, one after the other.
+__device__ inline Pack<float> transpose(Pack<float> p) {
+  const u32 x = __float_as_uint(p.x), y = __float_as_uint(p.y);
+  const u32 low = transpose(Pack<Half>{__byte_perm(x, y, 0x5410)}).bits;
+  const u32 high = transpose(Pack<Half>{__byte_perm(x, y, 0x7632)}).bits;
+  return {__uint_as_float(__byte_perm(low, high, 0x5410)), __uint_as_float(__byte_perm(low, high, 0x7632))};
+}
+
 #define MMA(TYPES, SUM, a0, a1, a2, a3, b0, b1)                                                    \
   asm("mma.sync.aligned." TYPES " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : SUM(sums[0]), SUM(sums[1]), SUM(sums[2]), SUM(sums[3])                                     \

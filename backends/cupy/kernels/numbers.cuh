@@ -16,6 +16,20 @@ struct BFloat { u16 bits; };
 template <class T> struct Pack { u32 bits; };
 template <> struct alignas(8) Pack<float> { float x, y; };
 
+template <class T> constexpr bool IS_FP16 = false;
+template <> constexpr bool IS_FP16<Half> = true;
+
+// N neighbouring columns, moved as one. Where a row is strided or misaligned, N is 1.
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run {
+  T at[N];
+
+  __device__ static Run load(const T* row, i64 stride, i64 column) {
+    return *reinterpret_cast<const Run*>(row + column * (N > 1 ? 1 : stride));
+  }
+
+  __device__ void store(T* to) const { *reinterpret_cast<Run*>(to) = *this; }
+};
+
 // As the launcher passes a tensor. Strides count elements; `data` is null for an absent one.
 template <class T, int RANK> struct View {
   T* data;
@@ -45,3 +59,11 @@ __device__ inline u32 lane() { return threadIdx.x % 32; }
 __device__ inline u32 warp() { return threadIdx.x / 32; }
 __device__ inline int quad() { return lane() / 4; }
 __device__ inline int member() { return lane() % 4; }
+
+// In every lane.
+template <class T> __device__ T sum_of_warp(T value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+  return value;
+}
+template <> __device__ inline u32 sum_of_warp(u32 value) { return __reduce_add_sync(WHOLE_WARP, value); }

@@ -5,7 +5,7 @@
 
 // It is copied in runs of COPY_BYTES, 16 or 4, where the source's rows are contiguous, and start and end on such a
 // boundary. For any other source COPY_BYTES is 0, and a run is one element.
-template <class T, int ROWS, int COLUMNS, int COPY_BYTES> struct Tile {
+template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int FETCH_BYTES = 0> struct Tile {
   static constexpr int PER_16_BYTES = 16 / sizeof(T);
   static constexpr int RUN = COPY_BYTES ? COPY_BYTES / sizeof(T) : 1, RUNS_PER_ROW = COLUMNS / RUN;
 
@@ -31,7 +31,7 @@ template <class T, int ROWS, int COLUMNS, int COPY_BYTES> struct Tile {
   __device__ void copy_run(u32 place, const T* from, bool live) {
     T* to = reinterpret_cast<T*>(bytes + place);
     if constexpr (COPY_BYTES > 0)
-      copy_async<COPY_BYTES>(to, from, live);
+      copy_async<COPY_BYTES, FETCH_BYTES>(to, from, live);
     else
       *to = live ? *from : T{};
   }

@@ -21,9 +21,7 @@ template <bool TRANSPOSE> __device__ void store_matrices(void* row, u32 m0, u32 
 
 // As many results as one store can take.
 constexpr int RUN = OUT_ALIGNED ? 16 / sizeof(Out) : 1;
-struct alignas(RUN * sizeof(Out)) Run {
-  Out at[RUN];
-};
+using OutRun = Run<Out, RUN>;
 
 class Outbox {
   // A parcel takes WIDTH of the sums' columns. In the result that is ROWS x COLUMNS.
@@ -126,8 +124,8 @@ class Outbox {
     for (int i = lane() * RUN; i < smaller(address.rows, ROWS) * COLUMNS; i += 32 * RUN) {
       const int row = u32(i) / COLUMNS, column = u32(i) % COLUMNS;
       if (address.column + column < n)
-        *reinterpret_cast<Run*>(out + i64(address.row + row) * n + address.column + column) =
-            *reinterpret_cast<const Run*>(tray + place(row, column));
+        *reinterpret_cast<OutRun*>(out + i64(address.row + row) * n + address.column + column) =
+            *reinterpret_cast<const OutRun*>(tray + place(row, column));
     }
   }
 
