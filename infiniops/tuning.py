@@ -22,6 +22,7 @@ import yaml
 
 from .backend import Call
 from .device import Device
+from .planning import ceil_div
 from .unique_keys import UniqueKeyLoader
 
 Table = dict[str, dict[str, dict[str, int]]]
@@ -70,8 +71,7 @@ class Tunable(Generic[Tiling]):
         """
         if not call.device.has_wgmma or call.rows < 256 or len(call.sizes) > 2:
             return [(call, self.choose(call, form))]
-        quarters = [call._replace(rows=call.rows * eighths // 8) for eighths in (5, 6, 7, 8)]
-        quarters.sort(key=lambda quarter: quarter.rows < rows)
+        quarters = _quarters(call, ceil_div(8 * rows, call.rows))
         return [(quarter, self.choose(quarter, form)) for quarter in quarters[: 1 if _trial.get() else 4]]
 
     def _look_up(self, call: Call, form: str) -> Tiling:
@@ -81,6 +81,12 @@ class Tunable(Generic[Tiling]):
         if entry is not None and listed is None:  # Another version may have written it. Only candidates surely fit.
             warnings.warn(f"{path}: {self.kernel} cannot use {entry} for {key}; tune it again", stacklevel=2)
         return listed or candidates[0]
+
+
+@cache
+def _quarters(call: Call, first_eighths: int) -> list[Call]:
+    in_order = sorted((5, 6, 7, 8), key=lambda eighths: eighths < first_eighths)
+    return [call._replace(rows=call.rows * eighths // 8) for eighths in in_order]
 
 
 @contextmanager
