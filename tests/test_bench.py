@@ -119,8 +119,9 @@ def test_a_workload_calls_its_operator_and_agrees_with_its_reference(workload):
 def test_our_contenders_are_right_in_a_graph(workload, monkeypatch):
     monkeypatch.delenv("INFINIOPS_BACKEND")
     case = Case.of(workload, SMALL | {"head_dim": 64})
-    rows = run(case, ["infiniops", "cupy", "nvidia"], torch.device("cuda", 0))
-    assert [row.status for row in rows] == [Status.OK] * 3, rows
+    names = ["infiniops", "cupy"] + ["nvidia"] * (workload not in ("add_rms_norm", "silu_mul", "rotate_and_cache"))
+    rows = run(case, names, torch.device("cuda", 0))
+    assert [row.status for row in rows] == [Status.OK] * len(names), rows
 
 
 def test_problems_are_seeded_and_count_their_work():

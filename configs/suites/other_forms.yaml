@@ -10,7 +10,7 @@
     - {groups: 8, n: 14336, k: 4096}
     - {groups: 128, n: 1536, k: 2048}
 
-- workloads: [quantize_int8, quantize_fp8, write_kv_cache]
+- workloads: [quantize_int8, quantize_fp8, write_kv_cache, add_rms_norm, silu_mul, rotate_and_cache]
   m: [1, 16, 256, 4096]
   k: 4096
   head_dim: 128

@@ -1,5 +1,5 @@
 # Every operator, at sizes that suit a CPU.
-- workloads: [w4, int8, fp8, linear_int8, linear_fp8, quantize_int8, quantize_fp8]
+- workloads: [w4, int8, fp8, linear_int8, linear_fp8, quantize_int8, quantize_fp8, add_rms_norm, silu_mul]
   m: [1, 16]
   n: 2048
   k: 1024
@@ -10,7 +10,7 @@
   n: 512
   k: 1024
 
-- workloads: [decode_bf16, decode_fp8, write_kv_cache]
+- workloads: [decode_bf16, decode_fp8, write_kv_cache, rotate_and_cache]
   m: [1, 4]
   context: 256
   head_dim: 64

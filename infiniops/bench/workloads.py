@@ -13,6 +13,7 @@ from .problem import Problem
 from .problems.attention import CacheWrite, Decode
 from .problems.eight_bit import Grouped, Linear, Product
 from .problems.four_bit import W4Product
+from .problems.fused import AddAndNorm, Gate, Rotation
 from .problems.tokens import Quantization
 
 
@@ -59,6 +60,9 @@ WORKLOADS = {
     "decode_bf16_shaped": Workload("attention_decode", _SHAPED, Decode),
     "decode_fp8_shaped": Workload("attention_decode", _SHAPED, partial(Decode, dtype=FP8)),
     "write_kv_cache": Workload("write_kv_cache", ("m", "head_dim"), CacheWrite),
+    "add_rms_norm": Workload("add_rms_norm", ("m", "k"), AddAndNorm),
+    "silu_mul": Workload("silu_mul", ("m", "k"), Gate),
+    "rotate_and_cache": Workload("rotate_and_cache", ("m", "head_dim"), Rotation),
 }
 DIMENSIONS = ("groups", "m", "n", "k", "context", "head_dim", "heads", "kv_heads", "page_size")
 
