@@ -1,7 +1,6 @@
 """Loading and generating, on tiny random models whose own `generate` is the reference."""
 
 import gc
-import json
 import weakref
 from unittest.mock import Mock, patch
 
@@ -192,10 +191,6 @@ def test_a_cut_off_file_is_named(tmp_path):
         hf.load(tmp_path)
 
 
-def test_quantized_checkpoints_are_neither_written_nor_read(tmp_path):
-    with pytest.raises(NotImplementedError, match="state_dict"):
+def test_save_pretrained_of_a_quantized_model_names_what_works(tmp_path):
+    with pytest.raises(NotImplementedError, match=r"hf\.save"):
         hf.load(save(tmp_path), "w8a8", device="cpu").save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "gptq"}}))
-    with pytest.raises(NotImplementedError, match="already quantized"):
-        hf.load(tmp_path)

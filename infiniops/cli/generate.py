@@ -10,20 +10,27 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
+from ..device import resolve_device
 from ..nn import QuantizedLinear
 
 
 def generate(
     model: Annotated[str, typer.Argument(help="A model on the Hugging Face Hub, or a folder.")],
     config: Annotated[
-        str, typer.Option(help="A preset (w8a8, fp8, fp8_block, w4a16, w4a8), or a YAML or JSON file.")
-    ] = "w8a8",
+        str | None,
+        typer.Option(
+            help="A preset (w8a8, fp8, fp8_block, w4a16, w4a8), or a YAML or JSON file. "
+            "By default w8a8, unless the checkpoint is quantized already."
+        ),
+    ] = None,
     prompt: Annotated[str, typer.Option(help="Sent as a chat message if the model has a chat template.")] = (
         "What is the capital of France?"
     ),
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     device: Annotated[str | None, typer.Option(help="By default, the GPU where there is one.")] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from the likeliest tokens, up to this mass.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Quantize a model and stream its answer to a prompt."""
@@ -32,6 +39,7 @@ def generate(
     # isort: split
     import transformers
 
+    where = resolve_device(device)
     transformers.logging.disable_progress_bar()
     console = Console(stderr=True)
     with Progress(console=console, transient=True) as progress:
@@ -42,7 +50,9 @@ def generate(
         def show(done: int, total: int) -> None:
             progress.update(task, description="Quantizing", completed=done, total=total)
 
-        quantized = hf.load(model, config, device=device, progress=show)
+        if config is None and not hf.loading.is_quantized(model):
+            config = "w8a8"
+        quantized = hf.load(model, config, device=where, progress=show)
         with hf.loading.reading(f"the tokenizer of {model}"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         input_ids = _encode(tokenizer, prompt)
@@ -50,7 +60,16 @@ def generate(
         hf.generate(quantized, input_ids, min(2, max_new_tokens))
 
     clock = _Clock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    hf.generate(quantized, input_ids, max_new_tokens, temperature=temperature, seed=seed, streamer=clock)
+    hf.generate(
+        quantized,
+        input_ids,
+        max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        streamer=clock,
+    )
     before, after = _weight_bytes(quantized)
     print(f"\n{clock.report()} on {quantized.device}; weights {_size(before)} before, {_size(after)} after")
 
@@ -83,9 +102,9 @@ class _Clock:
             self._streamer.end()
 
     def report(self) -> str:
-        """The decoding rate, which leaves the prompt's time out unless there is only one token."""
+        """The decoding rate. Given enough tokens, it leaves out the first two: the prompt, and recording the step."""
         tokens = len(self._times) - 1
-        timed = self._times[1:] if tokens > 1 else self._times
+        timed = self._times[min(2, tokens - 1) :]
         return f"{tokens} token{'s' * (tokens > 1)} at {(len(timed) - 1) / (timed[-1] - timed[0]):.1f} tokens/s"
 
 
