@@ -21,4 +21,6 @@ def silu_mul(call: Call, operands: SiluMul, out: Tensor) -> None:
 
 
 def rotate_and_cache(call: Call, operands: RotateAndCache, out: Tensor) -> None:
-    out.copy_(operands.run_by_indexing())
+    query, write = operands.rotate()
+    write.write_by_indexing()
+    out.copy_(query)

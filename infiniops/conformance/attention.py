@@ -1,5 +1,7 @@
 """Cases for decode attention and for writing its cache."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,13 +61,30 @@ def attention_decode(draw: Draw) -> Case:
 
 
 def write_kv_cache(draw: Draw) -> Case:
-    """The definition leaves no freedom, so every code and scale must be exact."""
-    dtype, head_dim, kv_heads = draw.dtype(), _head_dim(draw), draw.pick("Hkv", 1, 3, 8)
+    def writer(key: Tensor, value: Tensor) -> Callable[..., object]:
+        return partial(functional.write_kv_cache, draw.place("key", key), draw.place("value", value))
+
+    return cache_write_case(draw, draw.dtype(), _head_dim(draw), writer)
+
+
+def cache_write_case(
+    draw: Draw,
+    dtype: torch.dtype,
+    head_dim: int,
+    writer: Callable[[Tensor, Tensor], Callable[..., object]],
+    nans: bool = True,
+) -> Case:
+    """`writer(key, value)` gives the call that stores them, which takes the other arguments of `write_kv_cache`.
+
+    The definition leaves no freedom, so every code and scale must be exact.
+    """
+    kv_heads = draw.pick("Hkv", 1, 3, 8)
     stored = draw.pick("cache", dtype, FP8, torch.int8)
     tokens = draw.size("tokens", (1, 4, 16), (0, 3, 50))
     page_size = draw.size("page_size", (16, 64), (1, 3, 50))
     shape = (ceil_div(tokens, page_size) + 2, page_size, kv_heads)
     new = draw.activations(dtype, 2 * tokens * kv_heads, head_dim).view(2, tokens, kv_heads, head_dim)
+    new = new if nans else new.nan_to_num()
     given = draw.scales(4 / LARGEST_CODE.get(stored, 4), 2, *shape)
     if draw.sometimes("ties", 0.2):  # Quotients that are exact, and often halfway between two codes or past the last.
         new, given = (draw.integers(-1000, 1000, *new.shape) / 8).to(dtype), torch.full_like(given, 0.25)
@@ -78,19 +97,20 @@ def write_kv_cache(draw: Draw) -> Case:
     caches = saturate(9 * draw.normal(2, *shape, head_dim), stored)
     scales = [_scale(draw, "k_scale", given[0]), _scale(draw, "v_scale", given[1])]
     placed: tuple[Any, ...] = _place_cache(draw, caches[0], caches[1], *scales)
-    expected, targets = [], []
+    expected: list[Expected] = []
+    targets: list[Tensor] = []
     for i, name in enumerate(("key", "value")):
         after = _written(new[i, slots >= 0], slots[slots >= 0], caches[i], scales[i])
         expected += [Expected(f"{name}_cache", stored, after[0].double())]
         expected += [Expected(f"{name[0]}_scale", each.dtype, each.double()) for each in after[1:]]
         targets += placed[i::2][: len(after)]
-    key, value, before = draw.place("key", new[0]), draw.place("value", new[1]), [each.clone() for each in targets]
+    write, before = writer(new[0], new[1]), [each.clone() for each in targets]
     slots = draw.place("slots", slots.to(draw.pick("index", *INDICES)))
 
     def run() -> tuple[Tensor, ...]:
         for target, contents in zip(targets, before, strict=True):
             target.copy_(contents)
-        functional.write_kv_cache(key, value, placed[0], placed[1], slots, k_scale=placed[2], v_scale=placed[3])
+        write(placed[0], placed[1], slots, k_scale=placed[2], v_scale=placed[3])
         return tuple(targets)
 
     return draw.case(run, *expected)
@@ -101,9 +121,9 @@ def _head_dim(draw: Draw) -> int:
 
 
 def _lengths(draw: Draw, batch: int, tokens: int) -> Tensor:
-    choices = (5, 40 // tokens) if batch > 9 else (1, 17, 100, 500 // tokens, 2100 // tokens // max(batch, 1))
+    choices = [5, 40 // tokens] if batch > 9 else [1, 17, 100, 500 // tokens, 2100 // tokens // max(batch, 1)]
     if ragged := batch > 2 and draw.sometimes("ragged", 0.4):
-        choices = ((300 if batch > 9 else 2000) // tokens,)
+        choices = [(300 if batch > 9 else 2000) // tokens]
     longest = draw.pick("longest", *choices)
     lengths = draw.integers(-2, 5, batch).clamp(min=0) if ragged else draw.integers(0, longest, batch)
     lengths[:1] = longest

@@ -1,11 +1,15 @@
 """Cases for the operators that fuse what lies between a decoder layer's products."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ..nn import functional
 from ..ops.checks import ACTIVATIONS, INDICES
 from ..planning import ceil_div
+from .attention import cache_write_case
 from .case import Case, Expected
 from .draw import Draw
 
@@ -44,8 +48,10 @@ def silu_mul(draw: Draw) -> Case:
 
 
 def rotate_and_cache(draw: Draw) -> Case:
-    dtype, tokens, head_dim = draw.dtype(), _tokens(draw), draw.size("D", (64, 128), (2, 8, 34, 80, 96, 256, 520))
-    kv_heads, ratio = draw.pick("Hkv", 1, 3, 8), draw.pick("ratio", 1, 4, 7)
+    dtype, head_dim = draw.dtype(), draw.size("D", (64, 128), (2, 8, 34, 80, 96, 256, 520))
+    if draw.sometimes("quarter_turn", 0.45):
+        return cache_write_case(draw, dtype, head_dim, partial(_quarter_turn, draw), nans=False)
+    tokens, kv_heads, ratio = _tokens(draw), draw.pick("Hkv", 1, 3, 8), draw.pick("ratio", 1, 4, 7)
     query, key, value = (
         draw.activations(dtype, tokens * heads, head_dim).view(tokens, heads, head_dim)
         for heads in (kv_heads * ratio, kv_heads, kv_heads)
@@ -70,17 +76,26 @@ def rotate_and_cache(draw: Draw) -> Case:
     after.flatten(1, 2)[:, slots[kept]] = torch.stack([rotated_key.exact, value.double()])[:, kept]
     allowed.flatten(0, 1)[slots[kept]] = torch.as_tensor(rotated_key.allowed)[kept]
 
-    operands = (*_place_joined(draw, 1, query=query, key=key, value=value), *_place_joined(draw, 1, cos=cos, sin=sin))
+    query, key, value = _place_joined(draw, 1, query=query, key=key, value=value)
+    cos, sin = _place_joined(draw, 1, cos=cos, sin=sin)
     caches = draw.place("key_cache", before[0]), draw.place("value_cache", before[1])
     slots, before = draw.place("slots", slots.to(draw.pick("index", *INDICES))), before.to(draw.device)
     q_norm, k_norm = (None if each is None else draw.place("norm", each) for each in (q_norm, k_norm))
+    operator = partial(functional.rotate_and_cache, query, key, value, cos, sin, q_norm=q_norm, k_norm=k_norm, eps=eps)
 
     def run() -> tuple[Tensor, ...]:
-        stores = caches[0].copy_(before[0]), caches[1].copy_(before[1]), slots
-        return functional.rotate_and_cache(*operands, *stores, q_norm=q_norm, k_norm=k_norm, eps=eps), *caches
+        return operator(caches[0].copy_(before[0]), caches[1].copy_(before[1]), slots), *caches
 
     stored = Expected("key_cache", dtype, after[0], allowed), Expected("value_cache", dtype, after[1])
     return draw.case(run, rotated_query, *stored)
+
+
+def _quarter_turn(draw: Draw, key: Tensor, value: Tensor) -> Callable[..., Tensor]:
+    """It rounds nothing, so each form of cache and scale is held to `write_kv_cache`'s exact codes."""
+    first, second = key.chunk(2, dim=-1)
+    query, key, value = _place_joined(draw, 1, query=value, key=torch.cat([second, -first], dim=-1), value=value)
+    cos = key.new_zeros(len(key), key.shape[2], device=draw.device)
+    return partial(functional.rotate_and_cache, query, key, value, cos, cos + 1)
 
 
 def _tokens(draw: Draw) -> int:
@@ -95,7 +110,8 @@ def _place_joined(draw: Draw, dim: int, **parts: Tensor) -> tuple[Tensor, ...]:
     """Usually as slices of one tensor, as a joined product leaves them."""
     if draw.sometimes(f"{'_'.join(parts)}_apart", 0.4):
         return tuple(draw.place(name, part, chance=0.3) for name, part in parts.items())
-    return torch.cat([*parts.values()], dim).to(draw.device).split([part.shape[dim] for part in parts.values()], dim)
+    joined = torch.cat([*parts.values()], dim).to(draw.device)
+    return tuple(joined.split_with_sizes([part.shape[dim] for part in parts.values()], dim))
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

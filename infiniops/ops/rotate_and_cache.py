@@ -1,6 +1,6 @@
 """All that lies between the Q, K and V products and attention: head norms, the rotary embedding, the cache write."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..backend import PLAIN
 from .add_rms_norm import check_eps, rms_norm
-from .checks import ACTIVATIONS, INDICES, Checks
-from .kv_cache import CacheScale, check_caches, split_scale
+from .checks import ACTIVATIONS, Checks
+from .kv_cache import CacheScale
 from .operator import Operands, Operator
-from .write_kv_cache import WriteKVCache
+from .write_kv_cache import WriteKVCache, check_write, run_write
 
 
 def rotate_and_cache(
@@ -58,19 +58,14 @@ def rotate_and_cache(
         if weight is not None:
             check.tensor(name, weight, ACTIVATIONS, (head_dim,))
     rotation = (query, cos, sin, q_norm, k_norm, check_eps(check, eps))
-    check.tensor("value", value, (key.dtype,), key.shape)
-    check_caches(check, key_cache, value_cache, key.dtype, key.shape[1], head_dim)
-    check.writable("key_cache", key_cache)
-    check.writable("value_cache", value_cache)
-    check.tensor("slots", slots, INDICES, (tokens,))
-    k_scale, k_factor = split_scale(check, "k_scale", k_scale, key_cache)
-    v_scale, v_factor = split_scale(check, "v_scale", v_scale, key_cache)
-    write = (key, value, key_cache, value_cache, slots, k_scale, v_scale, k_factor, v_factor)
+    write = check_write(check, key, value, key_cache, value_cache, slots, k_scale, v_scale)
     with torch.no_grad():
-        if torch.compiler.is_compiling():
-            return RotateAndCache(*rotation, WriteKVCache(*write)).run_by_indexing()
-        rotated: Tensor = _OPERATOR(*rotation, *write)
-        return rotated
+        if torch.compiler.is_compiling() or not write.suits_kernels():  # Such writes have ways of their own.
+            rotated, write = RotateAndCache(*rotation, write).rotate()
+            run_write(write)
+        else:
+            rotated = _OPERATOR(*rotation, *write.arguments())
+    return rotated
 
 
 @dataclass(slots=True)
@@ -100,12 +95,13 @@ class RotateAndCache(Operands):
         return (self.query.new_empty(self.query.shape),)
 
     def check_indices(self) -> None:
-        self.write.check_indices()
+        if (last := self.write.slots.numpy().max(initial=-1)) >= self.write.capacity:
+            raise ValueError(Checks("rotate_and_cache").wrong("slots", f"below {self.write.capacity}", last))
 
-    def run_by_indexing(self) -> Tensor:
-        """The operator's definition."""
-        replace(self.write, key=self._rotate(self.write.key, self.k_norm)).write_by_indexing()
-        return self._rotate(self.query, self.q_norm).contiguous()
+    def rotate(self) -> tuple[Tensor, WriteKVCache]:
+        """The operator's definition: the rotated query, and the write that is left to do."""
+        key = self._rotate(self.write.key, self.k_norm)
+        return self._rotate(self.query, self.q_norm).contiguous(), WriteKVCache(key, *self.write.arguments()[1:])
 
     def _rotate(self, heads: Tensor, norm: Tensor | None) -> Tensor:
         x = heads.float() if norm is None else rms_norm(heads, norm, self.eps)
