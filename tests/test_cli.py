@@ -2,6 +2,8 @@ import sys
 from unittest.mock import patch
 
 import pytest
+import torch
+from packers import float_model
 
 import infiniops
 from infiniops.cli import main
@@ -33,13 +35,23 @@ def test_check_fails_with_the_report(capsys):
     assert "the report" in capsys.readouterr().out
 
 
+def test_quantize_writes_a_checkpoint_in_the_models_dtype(tmp_path):
+    float_model().bfloat16().save_pretrained(tmp_path)
+    command = ["quantize", tmp_path, "--output", tmp_path / "out", "--device", "cpu"]
+    assert "--config" in run(*command)
+    assert run(*command, "--config", "w4a16") == 0
+    assert infiniops.QuantizationConfig.load(tmp_path / "out").scheme == "w4a16"
+    assert infiniops.hf.load(tmp_path / "out", device="cpu", dtype="auto").dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
         (["generate", "./no/such/folder"], "'./no/such/folder' is not a folder here"),
         (["generate", "."], "has no config.json"),
         (["generate", ".", "--config", "w8a9"], "did you mean 'w8a8'"),
-        (["generate", ".", "--device", "cuda:99"], "needs a GPU that is not there"),
+        (["generate", ".", "--config", "w8a8", "--device", "cuda:99"], "needs a GPU that is not there"),
+        (["quantize", ".", "--config", "w8a8", "--output", "."], "own source"),
         (["check", "--backend", "cupy", "--device", "cpu"], "only on an NVIDIA GPU"),
         (["check", "--operator", "linear_w5"], "did you mean 'linear_w4'"),
     ],

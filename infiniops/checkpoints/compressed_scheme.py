@@ -22,6 +22,8 @@ class Scheme:
     act_order: bool = False
     static_input: bool = False
     symmetric_input: bool = True
+    input_group: int = BLOCK
+    """Under block scales. Where K leaves our last group of activations short, it is a size that divides K."""
 
     @classmethod
     def from_keys(cls, group: Keys, layout: str) -> Self:
@@ -60,7 +62,7 @@ class Scheme:
             weights["group_size"] = self.group_size
         if self.strategy == "block":
             weights["block_structure"] = [BLOCK, BLOCK]
-            inputs |= {} if self.static_input else {"strategy": "group", "group_size": BLOCK}
+            inputs |= {} if self.static_input else {"strategy": "group", "group_size": self.input_group}
         return {
             "targets": targets,
             "format": "pack-quantized" if four_bit else f"{number}-quantized",
@@ -85,8 +87,8 @@ def cache_format(arguments: Keys | None) -> str | None:
     return "fp8" if kind == "float8" else "int8"
 
 
-def _read_inputs(inputs: Keys, name: str) -> tuple[bool, bool]:
-    """Whether their scale is static, and whether they are symmetric."""
+def _read_inputs(inputs: Keys, name: str) -> tuple[bool, bool, int]:
+    """The last three fields of a `Scheme`."""
     what = f"with {name} weights, input_activations'"
     dynamic, symmetric = setting(inputs, "dynamic", default=False), setting(inputs, "symmetric", default=True)
     require(f"{what} type", _kind(inputs), ["float8" if name.startswith("fp8") else "int8"])
@@ -94,10 +96,9 @@ def _read_inputs(inputs: Keys, name: str) -> tuple[bool, bool]:
     require(f"{what} symmetric", symmetric, [True, False] if name == "w8a8" else [True])
     if dynamic and name == "fp8_block":
         require(f"{what} strategy", _strategy(inputs), ["group"])
-        require(f"{what} group_size", inputs.get("group_size"), [BLOCK])
-    else:
-        require(f"{what} strategy", _strategy(inputs), ["token", "tensor"] if dynamic else ["tensor"])
-    return not dynamic, symmetric
+        return False, symmetric, inputs["group_size"]
+    require(f"{what} strategy", _strategy(inputs), ["token", "tensor"] if dynamic else ["tensor"])
+    return not dynamic, symmetric, BLOCK
 
 
 def _kind(arguments: Keys) -> str:

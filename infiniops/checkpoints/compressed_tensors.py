@@ -9,7 +9,7 @@ from torch import Tensor
 from ..config import QuantizationConfig
 from ..nibbles import unpack_nibbles
 from ..nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
-from ..ops.block_scales import count_blocks
+from ..ops.block_scales import BLOCK, count_blocks
 from ..ops.checks import FLOATS, FP8, INDICES, INTEGERS, Shape
 from ..planning import ceil_div
 from ..w4_weight import W4Weight
@@ -62,6 +62,7 @@ def _scale_shapes(layer: StoredLayer, scheme: Scheme) -> tuple[Shape, ...]:
 
 
 def _read_8bit(layer: StoredLayer, scheme: Scheme) -> QuantizedLinear:
+    require("input_activations' group_size", scheme.input_group, sorted({BLOCK, math.gcd(layer.shape[1], BLOCK)}))
     codes = layer.take("weight", (torch.int8 if scheme.name == "w8a8" else FP8,), layer.shape)
     scale = layer.take_scale("weight_scale", *_scale_shapes(layer, scheme))
     _drop_zeros(layer, "weight_zero_point", tuple(scale.shape))

@@ -8,10 +8,11 @@ from .bench import bench
 from .check import check
 from .generate import generate
 from .info import info
+from .quantize import quantize
 from .tune import tune
 
 app = typer.Typer(help="Quantized LLM inference.", no_args_is_help=True, add_completion=False)
-for command in (generate, info, check, bench, tune):
+for command in (generate, quantize, info, check, bench, tune):
     app.command()(command)
 
 

@@ -1,4 +1,4 @@
-"""Hugging Face models: loading them quantized, and generating through our cache, attention and graphs."""
+"""Hugging Face models: loading and saving them quantized, and generating through our cache, attention and graphs."""
 
 from importlib.util import find_spec
 
@@ -9,5 +9,6 @@ if find_spec("transformers") is None:
 
 from .generation import generate
 from .loading import load
+from .saving import save
 
-__all__ = ["generate", "load"]
+__all__ = ["generate", "load", "save"]

@@ -42,7 +42,6 @@ class Skeleton:
                 deepcopy(config), dtype=torch.float32, trust_remote_code=False
             )
         self.state = self.model.state_dict()
-        self.modules = dict(self.model.named_modules())
         self.linears = linear_shapes(self.model)
         changes = get_model_conversion_mapping(self.model)
         self._renamings = [change for change in changes if isinstance(change, WeightRenaming)]

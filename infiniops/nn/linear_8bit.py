@@ -23,11 +23,6 @@ class _Linear8Bit(QuantizedLinear):
     input_scale: Tensor | None
     input_zero_point: Tensor | None
 
-    @property
-    def has_plain_input(self) -> bool:
-        """Whether activations are quantized as the scheme alone says: at run time, symmetrically and uncapped."""
-        return self.input_scale is None
-
     def dequantize(self) -> Tensor:
         return dequantize_weight(self.weight_packed, self.weight_scale)
 
@@ -109,10 +104,6 @@ class LinearW8A8(_Linear8Bit):
             layer.input_zero_point = _own(check.vector("input_zero_point", input_zero_point, INTEGERS, torch.int32, 1))
         return layer
 
-    @property
-    def has_plain_input(self) -> bool:
-        return self.input_scale is None and self.symmetric_input
-
     def forward(self, input: Tensor) -> Tensor:
         weight, weight_scale, scale = self.weight_packed, self.weight_scale, self.input_scale
         if self.symmetric_input:
@@ -122,7 +113,6 @@ class LinearW8A8(_Linear8Bit):
             q, scale, zero_point = quantize_int8(rows, symmetric=False)
         else:
             q = ((rows.float() / scale).round() + zero_point).clamp(-128, 127).to(torch.int8)
-            scale = scale.where(~rows.isnan().any(dim=1), torch.nan)  # No int8 code carries a NaN.
         out = scaled_mm(q, weight.T, scale, weight_scale, self.bias, zero_point_a=zero_point, out_dtype=input.dtype)
         return out.view(*input.shape[:-1], self.out_features)
 
@@ -173,10 +163,6 @@ class LinearFP8(_Linear8Bit):
             raise ValueError(check.wrong("input_limit", "positive", input_limit))
         layer.input_limit = input_limit
         return layer
-
-    @property
-    def has_plain_input(self) -> bool:
-        return self.input_scale is None and self.input_limit is None
 
     def forward(self, input: Tensor) -> Tensor:
         if self.input_limit is not None:

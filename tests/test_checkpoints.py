@@ -1,0 +1,400 @@
+"""Loading quantized checkpoints. INFINIOPS_TEST_CHECKPOINTS may name a folder of more: see docs/checkpoints.md."""
+
+import json
+import os
+import pickle
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from unittest.mock import patch
+
+import packers
+import pytest
+import torch
+from packers import AWQ, FLOAT8, FORMATS, GPTQ, IDS, INT4, INT8, NATIVE_FP8, STATIC, TOKEN, checkpoint, compressed
+from safetensors.torch import load_file, save_file
+from support import DEFAULT_DISPATCH, FP8, relative_error
+from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
+
+from infiniops import QuantizationConfig, W4Weight, hf
+from infiniops.nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
+from infiniops.nn.eight_bit_weights import dequantize_weight, quantize_weight
+
+DOWN = "model.layers.0.mlp.down_proj"
+LOGIT_ERRORS = {"w4a16": 0.002, "w4a8": 0.02, "w8a8": 0.02, "fp8": 0.06, "fp8_block": 0.06}
+"""In float32, where a GPU multiplies in tf32."""
+GIVEN = os.environ.get("INFINIOPS_TEST_CHECKPOINTS")
+
+
+def assert_same_model(model, expected, error=0.002):
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)}
+    assert len(layers) >= 4
+    for name, layer in layers.items():
+        original = expected.get_submodule(name)
+        assert torch.equal(layer.dequantize().cpu(), original.weight.T if type(original) is Conv1D else original.weight)
+    assert relative_error(model(IDS.to(model.device)).logits, expected(IDS).logits) < error
+
+
+def change_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_loads_exactly(tmp_path, device, format):
+    expected, scheme = checkpoint(tmp_path, format), FORMATS[format][0]
+    model = hf.load(tmp_path, device=device, dtype=torch.float32)
+    assert QuantizationConfig.load(tmp_path).scheme == scheme
+    assert scheme in model.get_submodule(DOWN).schemes
+    assert getattr(model.get_submodule(DOWN), "activation", None) == ("int8" if scheme == "w4a8" else None)
+    # A static scale is not fitted to these activations.
+    assert_same_model(model, expected, 0.2 if "static" in format else LOGIT_ERRORS[scheme])
+
+
+def as_fp8(x, scale):
+    return (x / scale).clamp(-448, 448).to(FP8).float() * scale
+
+
+def with_own_zero_point(x):
+    scale = (x.amax(1, keepdim=True) - x.amin(1, keepdim=True)) / 255
+    zero = (-128 - x.amin(1, keepdim=True) / scale).round()
+    return (((x / scale).round() + zero).clamp(-128, 127) - zero) * scale
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize(
+    ("format", "rounded"),
+    [
+        ("ct-int8-static", lambda x: (32 * x).round().clamp(-128, 127) / 32),
+        ("ct-int8-static-asymmetric", lambda x: (32 * x).round().clamp(-108, 147) / 32),
+        ("ct-int8-asymmetric", with_own_zero_point),
+        ("ct-fp8-static", partial(as_fp8, scale=1 / 32)),
+        ("fp8-static", partial(as_fp8, scale=1 / 32)),
+        ("fbgemm", partial(as_fp8, scale=6 / 448)),
+    ],
+)
+def test_activations_are_quantized_as_the_checkpoint_says(tmp_path, device, format, rounded):
+    weight, x = checkpoint(tmp_path, format).get_submodule(DOWN).weight, 7 * torch.randn(5, 320) + 2
+    layer = hf.load(tmp_path, device=device).get_submodule(DOWN)
+    for each in (layer, pickle.loads(pickle.dumps(layer)).half()):
+        assert relative_error(each(x.to(device)), rounded(x) @ weight.T) < (0.003 if device == "cuda" else 1e-5)
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize("format", ["gptq-act-order", "ct-int8-static-asymmetric", "ct-fp8-static", "fbgemm"])
+def test_a_checkpoint_generates_what_its_forward_pass_picks(tmp_path, device, format):
+    checkpoint(tmp_path, format)
+    model = hf.load(tmp_path, device=device, dtype=torch.float32)
+    tokens = hf.generate(model, IDS, 6)[0].to(device)
+    logits = model(tokens[None]).logits[0, -7:-1]
+    assert (logits.amax(dim=1) - logits.gather(1, tokens[-6:, None])[:, 0]).max() < 0.05
+
+
+@pytest.mark.parametrize(
+    "model_type", ["qwen2", "qwen3", "mistral", "phi3", "gemma", "gemma2", "gpt2", "opt", "gpt_neox", "falcon"]
+)
+def test_other_architectures(tmp_path, model_type):
+    expected = checkpoint(tmp_path, "gptq", model_type, tie_word_embeddings=model_type != "gpt_neox")
+    model = hf.load(tmp_path, device="cpu")
+    assert_same_model(model, expected)
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    assert tied == expected.config.tie_word_embeddings
+
+
+def test_names_that_transformers_changes(tmp_path):
+    model, tensors = packers.packed(packers.awq, "opt", tie_word_embeddings=True)
+    packers.write(tmp_path, model, {name.removeprefix("model."): each for name, each in tensors.items()}, AWQ)
+    assert_same_model(hf.load(tmp_path, device="cpu"), model)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_quantized_head(tmp_path, tied):
+    expected = checkpoint(tmp_path, "gptq", head=True, tie_word_embeddings=tied)
+    model = hf.load(tmp_path, device="cpu")
+    model.tie_weights()
+    assert type(model.lm_head) is LinearW4
+    assert_same_model(model, expected)
+
+
+def test_a_folder_as_autogptq_leaves_it(tmp_path):
+    """Settings in their own file, weights under another name, zero biases, a copy of the tied head, a stray file."""
+    model, tensors = packers.packed(partial(packers.gptq, act_order=True), tie_word_embeddings=True)
+    tensors |= {f"{DOWN}.bias": torch.zeros(128).half(), "lm_head.weight": model.lm_head.weight.clone()}
+    packers.write(tmp_path, model, tensors, None)
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-128g.safetensors")
+    (tmp_path / "adapter.safetensors").write_bytes(b"not read")
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 128, "desc_act": true, "sym": false}')
+    (tmp_path / "generation_config.json").write_text('{\n"eos_token_id": 7}')
+    for path in tmp_path.glob("*.json"):
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    loaded = hf.load(tmp_path, device="cpu")
+    assert_same_model(loaded, model)
+    assert loaded.get_submodule(DOWN).bias is None
+    assert loaded.generation_config.eos_token_id == 7
+
+
+def test_early_awq_settings(tmp_path):
+    model, tensors = packers.packed(packers.awq)
+    packers.write(tmp_path, model, tensors, None)
+    (tmp_path / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 64, "zero_point": true}')
+    assert_same_model(hf.load(tmp_path, device="cpu"), model)
+    assert QuantizationConfig.load(tmp_path) == QuantizationConfig(group_size=64)
+
+
+@pytest.mark.parametrize("format", ["gptq", "ct-int4"])
+def test_layers_with_settings_of_their_own(tmp_path, format):
+    _, packer, settings = FORMATS[format]
+    model, tensors = packers.packed(lambda n, k: packer(n, k, group_size=32 if k == 320 else 64))
+    skipped = "model.layers.0.self_attn.o_proj"
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(skipped)}
+    tensors[f"{skipped}.weight"] = model.get_submodule(skipped).weight.contiguous()
+    if format == "gptq":
+        settings = settings | {"group_size": 64, "dynamic": {"-:.*o_proj": {}, "+:.*down": {"group_size": 32}}}
+    else:
+        narrow = {"targets": ["re:.*down"], "weights": INT4 | {"group_size": 32}}
+        settings = settings | {"config_groups": settings["config_groups"] | {"b": narrow}, "ignore": ["re:.*o_proj"]}
+    loaded = hf.load(packers.write(tmp_path, model, tensors, settings), device="cpu")
+    assert_same_model(loaded, model)
+    assert type(loaded.get_submodule(skipped)) is torch.nn.Linear
+    config = QuantizationConfig.load(tmp_path)
+    assert (config.group_size, config.for_layer(DOWN).group_size, config.for_layer(skipped)) == (64, 32, None)
+
+
+def shard(folder):
+    """Into two files, with each layer's tensors in both."""
+    tensors, places = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}, {}
+    (folder / "model.safetensors").unlink()
+    for index in range(2):
+        names, file = sorted(tensors)[index::2], f"model-0000{index + 1}-of-00002.safetensors"
+        save_file({name: tensors[name] for name in names}, folder / file)
+        places |= dict.fromkeys(names, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return places
+
+
+def test_shards(tmp_path):
+    expected, places = checkpoint(tmp_path, "awq"), shard(tmp_path)
+    assert_same_model(hf.load(tmp_path, device="cpu"), expected)
+    second, index = tmp_path / "model-00002-of-00002.safetensors", tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": places | {"model.extra": second.name}}))
+    with pytest.raises(ValueError, match=f"model.extra is missing from {second.name}"):
+        hf.load(tmp_path)
+    second.write_bytes(second.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=f"{second.name} is cut off"):
+        hf.load(tmp_path)
+    second.unlink()
+    with pytest.raises(FileNotFoundError, match=f"lacks {second.name}"):
+        hf.load(tmp_path)
+    index.write_text(json.dumps({"weight_map": {"model.extra": "../model.safetensors"}}))
+    with pytest.raises(ValueError, match="not a safetensors file beside it"):
+        hf.load(tmp_path)
+    index.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="only safetensors"):
+        hf.load(tmp_path)
+
+
+def test_a_name_on_the_hub(tmp_path):
+    expected, _ = checkpoint(tmp_path, "ct-int4"), shard(tmp_path)
+    with patch("infiniops.hf.files.cached_file") as fetch:
+        fetch.side_effect = lambda _, name, **options: str(tmp_path / name) if (tmp_path / name).exists() else None
+        model = hf.load("someone/model", device="cpu")
+    assert_same_model(model, expected)
+    assert model.name_or_path == "someone/model"
+
+
+def test_a_models_own_code_is_never_run(tmp_path):
+    checkpoint(tmp_path, "awq")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | own))
+    with pytest.raises(ValueError, match="custom code"):
+        hf.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "says"),
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"bits": 4, "group_size": 64}, "quant_method"),
+        (AWQ | {"version": "gemv"}, "gemv"),
+        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
+        (AWQ | {"zero_point": False}, "zero_point"),
+        (GPTQ | {"bits": 3}, "bits = 3"),
+        (GPTQ | {"dynamic": {".*down": {"bits": 8}}}, "bits = 8"),
+        (GPTQ | {"group_size": 24}, "group_size = 24"),
+        (GPTQ | {"format": "marlin"}, "marlin"),
+        (GPTQ | {"is_marlin_format": True}, "marlin"),
+        (GPTQ | {"pack_dtype": "int16"}, "int16"),
+        (NATIVE_FP8 | {"weight_block_size": [64, 64]}, r"\[64, 64\]"),
+        (NATIVE_FP8 | {"fmt": "e5m2"}, "e5m2"),
+        (compressed("nvfp4-pack-quantized", INT4 | {"type": "float"}), "nvfp4"),
+        (compressed("dense", INT4), "dense"),
+        (compressed("pack-quantized", INT4 | {"num_bits": 2}), "int2"),
+        (compressed("pack-quantized", INT8), "weight-only int8"),
+        (compressed("naive-quantized", FLOAT8), "weight-only float8"),
+        (compressed("int-quantized", INT8 | {"symmetric": False}, INT8 | TOKEN), "symmetric"),
+        (compressed("int-quantized", INT4 | {"num_bits": 8}, INT8 | TOKEN), '"group"'),
+        (compressed("pack-quantized", INT4, FLOAT8 | TOKEN), "input_activations' type"),
+        (compressed("pack-quantized", INT4, INT8 | STATIC), "input_activations' dynamic"),
+        (compressed("pack-quantized", INT4, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
+        (compressed("pack-quantized", INT4, transform_config={"config_groups": {"r": {}}}), "transform_config"),
+        (compressed("pack-quantized", INT4, kv_cache_scheme=INT4), "kv_cache_scheme"),
+    ],
+)
+def test_a_setting_that_we_do_not_serve_is_named(tmp_path, settings, says):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": settings}))
+    for read in (hf.load, QuantizationConfig.load):
+        with pytest.raises(NotImplementedError, match=says):
+            read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("format", "changes", "says"),
+    [
+        ("awq", {"group_size": 32}, r"scales is \[\d, \d+\], but the config says"),
+        ("awq", {"quant_method": "gptq"}, r"qweight is \[\d+, \d+\], but the config says"),
+        ("gptq-old", {"checkpoint_format": "gptq_v2"}, "is in checkpoint_format gptq, not gptq_v2"),
+        ("gptq", {"dynamic": [3]}, "malformed"),
+        ("gptq", {"dynamic": {"(": {}}}, "not a regular expression"),
+        ("ct-int4", {"ignore": [DOWN]}, f"{DOWN} is stored quantized"),
+        ("fp8-block", {"weight_block_size": None}, "weight_scale_inv is"),
+        ("fp8-static", {"activation_scheme": "dynamic"}, "activation_scale has no meaning"),
+    ],
+)
+def test_settings_that_do_not_fit_the_tensors(tmp_path, format, changes, says):
+    _, packer, settings = FORMATS[format]
+    with pytest.raises(ValueError, match=says):
+        hf.load(packers.write(tmp_path, *packers.packed(packer), settings | changes), device="cpu")
+
+
+@pytest.mark.parametrize(
+    "format", ["awq", "gptq-act-order", "ct-int4-act-order", "ct-int8-static-asymmetric", "fp8-block", "fbgemm"]
+)
+def test_any_tensor_that_is_missing_or_misshapen_or_of_another_dtype_is_named(tmp_path, format):
+    _, packer, settings = FORMATS[format]
+    model, tensors = packers.packed(packer)
+    for name in (name for name in tensors if name.startswith((DOWN, "model.norm")) and "_shape" not in name):
+        others, tensor = {key: each for key, each in tensors.items() if key != name}, tensors[name]
+        cast = tensor.float().int() if tensor.is_floating_point() and tensor.itemsize > 1 else tensor.half()
+        for damaged in ({}, {name: torch.stack([tensor, tensor])}, {name: cast}):
+            with pytest.raises((ValueError, NotImplementedError), match=name.removesuffix(".weight")):
+                hf.load(packers.write(tmp_path, model, others | damaged, settings), device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "tensor", "says"),
+    [
+        ("gptq", f"{DOWN}.bias", torch.ones(128), "bias, for which its config leaves no place"),
+        ("gptq", f"{DOWN}.g_idx", torch.full((320,), 3), f"{DOWN}: .*g_idx must be from 0 to 2"),
+        ("gptq", f"{DOWN}.scales", torch.full((3, 128), torch.nan), "scales holds NaN"),
+        ("awq", "model.layers.0.mlp.act_fn.scales", torch.ones(320), "act_fn.scales, for which"),
+        ("awq", "model.layers.1.input_layernorm.weight", torch.ones(128), "layers.1.input_layernorm.weight, for which"),
+        ("awq", f"{DOWN}.weight", torch.ones(128, 320), "weight has no meaning"),
+        ("ct-int4", f"{DOWN}.weight_shape", torch.tensor([128, 316]), r"holds \[128, 316\]"),
+        ("ct-int8", f"{DOWN}.weight_zero_point", torch.ones(128, 1, dtype=torch.int8), "is not zero"),
+        ("ct-int8-static", f"{DOWN}.input_scale", torch.zeros(1), "must be positive"),
+    ],
+)
+def test_a_tensor_that_would_change_the_result_is_never_passed_over(tmp_path, format, name, tensor, says):
+    checkpoint(tmp_path, format)
+    change_tensors(tmp_path, lambda tensors: tensors.update({name: tensor}))
+    with pytest.raises(ValueError, match=says):
+        hf.load(tmp_path, device="cpu")
+
+
+def test_quantized_tensors_with_no_settings_or_no_linear_layer(tmp_path):
+    model, tensors = packers.packed(packers.gptq)
+    with pytest.raises(NotImplementedError, match=r"qweight.*no settings"):
+        hf.load(packers.write(tmp_path, model, tensors, None))
+    with pytest.raises(ValueError, match="not a quantized model"):
+        QuantizationConfig.load(tmp_path)
+    model, tensors = packers.packed(packers.gptq, "mixtral")
+    tensors["model.layers.0.block_sparse_moe.experts.0.w1.qweight"] = torch.zeros(16, 320, dtype=torch.int32)
+    with pytest.raises(NotImplementedError, match=r"experts\.0\.w1 is quantized, but is not a linear layer"):
+        hf.load(packers.write(tmp_path, model, tensors, GPTQ))
+
+
+def test_a_checkpoints_cache_format_is_taken_and_its_cache_scales_are_not(tmp_path):
+    model, tensors = packers.packed(packers.compressed_int4)
+    tensors |= {f"model.layers.0.self_attn.{name}": torch.ones(1) for name in ("k_scale", "v_proj.output_scale")}
+    packers.write(tmp_path, model, tensors, compressed("pack-quantized", INT4, kv_cache_scheme=FLOAT8 | STATIC))
+    assert hf.load(tmp_path, device="cpu").infiniops_kv_cache == QuantizationConfig.load(tmp_path).kv_cache == "fp8"
+
+
+def test_a_config_may_change_only_the_cache_of_a_quantized_checkpoint(tmp_path):
+    expected, own = checkpoint(tmp_path, "ct-int8"), QuantizationConfig.load(tmp_path)
+    for config in (QuantizationConfig(kv_cache="int8"), replace(own, kv_cache="fp8"), QuantizationConfig("w8a8")):
+        model = hf.load(tmp_path, config, device="cpu")
+        assert model.infiniops_kv_cache == config.kv_cache
+        assert_same_model(model, expected, LOGIT_ERRORS["w8a8"])
+    for config in ("w4a16", QuantizationConfig("fp8", kv_cache="fp8"), QuantizationConfig("w8a8", ignore=())):
+        with pytest.raises(ValueError, match="already quantized, as w8a8"):
+            hf.load(tmp_path, config)
+
+
+class FloatSizes(TorchFunctionMode):
+    """The number of elements in each float tensor's storage."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and not result.is_meta:
+            self.seen.add(result.untyped_storage().nbytes() // result.itemsize)
+        return result
+
+
+def test_the_host_never_holds_a_quantized_layer_in_floating_point(tmp_path):
+    checkpoint(tmp_path, "awq", intermediate_size=2048)
+    with FloatSizes() as sizes:
+        hf.load(tmp_path, device="cpu")
+    assert 0 < max(sizes.seen) < 2048 * 128
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "fp8_block", "w4a16"])
+def test_quantizing_in_slabs_changes_nothing(monkeypatch, scheme):
+    monkeypatch.setattr("infiniops.nn.quantized_linear._SLAB", 1)
+    linear = torch.nn.Linear(200, 300).requires_grad_(False)
+    layer = {"w8a8": LinearW8A8, "fp8_block": LinearFP8, "w4a16": LinearW4}[scheme].from_float(linear, scheme)
+    if scheme == "w4a16":
+        assert torch.equal(layer.dequantize(), W4Weight.quantize(linear.weight).dequantize())
+    else:
+        assert torch.equal(layer.dequantize(), dequantize_weight(*quantize_weight(linear.weight, scheme)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8_block"])
+def test_the_gpu_holds_at_most_the_quantized_model_and_2_gb(tmp_path, scheme):
+    """Llama-3-8B's widths, with its head quantized too. The float layers alone would pass the bound."""
+    sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+    with torch.device("cuda"):
+        packers.float_model(**sizes, num_hidden_layers=8, dtype="bfloat16").save_pretrained(tmp_path / "float")
+    for source, config in ((tmp_path / "float", QuantizationConfig(scheme, ignore=())), (tmp_path / "saved", None)):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model = hf.load(source, config, device="cuda")
+        size = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+        assert torch.cuda.max_memory_allocated() - before <= size + 2e9
+        if config:
+            hf.save(model, tmp_path / "saved")
+        del model
+    for path in tmp_path.glob("*/*.safetensors"):  # pytest keeps its folders, and these are large.
+        path.unlink()
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize("folder", sorted(Path(GIVEN).glob("*/")) if GIVEN else [], ids=lambda path: path.name)
+def test_the_given_checkpoints(device, folder):
+    expected, model = load_file(folder / "expected.safetensors"), hf.load(folder, device=device, dtype=torch.float32)
+    ids, logits = expected.pop("input_ids"), expected.pop("logits")
+    assert expected
+    for name, weight in expected.items():
+        assert torch.equal(model.get_submodule(name.removesuffix(".weight")).dequantize().cpu(), weight)
+    assert relative_error(model(ids.to(device)).logits, logits) < LOGIT_ERRORS[QuantizationConfig.load(folder).scheme]
