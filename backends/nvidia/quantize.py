@@ -8,6 +8,8 @@ from torch import Tensor
 from infiniops.backend import Call
 from infiniops.ops.quantize import LARGEST_CODE, SMALLEST_SCALE, Quantize
 
+from .codes import magnitude_bits, round_to_fp8, round_to_int8
+
 
 def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> None:
     x, given, (m, k) = operands.x, operands.scale, q.shape
@@ -43,16 +45,15 @@ def _quantize(
     row, first = span // scales_per_row, span % scales_per_row * width
     x += row * x_stride[0]
     if given is None:
-        # Magnitudes are compared as integers, which keeps their order and puts NaN on top: it must reach the scale.
         above, below = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
         for start in range(0, width, BLOCK):
             columns = first + start + tl.arange(0, BLOCK)
             values = tl.load(x + columns * x_stride[1], mask=columns < k, other=0.0).to(tl.float32)
-            bits = values.to(tl.int32, bitcast=True)
+            bits, magnitudes = values.to(tl.int32, bitcast=True), magnitude_bits(values)
             if zero_points is None:
-                above = tl.maximum(above, bits & 0x7FFFFFFF)
+                above = tl.maximum(above, magnitudes)
             else:
-                above, below = tl.maximum(above, bits), tl.maximum(below, tl.where(bits < 0, bits & 0x7FFFFFFF, 0))
+                above, below = tl.maximum(above, bits), tl.maximum(below, tl.where(bits < 0, magnitudes, 0))
         scale = tl.div_rn(tl.max(above).to(tl.float32, bitcast=True), STEPS)
         if zero_points is not None:
             depth = tl.max(below).to(tl.float32, bitcast=True)
@@ -64,29 +65,10 @@ def _quantize(
     tl.store(scales + span, scale)
     zero_point = 0
     if zero_points is not None:
-        zero_point = _round_to_int8(tl.div_rn(depth, scale), -128)
+        zero_point = round_to_int8(tl.div_rn(depth, scale), -128)
         tl.store(zero_points + span, zero_point)
     for start in range(0, width, BLOCK):
         columns = first + start + tl.arange(0, BLOCK)
         steps = tl.div_rn(tl.load(x + columns * x_stride[1], mask=columns < k).to(tl.float32), scale)
-        rounded = _round_to_fp8(steps) if FP8 else _round_to_int8(steps, zero_point).to(tl.int8)
+        rounded = round_to_fp8(steps) if FP8 else round_to_int8(steps, zero_point).to(tl.int8)
         tl.store(codes + row * k + columns, rounded, mask=columns < k)
-
-
-@triton.jit
-def _round_to_int8(steps: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    """Adding 1.5 * 2^23 rounds half to even and leaves the integer in the lowest bits. NaN becomes 0."""
-    shifted = tl.minimum(tl.maximum(steps, -512.0), 512.0) + 12582912.0
-    code = shifted.to(tl.int32, bitcast=True) - 0x4B400000 + offset
-    return tl.where(steps == steps, tl.minimum(tl.maximum(code, -128), 127), 0)
-
-
-@triton.jit
-def _round_to_fp8(steps: tl.tensor) -> tl.tensor:
-    """The bits of the nearest e4m3 number. Triton's own cast needs sm_89, and its interpreter rounds wrongly."""
-    magnitude = tl.minimum(tl.abs(steps), 448.0)
-    bits = magnitude.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)  # Drop 20 bits, half to even; rebias.
-    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 15  # The last place of 2^14 is 2^-9.
-    code = tl.where(steps == steps, tl.where(magnitude < 2.0**-6, subnormal, normal), 0x7F)
-    return (code | steps.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.int8)

@@ -2,6 +2,7 @@
 
 from infiniops.backend import (
     ACT_ORDER,
+    ATTENTION_OPTIONS,
     BASELINE,
     BLOCK_SCALES,
     GENERAL,
@@ -37,5 +38,5 @@ REGISTRY = Registry(
         "attention_decode": Implementation(attention_decode, _rank),
         "write_kv_cache": Implementation(write_kv_cache, _rank),
     },
-    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS,
+    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS,
 )

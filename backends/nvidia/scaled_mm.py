@@ -13,6 +13,7 @@ from infiniops.ops.stack import FP8_BLOCK, FP8_FAST, INT8, Stack
 from infiniops.planning import EXACT_INT32_TERMS, ceil_div, next_power_of_two, rows_per_group, strides
 from infiniops.tuning import Tunable
 
+from .codes import decode_fp8, loadable
 from .product import Tiles, locate_tile, store_tile
 
 # Hopper's fp8 accumulator keeps about 14 bits, so its sums move to float32 after this many terms.
@@ -23,8 +24,7 @@ def scaled_mm(call: Call, operands: ScaledMM | GroupedScaledMM, out: Tensor) -> 
     stack = Stack.of(operands)
     a, weights, vectors = stack.tokens, stack.weights, (stack.bias, stack.zero_points, stack.sizes)
     integer, k = a.dtype == torch.int8, a.shape[1]
-    if not (integer or call.device.has_fp8):
-        a, weights = a.view(torch.uint8), weights.view(torch.uint8)
+    a, weights = loadable(a, call.device), loadable(weights, call.device)
     tiles = TILES.choose(call, stack.form)
     _scaled_mm[tiles.grid(out, stack.groups)](
         *(a, weights, stack.token_scales, stack.weight_scales, *vectors, out, *out.shape, k, stack.groups),
@@ -121,7 +121,7 @@ def _scaled_mm(
         a_tile = tl.load(a, mask=(tokens < end)[:, None] & live[None, :], other=0.0)
         b_tile = tl.load(b, mask=(outputs < n)[None, :] & live[:, None], other=0.0)
         if a_tile.dtype == tl.uint8:
-            a_tile, b_tile = _decode_fp8(a_tile), _decode_fp8(b_tile)
+            a_tile, b_tile = decode_fp8(a_tile), decode_fp8(b_tile)
         if not PROMOTE:
             sums = tl.dot(a_tile, b_tile, sums, out_dtype=PRODUCT)
         elif BLOCKED:
@@ -142,14 +142,6 @@ def _scaled_mm(
         b += BLOCK_K * tl.cast(b_stride[2], tl.int64)
     result = sums if BLOCKED else _scale(sums.to(tl.float32), scale_a, scale_b, tokens < end, outputs < n)
     store_tile(result, out, bias, bias_stride, tokens[:, None], outputs[None, :], end, n)
-
-
-@triton.jit
-def _decode_fp8(codes: tl.tensor) -> tl.tensor:
-    """Moved into fp16's fields, a number is 256 times too small. Only NaN, all ones, carries out when 1 is added."""
-    high = codes.to(tl.uint16) << 8
-    magnitude = high >> 1 & 0x3F80
-    return (high & 0x8000 | magnitude | (magnitude + 0x80) & 0x4000).to(tl.float16, bitcast=True) * 256.0
 
 
 @triton.jit

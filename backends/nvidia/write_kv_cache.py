@@ -1,56 +1,116 @@
-"""Copies one token's keys and values to its slot in each program."""
+"""Stores one head of one token's key and value in each program."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from infiniops.backend import Call
+from infiniops.ops.checks import FP8
+from infiniops.ops.quantize import LARGEST_CODE
 from infiniops.ops.write_kv_cache import WriteKVCache
+from infiniops.planning import next_power_of_two, strides
+
+from .attention_decode import locate
+from .codes import magnitude_bits, round_to_fp8, round_to_int8
 
 
 def write_kv_cache(call: Call, operands: WriteKVCache) -> None:
-    tensors = (operands.key, operands.value, operands.key_cache, operands.value_cache)
-    tokens, kv_heads, head_dim = operands.key.shape
-    _write_kv_cache[(tokens,)](
-        *(*tensors, operands.slots, *(tensor.stride() for tensor in tensors), operands.slots.stride(0)),
+    (tokens, kv_heads, head_dim), dtype = operands.key.shape, operands.key_cache.dtype
+    caches = (each.view(torch.uint8) if dtype == FP8 else each for each in (operands.key_cache, operands.value_cache))
+    tensors, scales = (operands.key, operands.value, *caches), (operands.k_scale, operands.v_scale)
+    _write_kv_cache[(tokens * kv_heads,)](
+        *(*tensors, *scales, operands.slots),
+        *(each.stride() for each in tensors),
+        *(None if each is None else strides(each, 3) for each in scales),
+        *(*map(_bounds, scales), operands.k_factor, operands.v_factor, operands.slots.stride(0)),
         *(operands.key_cache.shape[1], operands.capacity, kv_heads, head_dim),
-        BLOCK=512,
+        LARGEST_CODE=LARGEST_CODE.get(dtype),
+        WIDTH=next_power_of_two(head_dim),
+        num_warps=1,
     )
 
 
+def _bounds(scale: Tensor | None) -> tuple[float, float] | None:
+    """Of a scale that the call computes."""
+    if scale is None or scale.ndim == 1:
+        return None
+    return torch.finfo(scale.dtype).tiny, torch.finfo(scale.dtype).max
+
+
 @triton.jit(
-    do_not_specialize=["slot_stride", "page_size", "capacity", "kv_heads"], do_not_specialize_on_alignment=["slots"]
+    do_not_specialize=["slot_stride", "page_size", "capacity", "kv_heads"],
+    do_not_specialize_on_alignment=["k_scales", "v_scales", "slots"],
 )
 def _write_kv_cache(
     key: tl.tensor,
     value: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
+    k_scales: tl.tensor,
+    v_scales: tl.tensor,
     slots: tl.tensor,
     key_stride: tl.tuple,
     value_stride: tl.tuple,
     key_cache_stride: tl.tuple,
     value_cache_stride: tl.tuple,
+    k_scale_stride: tl.tuple,
+    v_scale_stride: tl.tuple,
+    k_bounds: tl.tuple,
+    v_bounds: tl.tuple,
+    k_factor: tl.tensor,
+    v_factor: tl.tensor,
     slot_stride: tl.tensor,
     page_size: tl.tensor,
     capacity: tl.tensor,
     kv_heads: tl.tensor,
     head_dim: tl.tensor,
-    BLOCK: tl.constexpr,
+    LARGEST_CODE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
+    program, d = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH).to(tl.int64)
+    token, head, live = program // kv_heads, program % kv_heads, d < head_dim
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
+    k = tl.load(key + token * key_stride[0] + head * key_stride[1] + d * key_stride[2], mask=live, other=0.0)
+    v = tl.load(value + token * value_stride[0] + head * value_stride[1] + d * value_stride[2], mask=live, other=0.0)
     if (slot >= 0) & (slot < capacity):
-        for start in range(0, kv_heads * head_dim, BLOCK):
-            index = start + tl.arange(0, BLOCK).to(tl.int64)
-            place = (token, slot // page_size, slot % page_size, index // head_dim, index % head_dim)
-            _copy(key, key_stride, key_cache, key_cache_stride, place, index < kv_heads * head_dim)
-            _copy(value, value_stride, value_cache, value_cache_stride, place, index < kv_heads * head_dim)
+        place = (slot // page_size, slot % page_size, head)
+        k_steps = _divide(k.to(tl.float32), k_scales, k_scale_stride, place, k_bounds, k_factor, LARGEST_CODE)
+        v_steps = _divide(v.to(tl.float32), v_scales, v_scale_stride, place, v_bounds, v_factor, LARGEST_CODE)
+        _store(locate(key_cache, key_cache_stride, place) + d * key_cache_stride[3], k_steps, live)
+        _store(locate(value_cache, value_cache_stride, place) + d * value_cache_stride[3], v_steps, live)
 
 
 @triton.jit
-def _copy(
-    new: tl.tensor, new_stride: tl.tuple, cache: tl.tensor, stride: tl.tuple, place: tl.tuple, live: tl.tensor
-) -> None:
-    token, page, offset, head, d = place
-    values = tl.load(new + token * new_stride[0] + head * new_stride[1] + d * new_stride[2], mask=live)
-    tl.store(cache + page * stride[0] + offset * stride[1] + head * stride[2] + d * stride[3], values, mask=live)
+def _divide(
+    row: tl.tensor,
+    scales: tl.tensor,
+    stride: tl.tuple,
+    place: tl.tuple,
+    bounds: tl.tuple,
+    factor: tl.tensor,
+    LARGEST_CODE: tl.constexpr,
+) -> tl.tensor:
+    """By the row's scale, which is computed and stored first if it has `bounds`."""
+    if scales is None:
+        scale = tl.full((), factor, tl.float32)
+    elif bounds is None:
+        scale = tl.load(locate(scales, stride, place))
+    else:
+        scale = tl.full((), 1.0, tl.float32)
+        if LARGEST_CODE is not None:
+            scale = tl.div_rn(tl.max(magnitude_bits(row)).to(tl.float32, bitcast=True), LARGEST_CODE)
+            lowest, highest = tl.full((), bounds[0], tl.float32), tl.full((), bounds[1], tl.float32)
+            scale = tl.where(scale < lowest, lowest, tl.where(scale > highest, highest, scale))
+        scale = scale.to(scales.dtype.element_ty)
+        tl.store(locate(scales, stride, place), scale)
+    return tl.div_rn(row, scale.to(tl.float32))
+
+
+@triton.jit
+def _store(pointers: tl.tensor, steps: tl.tensor, live: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.uint8:
+        steps = round_to_fp8(steps)
+    elif pointers.dtype.element_ty == tl.int8:
+        steps = round_to_int8(steps, 0)
+    tl.store(pointers, steps.to(pointers.dtype.element_ty), mask=live)
