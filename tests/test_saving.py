@@ -147,6 +147,7 @@ def test_saving_replaces_a_checkpoint_and_nothing_else(occupied):
     assert_round_trip(*occupied)
     new = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
     assert contents(occupied[1]).keys() == new | {"notes.txt", "mine.safetensors", "plots", "plots/a.png"}
+    assert len({(occupied[1] / name).stat().st_mode for name in new}) == 1
 
 
 def test_a_failed_write_leaves_what_was_there(occupied):

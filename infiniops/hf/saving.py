@@ -69,6 +69,8 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, p
             save_torch_state_dict(_as_published(model, tensors), new)
         except SafetensorError as error:
             raise OSError(f"hf.save: cannot write the weights to {folder}: {error}") from None
+        for path in new.glob("*.safetensors"):  # They are written for their owner alone, whatever the umask.
+            shutil.copymode(new / "config.json", path)
 
 
 def check_destination(folder: Path, source: str) -> None:
