@@ -29,7 +29,7 @@ class Candidate(NamedTuple):
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's calls on one backend. A call that it cannot serve raises, with the reason."""
-    _check_installed(name, "use_backend")
+    check_installed(name, "use_backend")
     token = _forced.set(name)
     try:
         yield
@@ -42,7 +42,7 @@ def forced_backend() -> str | None:
     if name := _forced.get():
         return name
     if name := os.environ.get("INFINIOPS_BACKEND"):
-        _check_installed(name, "INFINIOPS_BACKEND")
+        check_installed(name, "INFINIOPS_BACKEND")
     return name or None
 
 
@@ -99,6 +99,6 @@ def _consider(backend: str, call: Call) -> Implementation | str:
     return implementation.declines(call) or implementation
 
 
-def _check_installed(name: str, source: str) -> None:
+def check_installed(name: str, source: str) -> None:
     if name not in installed_backends():
         raise ValueError(f"{source}: {unknown('backend', name, installed_backends())}")

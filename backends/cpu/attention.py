@@ -1,6 +1,8 @@
-"""Decode attention that reads only live slots, and the cache write. The front end has checked every index."""
+"""Decode attention that reads only the slots that a token sees. The front end has checked every index."""
 
-from dataclasses import replace
+from functools import cache
+from operator import mul
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,96 +12,182 @@ from torch import Tensor
 
 from infiniops.backend import Call
 from infiniops.ops.attention_decode import AttentionDecode
-from infiniops.ops.write_kv_cache import WriteKVCache
 
-from .jit import Floats, dense, serial, threaded
+from .jit import BITS, Floats, dense, float32_result, serial, threaded
 
 Indices = NDArray[np.int64]
-Strides = tuple[int, int, int, int]
+Memory = NDArray[Any]
+"""A view's elements from its first to its last, so that one kernel serves any strides."""
+Strides = tuple[int, ...]
+Slots = tuple[Indices, int, int, int, int]
+"""What a task reads: its sequence's pages, the first position and the end, the page size and the KV head."""
+Rows = tuple[Floats, Indices]
+"""Memory, and where each dense row starts in it."""
+
+_ABSENT = np.empty(0, np.float32)
+_NO_SCALE = (np.ones(1, np.float32), (0, 0, 0))
 
 
-def attention_decode(call: Call, operands: AttentionDecode, out: Tensor) -> None:
-    operands, out = replace(operands, query=operands.query.flatten(1, -2)), out.flatten(1, -2)
-    keys, values, lengths = operands.key_cache, operands.value_cache, operands.seq_lens.long().contiguous()
-    _, page_size, kv_heads, _ = keys.shape
-    table = operands.block_table
-    table = torch.arange(len(out), device="cpu")[:, None] if table is None else table.long().contiguous()
-    if out.dtype == torch.float32 and keys.stride(3) == values.stride(3) == 1 and keys.numel():
-        caches = (_storage(keys), keys.stride(), _storage(values), values.stride())
-        _attend(dense(operands.query), *caches, lengths, table, page_size, kv_heads, operands.scale, out)
-        return
-    # Numba has no 16-bit floats, and no vectors across a stride.
-    for sequence, length in enumerate(lengths.tolist()):
-        positions = torch.arange(length, device="cpu")
-        place = (table[sequence, positions // page_size], positions % page_size)
-        k, v = (cache[place].float().transpose(0, 1) for cache in (keys, values))
-        query = operands.query[sequence].float().unflatten(0, (kv_heads, -1))
-        with torch.autocast("cpu", enabled=False):
-            out[sequence] = ((operands.scale * query @ k.mT).softmax(dim=-1) @ v).flatten(0, 1)
+def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Tensor | None = None) -> None:
+    keys, table, result = operands.key_cache, operands.block_table, float32_result(out)
+    (heads, kv_heads, head_dim), batch, tokens = call.sizes, out.shape[0], operands.tokens
+    # The heads of a group share each row that is read, unless that would leave threads idle.
+    together = heads // kv_heads if batch * tokens * kv_heads >= torch.get_num_threads() else 1
+    _attend(
+        dense(operands.query).numpy(force=True).reshape(batch, tokens, heads, head_dim),
+        *_strided(keys),
+        *_strided(operands.value_cache),
+        *_scale(operands.k_scale, keys),
+        *_scale(operands.v_scale, keys),
+        _decoder(keys.dtype),
+        operands.seq_lens.long().contiguous(),
+        np.arange(batch).reshape(batch, 1) if table is None else table.long().contiguous(),
+        (keys.shape[1], heads // kv_heads, together, min(operands.window or 2**62, 2**62)),
+        (operands.scale, operands.softcap or 0.0, operands.v_factor),
+        _ABSENT if operands.sinks is None else dense(operands.sinks),
+        _ABSENT if operands.alibi_slopes is None else dense(operands.alibi_slopes),
+        result.numpy(force=True).reshape(batch, tokens, heads, head_dim),
+        _ABSENT if lse is None else lse.view(-1),
+    )
+    if result is not out:
+        out.copy_(result)
 
 
-def write_kv_cache(call: Call, operands: WriteKVCache) -> None:
-    slots = operands.slots.numpy()
-    kept = slots >= 0
-    place = divmod(slots[kept], operands.key_cache.shape[1])
-    bits = torch.int32 if call.dtype == torch.float32 else torch.int16  # NumPy has no bfloat16.
-    for new, cache in ((operands.key, operands.key_cache), (operands.value, operands.value_cache)):
-        cache.view(bits).numpy()[place] = new.view(bits).numpy()[kept]
+def _strided(view: Tensor) -> tuple[Tensor, Strides]:
+    strides = view.stride()
+    span = view.numel() and 1 + sum(map(mul, view.shape, strides)) - sum(strides)
+    memory = view.as_strided((span,), (1,))
+    return memory if view.dtype == torch.float32 else memory.view(BITS[view.itemsize]), strides
 
 
-def _storage(cache: Tensor) -> Tensor:
-    """The memory from a view's first element to its last, so that one kernel serves any strides."""
-    last = sum((size - 1) * stride for size, stride in zip(cache.shape, cache.stride(), strict=True))
-    return cache.as_strided((last + 1,), (1,))
+def _scale(scale: Tensor | None, keys: Tensor) -> tuple[Tensor | Floats, Strides]:
+    return _NO_SCALE if scale is None else _strided(scale.float().expand(keys.shape[:3]))
+
+
+@cache
+def _decoder(dtype: torch.dtype) -> Floats | None:
+    """The number that each pattern of bits stands for."""
+    if dtype == torch.float32:
+        return None
+    return torch.arange(256**dtype.itemsize, device="cpu").to(BITS[dtype.itemsize]).view(dtype).float().numpy()
 
 
 @threaded
 def _attend(
     query: Floats,
-    keys: Floats,
+    keys: Memory,
     key_strides: Strides,
-    values: Floats,
+    values: Memory,
     value_strides: Strides,
+    k_scale: Floats,
+    k_scale_strides: Strides,
+    v_scale: Floats,
+    v_scale_strides: Strides,
+    decoder: Floats | None,
     lengths: Indices,
     table: Indices,
-    page_size: int,
-    kv_heads: int,
-    scale: float,
+    sizes: tuple[int, int, int, int],
+    factors: tuple[float, float, float],
+    sinks: Floats,
+    slopes: Floats,
     out: Floats,
+    lse: Floats,
 ) -> None:
-    batch, heads, _ = query.shape
-    for task in prange(batch * heads):
-        sequence, head = np.int64(task) // heads, np.int64(task) % heads
-        kv_head = head // (heads // kv_heads)
-        key_starts = _starts(table[sequence], lengths[sequence], page_size, kv_head, key_strides)
-        value_starts = _starts(table[sequence], lengths[sequence], page_size, kv_head, value_strides)
-        _attend_head(query[sequence, head], keys, key_starts, values, value_starts, scale, out[sequence, head])
+    """A task is one token's `together` heads, which share a KV head."""
+    (page_size, ratio, together, window), (scale, softcap, v_factor) = sizes, factors
+    batch, tokens, heads, width = query.shape
+    for task in prange(batch * tokens * heads // together):
+        row = np.int64(task) * together
+        sequence, token, first = row // heads // tokens, row // heads % tokens, row % heads
+        end, last = max(lengths[sequence] - tokens + 1 + token, 0), first + together
+        slots = (table[sequence], max(end - window, 0), end, page_size, first // ratio)
+        weights = _dots(query[sequence, token, first:last], _rows(keys, key_strides, decoder, slots, width))
+        key_scales = _scales(k_scale, _starts(slots, k_scale_strides), scale)
+        value_scales = _scales(v_scale, _starts(slots, v_scale_strides), v_factor)
+        for i in range(together):
+            slope, sink = slopes[first + i] if len(slopes) else 0, sinks[first + i] if len(sinks) else -np.inf
+            log_sum = _softmax(weights[i], key_scales, softcap, slope, sink, value_scales)
+            if len(lse):
+                lse[row + i] = log_sum
+        _mix(weights, _rows(values, value_strides, decoder, slots, width), out[sequence, token, first:last])
 
 
 @serial
-def _starts(pages: Indices, length: int, page_size: int, kv_head: int, strides: Strides) -> Indices:
-    starts = np.empty(length, np.int64)
-    for i in range(length):
-        starts[i] = pages[i // page_size] * strides[0] + i % page_size * strides[1] + kv_head * strides[2]
+def _starts(slots: Slots, strides: Strides) -> Indices:
+    pages, start, end, page_size, kv_head = slots
+    starts = np.empty(end - start, np.int64)
+    for page in range(start // page_size, (end - 1) // page_size + 1 if end else 0):
+        origin, base = page * page_size, pages[page] * strides[0] + kv_head * strides[2]
+        for position in range(max(start, origin), min(end, origin + page_size)):
+            starts[position - start] = base + (position - origin) * strides[1]
     return starts
 
 
 @serial
-def _attend_head(
-    query: Floats, keys: Floats, key_starts: Indices, values: Floats, value_starts: Indices, scale: float, out: Floats
-) -> None:
-    logits, highest = np.empty(len(key_starts), np.float32), np.float32(-np.inf)
-    for i, start in enumerate(key_starts):
-        key, dot = keys[start:], np.float32(0)
-        for d in range(len(query)):
-            dot += query[d] * key[d]
-        logits[i] = dot * scale
-        highest = max(highest, logits[i])
-    out[:], total = 0, np.float32(0)
-    for i, start in enumerate(value_starts):
-        value, weight = values[start:], np.exp(logits[i] - highest)
-        total += weight
-        for d in range(len(out)):
-            out[d] += weight * value[d]
-    if len(logits):
-        out /= total
+def _scales(scales: Floats, starts: Indices, factor: float) -> Floats:
+    found = np.empty(len(starts), np.float32)
+    for k in range(len(starts)):
+        found[k] = scales[starts[k]] * factor
+    return found
+
+
+@serial
+def _rows(memory: Memory, strides: Strides, decoder: Floats | None, slots: Slots, width: int) -> Rows:
+    """In place if they are dense float32 already."""
+    starts = _starts(slots, strides)
+    if decoder is None and strides[3] == 1:
+        return memory.view(np.float32), starts  # Numba types this line for every dtype.
+    rows = np.empty(len(starts) * width, np.float32)
+    for k in range(len(starts)):
+        start, starts[k] = starts[k], k * width
+        for d in range(width):
+            element = memory[np.uint64(start + d * strides[3])]  # An unsigned index is not tested for wrapping.
+            rows[np.uint64(k * width + d)] = element if decoder is None else decoder[element]
+    return rows, starts
+
+
+@serial
+def _dots(queries: Floats, keys: Rows) -> Floats:
+    memory, starts = keys
+    dots = np.empty((len(queries), len(starts)), np.float32)
+    for k in range(len(starts)):
+        key = memory[starts[k] :]
+        for head in range(len(queries)):
+            dot = np.float32(0)
+            for d in range(queries.shape[1]):
+                dot += queries[head, d] * key[d]
+            dots[head, k] = dot
+    return dots
+
+
+@serial
+def _softmax(
+    dots: Floats, key_scales: Floats, softcap: float, slope: float, sink: float, value_scales: Floats
+) -> float:
+    """Turn one head's products into the weights of its stored values, in place, and return the lse."""
+    highest = np.float32(sink)
+    for k in range(len(dots)):
+        logit = dots[k] * key_scales[k]
+        dots[k] = (softcap * np.tanh(logit / softcap) if softcap else logit) - slope * (len(dots) - 1 - k)
+        highest = max(highest, dots[k])
+    if not len(dots):
+        return sink
+    total = np.exp(np.float32(sink) - highest)
+    for k in range(len(dots)):
+        dots[k] = np.exp(dots[k] - highest)
+        total += dots[k]
+    for k in range(len(dots)):
+        dots[k] *= value_scales[k] / total
+    return float(highest + np.log(total))
+
+
+@serial
+def _mix(weights: Floats, values: Rows, out: Floats) -> None:
+    memory, starts = values
+    out[:] = 0
+    for k in range(len(starts)):
+        value = memory[starts[k] :]
+        for head in range(len(out)):
+            weight = weights[head, k]
+            for d in range(out.shape[1]):
+                out[head, d] += weight * value[d]

@@ -12,6 +12,9 @@ from torch import Tensor
 
 Floats = NDArray[np.float32]
 
+BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+"""By item size. NumPy has neither bfloat16 nor fp8, and Numba no float16, so those travel as their bits."""
+
 # Sums may be reordered, which lets them vectorize. NaN, infinity and division keep their exact meaning.
 _OPTIONS: dict[str, Any] = {"cache": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 _launch_lock = Lock()  # Numba's fallback thread pool aborts the process if two threads enter it.

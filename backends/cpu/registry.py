@@ -1,11 +1,21 @@
 """What the `cpu` backend serves."""
 
-from infiniops.backend import ACT_ORDER, BLOCK_SCALES, INT8_ACTIVATIONS, PLAIN, ZERO_POINTS, Implementation, Registry
+from infiniops.backend import (
+    ACT_ORDER,
+    ATTENTION_OPTIONS,
+    BLOCK_SCALES,
+    INT8_ACTIVATIONS,
+    PLAIN,
+    ZERO_POINTS,
+    Implementation,
+    Registry,
+)
 
-from .attention import attention_decode, write_kv_cache
+from .attention import attention_decode
 from .eight_bit import grouped_scaled_mm, linear_8bit, linear_w8a8i8, quantize, scaled_mm
 from .linear_w4 import linear_w4
 from .panel_layout import PANELS
+from .write_kv_cache import write_kv_cache
 
 REGISTRY = Registry(
     {
@@ -20,5 +30,5 @@ REGISTRY = Registry(
         "write_kv_cache": Implementation(write_kv_cache),
     },
     layouts=(PANELS,),
-    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS,
+    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS,
 )

@@ -9,9 +9,8 @@ from rich.progress import track
 
 from ..conformance import OPERATORS, SEEDS, ConformanceError, check_case
 from ..device import describe_device, resolve_device
-from ..discovery import available_backends, installed_backends, load_backend, load_backends
-from ..dispatch import BackendError, forced_backend
-from ..spelling import unknown
+from ..discovery import available_backends, load_backend, load_backends
+from ..dispatch import BackendError, check_installed, forced_backend
 
 
 def check(
@@ -36,8 +35,7 @@ def _targets(backend: str | None, device: str | None) -> list[tuple[str, torch.d
     homes = {name: where for where in reversed(devices) for name in available_backends(where)}
     if backend is None:
         return sorted(homes.items())
-    if backend not in installed_backends():
-        raise ValueError(unknown("backend", backend, installed_backends()))
+    check_installed(backend, "--backend")
     if backend not in homes:
         reason = load_backend(backend, describe_device(devices[0]))
         raise BackendError(f"the backend {backend!r} cannot run on this machine's {devices[0]}: it {reason}")

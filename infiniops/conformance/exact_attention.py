@@ -31,7 +31,7 @@ def expected_attention(
 ) -> tuple[Expected, Expected]:
     """The result, in `dtype`, and the lse. `spread` bounds the standard deviation of `scale * q·k`."""
     queries = query.double() if query.ndim == 4 else query.double()[:, None]
-    (_, tokens, heads, head_dim), (_, page_size, kv_heads, _) = queries.shape, key_cache.shape
+    (_, tokens, heads, head_dim), page_size = queries.shape, key_cache.shape[1]
     k_scales, v_scales = (_of_each_slot(each, key_cache) for each in (k_scale, v_scale))
     sinks = torch.full((heads,), -torch.inf) if sinks is None else sinks
     exact, terms, faint = torch.zeros((3, *queries.shape), dtype=torch.float64)
@@ -40,11 +40,11 @@ def expected_attention(
         positions = torch.arange(0 if window is None else max(length - tokens + 1 - window, 0), length)
         pages = torch.full_like(positions, b) if table is None else table[b, positions // page_size]
         keys, codes, key_scales, value_scales = (
-            each[pages, positions % page_size].double().repeat_interleave(heads // kv_heads, dim=1)
+            each[pages, positions % page_size].double().transpose(0, 1)  # [Hkv, keys, D or 1]
             for each in (key_cache, value_cache, k_scales, v_scales)
         )
         values, distance = codes * value_scales, torch.arange(length - tokens, length)[:, None, None] - positions
-        products = (scale or head_dim**-0.5) * torch.einsum("thd,khd->thk", queries[b], keys * key_scales)
+        products = (scale or head_dim**-0.5) * _by_group(queries[b], (keys * key_scales).mT)
         logits = products if softcap is None else softcap * torch.tanh(products / softcap)
         if alibi_slopes is not None:
             logits = logits - alibi_slopes.double()[:, None] * distance
@@ -52,10 +52,10 @@ def expected_attention(
         lse[b] = logits.logsumexp(dim=2).logaddexp(sinks.double())
         if length:
             weights = (logits - lse[b, ..., None]).exp().nan_to_num()
-            exact[b] = torch.einsum("thk,khd->thd", weights, values)
+            exact[b] = _by_group(weights, values)
             # An error in a weight acts on its value, and through the softmax's sum on the result.
-            terms[b] = torch.einsum("thk,khd->thd", weights**2, values**2) + (weights**2).sum(2, True) * exact[b] ** 2
-            faint[b] = weights.amax(dim=2, keepdim=True) * value_scales.amax(dim=0) * codes.norm(dim=0)
+            terms[b] = _by_group(weights**2, values**2) + (weights**2).sum(2, True) * exact[b] ** 2
+            faint[b] = _by_group(weights.amax(2, True), value_scales.amax(1, True) * codes.norm(dim=1, keepdim=True))
             logit_sizes[b] = (weights * products.abs()).sum(dim=2)
 
     # tf32 also rounds the queries and keys, which shifts a logit in proportion to the logits' spread.
@@ -69,6 +69,11 @@ def expected_attention(
         Expected.rounded(dtype, exact.view(query.shape), slack.view(query.shape)),
         Expected("lse", torch.float32, lse.view(query.shape[:-1]), lse_slack.view(query.shape[:-1])),
     )
+
+
+def _by_group(rows: Tensor, matrices: Tensor) -> Tensor:
+    """Each head's rows of [T, H, m] times its KV head's matrix of [Hkv, m, n]."""
+    return torch.einsum("tgrm,gmn->tgrn", rows.unflatten(1, (len(matrices), -1)), matrices).flatten(1, 2)
 
 
 def _of_each_slot(scale: CacheScale, cache: Tensor) -> Tensor:

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,14 +50,17 @@ class Checks:
             raise ValueError(self.wrong(name, f"of shape {_spell(shapes)}", list(value.shape)))
 
     def number(self, name: str, value: float, expected: str = "a float") -> float:
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(self.wrong(name, expected, type(value).__name__))
-        return float(value)
+        return float(self._scalar(name, value, Real, expected))
 
     def integer(self, name: str, value: int) -> int:
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise TypeError(self.wrong(name, "an int", type(value).__name__))
-        return int(value)
+        return int(self._scalar(name, value, Integral, "an int"))
+
+    def _scalar(self, name: str, value: Any, kind: type, expected: str) -> Any:
+        if isinstance(value, np.ndarray) and value.ndim == 0:  # As torch.compile presents a NumPy scalar.
+            value = value.item()
+        if isinstance(value, bool) or not isinstance(value, kind):
+            raise TypeError(self.wrong(name, expected, type(value).__name__))
+        return value
 
     def within(self, name: str, values: Tensor, count: int) -> None:
         """Check that integers lie in `range(count)`. This waits for the device, so it is not for operators."""

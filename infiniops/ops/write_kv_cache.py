@@ -1,6 +1,7 @@
 """Storing new tokens' keys and values in a paged cache."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,21 @@ def write_kv_cache(
         k_scale: a float, one element or [Hkv]; or [pages, page_size, Hkv], which the call computes and writes.
         v_scale: likewise.
     """
-    check = Checks("write_kv_cache")
+    operands = check_write(Checks("write_kv_cache"), key, value, key_cache, value_cache, slots, k_scale, v_scale)
+    with torch.no_grad():
+        run_write(operands)
+
+
+def check_write(
+    check: Checks,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    k_scale: CacheScale,
+    v_scale: CacheScale,
+) -> "WriteKVCache":
     check.tensor("key", key, ACTIVATIONS, ("tokens", "Hkv", "D"))
     tokens, kv_heads, head_dim = key.shape
     check.tensor("value", value, (key.dtype,), (tokens, kv_heads, head_dim))
@@ -46,12 +61,7 @@ def write_kv_cache(
     for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
         if scale is not None and scale.ndim == 3:
             check.writable(name, scale)
-    operands = WriteKVCache(key, value, key_cache, value_cache, slots, k_scale, v_scale, k_factor, v_factor)
-    with torch.no_grad():
-        if torch.compiler.is_compiling():
-            _trace(operands)
-        else:
-            _write(operands)
+    return WriteKVCache(key, value, key_cache, value_cache, slots, k_scale, v_scale, k_factor, v_factor)
 
 
 @dataclass(slots=True)
@@ -89,12 +99,25 @@ class WriteKVCache(Operands):
         computed = [scale for scale in (self.k_scale, self.v_scale) if scale is not None and scale.ndim == 3]
         return [self.key_cache, self.value_cache, *computed]
 
+    def suits_kernels(self) -> bool:
+        """Scales to compute in another dtype are left to `write_by_indexing`."""
+        return all(scale.dtype in ACTIVATIONS for scale in self.targets()[2:])
+
+    def arguments(self) -> list[Any]:
+        return [getattr(self, name) for name in self.__match_args__]
+
+    def rows(self) -> list[Tensor]:
+        """What each token puts into the `targets`."""
+        if not self.options():
+            return [self.key, self.value]
+        key, *k_scale = divide_and_store(self.key, self.key_cache.dtype, self.k_scale, self.k_factor)
+        value, *v_scale = divide_and_store(self.value, self.value_cache.dtype, self.v_scale, self.v_factor)
+        return [key, value, *k_scale, *v_scale]
+
     def write_by_indexing(self) -> None:
         """The operator's definition."""
         if self.key.numel():
-            key, *k_scale = divide_and_store(self.key, self.key_cache.dtype, self.k_scale, self.k_factor)
-            value, *v_scale = divide_and_store(self.value, self.value_cache.dtype, self.v_scale, self.v_factor)
-            self.scatter([key, value, *k_scale, *v_scale])
+            self.scatter(self.rows())
 
     def scatter(self, rows: list[Tensor]) -> None:
         """Put each token's `rows` into the `targets`.
@@ -112,12 +135,20 @@ class WriteKVCache(Operands):
         for new, target in zip(rows, self.targets(), strict=True):
             if target.dtype == torch.float8_e8m0fnu:  # PyTorch cannot index it.
                 new, target = new.view(torch.uint8), target.view(torch.uint8)
-            target[place] = new[token].where(kept.any(), target[place])
+            wide = torch.float32 if target.itemsize == 1 else target.dtype  # Inductor has no `where` for fp8.
+            target[place] = new[token].to(wide).where(kept.any(), target[place].to(wide)).to(target.dtype)
+
+
+def run_write(operands: WriteKVCache) -> None:
+    if torch.compiler.is_compiling():
+        _trace(operands)
+    else:
+        _write(operands)
 
 
 def _write(operands: WriteKVCache) -> None:
-    if all(scale.dtype in ACTIVATIONS for scale in operands.targets()[2:]):
-        _OPERATOR(*(getattr(operands, name) for name in operands.__match_args__))
+    if operands.suits_kernels():
+        _OPERATOR(*operands.arguments())
         return
     if operands.slots.is_cpu:
         operands.check_indices()
