@@ -22,6 +22,7 @@ import yaml
 
 from .backend import Call
 from .device import Device
+from .launches import the_long_way
 from .planning import ceil_div
 from .unique_keys import UniqueKeyLoader
 
@@ -93,7 +94,8 @@ def _quarters(call: Call, first_eighths: int) -> list[Call]:
 def trial(index: int) -> Iterator[Trial]:
     token = _trial.set(started := Trial(index))
     try:
-        yield started
+        with the_long_way():
+            yield started
     finally:
         _trial.reset(token)
 

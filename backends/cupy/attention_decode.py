@@ -17,18 +17,17 @@ def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Te
     query, keys, batch = operands.query, operands.key_cache, operands.query.shape[0]
     tiling = choose_tiling(call, operands.tokens, keys.itemsize)
     crews = tiling.teams * tiling.team_size
-    parts_bytes = 2 * crews * tiling.parts_bytes if tiling.teams > 1 else 0
-    scratch = query.new_empty(parts_bytes + 8 * crews, dtype=torch.uint8)
     _kernel(call, operands, tiling, out.dtype).launch(
         ceil_div(crews * tiling.crew, tiling.warps),
         *(*view(query[:, None] if query.ndim == 3 else query), *view(keys), *view(operands.value_cache)),
         *(*view(operands.k_scale, rank=3), *view(operands.v_scale, rank=3)),
         *(*view(operands.seq_lens), *view(operands.block_table, rank=2)),
         *(*view(operands.sinks), *view(operands.alibi_slopes)),
-        *(out.data_ptr(), view(lse)[0], scratch.data_ptr(), scratch.data_ptr() + parts_bytes),
-        *(batch, operands.tokens, keys.shape[2], keys.shape[0], operands.capacity, operands.reach),
-        *(min(operands.window or _NO_WINDOW, _NO_WINDOW), tiling.teams, tiling.team_size, *tiling.share(batch)),
+        *(out.data_ptr(), view(lse)[0], batch, operands.tokens, keys.shape[2], keys.shape[0]),
+        *(operands.capacity, operands.reach, min(operands.window or _NO_WINDOW, _NO_WINDOW)),
+        *(tiling.teams, tiling.team_size, *tiling.share(batch)),
         floats=(operands.scale, operands.softcap or 0, operands.v_factor),
+        scratch_bytes=crews * (2 * tiling.parts_bytes + 8) if tiling.teams > 1 else 8,  # One team cuts nothing.
     )
 
 

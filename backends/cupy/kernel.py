@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import cupy
@@ -11,6 +11,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from infiniops.device import Device
+from infiniops.launches import Launch, launches
 from infiniops.planning import ceil_div, strides
 
 from .compiler import Setting, build, checked
@@ -21,6 +22,7 @@ class _Loaded(NamedTuple):
     raw_kernel: Any
     function: Any
     context: Any
+    device: torch.device
 
 
 class Kernel:
@@ -33,26 +35,45 @@ class Kernel:
         self.cubin = build(
             name, {**settings, "SHARED_BYTES": shared_bytes, "HAS_FP8": int(device.has_fp8)}, device.architecture
         )
-        self._attributes = [_early_start()] if device.architecture >= 90 else []
-        self._attributes += [_clusters_of(cluster)] if cluster > 1 else []
+        self.attributes = [_early_start()] if device.architecture >= 90 else []
+        self.attributes += [_clusters_of(cluster)] if cluster > 1 else []
         self._loaded: dict[int, _Loaded] = {}
 
     def launch(
-        self, blocks: int, *integers: int, floats: tuple[float, ...] = (), maps: tuple[TensorMap | None, ...] = ()
+        self,
+        blocks: int,
+        *integers: int,
+        floats: tuple[float, ...] = (),
+        maps: tuple[TensorMap | None, ...] = (),
+        scratch_bytes: int = 0,
     ) -> None:
-        """Launch on the current device. The struct holds the integers and pointers, then the floats as doubles."""
-        index = torch.cuda.current_device()
-        loaded = self._loaded.get(index) or self._load(index)
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
-        config.sharedMemBytes = self.shared_bytes
-        config.hStream = torch._C._cuda_getCurrentRawStream(index)
-        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
-        fields = array("B", struct.pack(f"{len(integers)}q{len(floats)}d", *integers, *floats))
+        """Launch on the current device. The struct holds the integers and pointers, then the floats as doubles, then
+        the address of any scratch."""
+        fields = array("q", struct.pack(f"{len(integers)}q{len(floats)}d", *integers, *floats))
+        run = partial(self._run, torch.cuda.current_device(), blocks, fields, maps, scratch_bytes)
+        run([])
+        if (listed := launches.get()) is not None:
+            listed.append(Launch(integers, None if maps else run))  # A map hides an address.
+
+    def _run(
+        self,
+        index: int,
+        blocks: int,
+        fields: "array[int]",
+        maps: tuple[TensorMap | None, ...],
+        scratch_bytes: int,
+        changes: list[tuple[int, int]],
+    ) -> None:
+        loaded, fields = self._loaded.get(index) or self._load(index), fields[:]
+        for place, value in changes:
+            fields[place] = value
+        if scratch_bytes:
+            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=loaded.device)
+            fields.append(scratch.data_ptr())
         driver.cuCtxSetCurrent(loaded.context)  # A new thread has none until PyTorch has launched something in it.
         encoded = [encode(each) for each in maps]
         parameters = array("Q", [*(each.getPtr() for each in encoded), fields.buffer_info()[0]])
+        config = _launch_config(self, blocks, torch._C._cuda_getCurrentRawStream(index))
         # A RawKernel's own call cannot pass launch attributes.
         checked(driver.cuLaunchKernelEx(config, loaded.function, parameters.buffer_info()[0], 0))
 
@@ -61,11 +82,22 @@ class Kernel:
         checked(driver.cuCtxSetCurrent(context))
         raw_kernel = cupy.RawModule(path=str(self.cubin)).get_function(self.name.rpartition("/")[2])
         raw_kernel.max_dynamic_shared_size_bytes = self.shared_bytes
-        loaded = self._loaded[index] = _Loaded(raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr), context)
+        function = driver.CUfunction(raw_kernel.kernel.ptr)
+        loaded = self._loaded[index] = _Loaded(raw_kernel, function, context, torch.device("cuda", index))
         return loaded
 
 
 cached_kernel = cache(Kernel)
+
+
+@lru_cache(maxsize=4096)
+def _launch_config(kernel: Kernel, blocks: int, stream: int) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes, config.hStream = kernel.shared_bytes, stream
+    config.attrs, config.numAttrs = kernel.attributes, len(kernel.attributes)
+    return config
 
 
 def dtype_of(tensor: Tensor | None, absent: torch.dtype = torch.float32) -> torch.dtype:

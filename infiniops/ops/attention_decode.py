@@ -12,10 +12,12 @@ from ..backend import ALIBI, LOG_SUM_EXP, PLAIN, SEVERAL_TOKENS, SINKS, SOFTCAP,
 from .checks import ACTIVATIONS, FLOATS, FP8, INDICES, Checks
 from .kv_cache import CacheScale, cache_options, check_caches, split_scale
 from .operator import Operands, Operator
+from .shortcut import with_shortcuts
 
 LARGEST_HEAD_DIM = 256
 
 
+@with_shortcuts
 def attention_decode(
     query: Tensor,
     key_cache: Tensor,

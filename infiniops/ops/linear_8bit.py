@@ -12,8 +12,10 @@ from .checks import FP8, SCALES, Checks, fits
 from .operator import Operands, Operator
 from .quantize import Quantize
 from .scaled_mm import ScaledMM
+from .shortcut import with_shortcuts
 
 
+@with_shortcuts
 def linear_w8a8i8(
     input: Tensor,
     weight_packed: Tensor,
@@ -36,6 +38,7 @@ def linear_w8a8i8(
     return _linear(_INT8, torch.int8, input, weight_packed, weight_scale, bias, out, input_scale, False)
 
 
+@with_shortcuts
 def linear_fp8(
     input: Tensor,
     weight_packed: Tensor,

@@ -12,8 +12,10 @@ from ..w4_weight import W4Weight
 from .checks import Checks
 from .operator import Operands, Operator
 from .quantize import Quantize
+from .shortcut import with_shortcuts
 
 
+@with_shortcuts
 def linear_w4(
     input: Tensor,
     weight: W4Weight,

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..backend import NO_OPTIONS, PLAIN, Call
 from ..device import describe_device
 from ..dispatch import choose, forced_backend
+from ..launches import the_long_way
 from ..planning import next_power_of_two
 from .checks import ACTIVATIONS
 
@@ -126,7 +127,8 @@ def describe_call(make_call: Callable[[], object]) -> Call:
     """The `Call` of the first operator that `make_call` reaches, which is stopped before it runs."""
     token = _describing.set(True)
     try:
-        make_call()
+        with the_long_way():
+            make_call()
     except _Described as described:
         call: Call = described.args[0]
         return call

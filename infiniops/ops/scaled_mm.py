@@ -9,8 +9,10 @@ from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS
 from .block_scales import count_blocks
 from .checks import ACTIVATIONS, FP8, INTEGERS, SCALES, Checks, fits
 from .operator import Operands, Operator
+from .shortcut import with_shortcuts
 
 
+@with_shortcuts
 def scaled_mm(
     a: Tensor,
     b: Tensor,

@@ -26,11 +26,13 @@ struct Arguments {
   View<const Slope, 1> slopes;
   Out* out;
   float* lse;
-  Part* parts;    // Scratch: [team_size, 2 teams, ROWS].
-  u64* counters;  // Scratch: [team_size, teams].
   i64 batch, tokens, kv_heads, pages, capacity, reach, window, teams, team_size;
   i64 share_numerator, share_denominator;  // How much of all the work a team takes.
   double scale, softcap, v_factor;
+  Part* parts;  // Scratch: [team_size, 2 teams, ROWS], and then the counters.
+
+  // [team_size, teams].
+  __device__ u64* counters() const { return reinterpret_cast<u64*>(parts + u32(team_size) * u32(teams) * 2 * ROWS); }
 };
 
 // A crew's place. Neighbouring crews take neighbouring heads, which lie side by side in a page.

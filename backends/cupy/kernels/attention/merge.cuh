@@ -73,7 +73,7 @@ class Merger {
   __device__ u32 first_crew() const { return seat.place * u32(args.teams) + seat.team - stretch.part; }
   __device__ Part* slot(u32 part) const { return args.parts + (2 * first_crew() + part) * ROWS; }
   __device__ u64* counter(const Group& group) const {
-    return group.members > 1 ? args.counters + first_crew() + group.first + group.spacing() : nullptr;
+    return group.members > 1 ? args.counters() + first_crew() + group.first + group.spacing() : nullptr;
   }
 
   // A thread takes four columns of a row. It loads every part before it uses any, so they cost one trip to L2.
