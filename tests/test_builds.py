@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 CUDA = Path(__file__).parents[1] / "backends/cupy/kernels"
-HOPPER = {f"hopper/{path.stem}" for path in CUDA.glob("hopper/*.cu")}
+SOURCES = {path.relative_to(CUDA).with_suffix("").as_posix() for path in CUDA.rglob("*.cu")}
+HOPPER = {name for name in SOURCES if name.startswith("hopper/")}
 KERNELS = {
-    "cupy": {path.stem for path in CUDA.glob("*.cu")},
+    "cupy": SOURCES - HOPPER,
     "nvidia": {
         *("_attend on tensor cores", "_linear_w4 on tensor cores", "_scaled_mm on tensor cores"),
         *("_merge_parts", "_quantize", "_write_kv_cache"),
