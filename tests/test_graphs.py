@@ -5,9 +5,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
-from support import COMPILED_TARGETS, DEFAULT_DISPATCH, GPU_TARGETS, on
+from support import COMPILED_TARGETS, DEFAULT_DISPATCH, FP8, GPU_TARGETS, on
 
 import infiniops
 from infiniops.nn import DecodeAttention, GroupedLinear, LinearFP8, LinearW4, LinearW8A8, PagedKVCache
@@ -108,6 +109,46 @@ def test_compile_writes_to_caches_that_are_views(device, dynamic):
             compiled(x, kv, other[1], slots + 22)
 
 
+@DEFAULT_DISPATCH
+def test_compile_gives_the_eager_bits_with_every_attention_option(device):
+    per_head, table = torch.rand(4, device=device), torch.arange(18, device=device).view(9, 2)
+    options = {"scale": np.float64(0.2), "window": np.int64(6), "softcap": 5, "sinks": per_head, "return_lse": True}
+
+    def step(query, lengths, keys, values, scales):
+        cache, tokens, pages = {"k_scale": scales[1], "v_scale": 0.03}, query[:, 0, :2], table[: len(query)]
+        infiniops.write_kv_cache(tokens, -tokens, keys, values, 8 * pages[:, 0] + lengths - 1, **cache)
+        out = torch.empty_like(query)
+        _, lse = infiniops.attention_decode(
+            query, keys, values, lengths, pages, **cache, **options, alibi_slopes=per_head, out=out
+        )
+        return out, lse, keys, values, scales
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    kv = (9 * torch.randn(2, 18, 8, 2, 16, device=device)).to(FP8)
+    state = (*kv, torch.rand(2, 18, 8, 2, device=device).bfloat16())
+    for batch, stance in ((5, "default"), (7, "fail_on_recompile")):
+        inputs = torch.randn(batch, 3, 4, 16, device=device), torch.randint(1, 9, (batch,), device=device)
+        with torch.compiler.set_stance(stance):
+            results = compiled(*inputs, *map(torch.clone, state))
+        for result, expected in zip(results, step(*inputs, *map(torch.clone, state)), strict=True):
+            assert torch.equal(result.double(), expected.double())
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(0, 3), (2, 0)])
+def test_compile_attends_with_no_sequence_or_no_token(batch, tokens):
+    attention = DecodeAttention(PagedKVCache(2, 8, 4, 16, kv_cache="int8"), window=1)
+
+    def step(query, lengths):
+        attention.cache.write(query.flatten(0, 1), query.flatten(0, 1), lengths[:0])
+        return attention(query, lengths, return_lse=True)
+
+    torch.compiler.reset()
+    for run in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
+        out, lse = run(torch.ones(batch, tokens, 4, 16), torch.full((batch,), 5))
+        assert (out.shape, lse.shape) == ((batch, tokens, 4, 16), (batch, tokens, 4))
+
+
 def test_compile_accepts_an_input_that_requires_grad():
     layer, x = LinearW4(32, 8), torch.randn(2, 32, requires_grad=True)
     result = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
@@ -152,10 +193,13 @@ def test_threads_and_streams_give_the_bits_of_a_serial_run(device):
 def test_serving_compiles_nothing_after_one_call_at_each_power_of_two(device):
     layers = [kind(256, 5000, device=device, dtype=torch.float16) for kind in (LinearW4, LinearW8A8)]
     x, cache = torch.ones(512, 256, device=device).half(), torch.ones(1, 16, 2, 64, device=device).half()
+    codes = cache.to(FP8)
 
     def serve(m, width):
         table = torch.zeros(m, width, dtype=torch.int32, device=device)
         infiniops.attention_decode(x[:m].view(m, 4, 64), cache, cache, table.sum(dim=1) + 1, table)
+        query = x[:m].view(m, 2, 2, 64)
+        infiniops.attention_decode(query, codes, codes, table.sum(dim=1) + 1, table, window=40, return_lse=True)
         return [layer(x[:m]) for layer in layers]
 
     for power in range(10):
