@@ -12,7 +12,7 @@ from ..ops.checks import FLOATS, Checks
 from ..ops.grouped_scaled_mm import grouped_scaled_mm
 from ..ops.quantize import quantize_fp8, quantize_int8
 from ..w4_weight import check_finite
-from .eight_bit_weights import dequantize_weight, quantize_weight
+from .eight_bit_weights import dequantize_weight, quantize_weight, shard_8bit
 from .quantized_module import QuantizedModule
 
 
@@ -67,6 +67,9 @@ class GroupedLinear(QuantizedModule):
     def dequantize(self) -> Tensor:
         """The weights, as float32 [G, N, K]."""
         return dequantize_weight(self.weight_packed, self.weight_scale)
+
+    def shard(self, dim: int, rank: int, world_size: int) -> Self:
+        return shard_8bit(self, dim, rank, world_size)
 
     def extra_repr(self) -> str:
         return f"groups={self.groups}, in_features={self.in_features}, out_features={self.out_features}, {self.scheme}"

@@ -13,8 +13,9 @@ from ..ops.checks import FLOATS, FP8, INTEGERS, SCALES, Checks, fits
 from ..ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ..ops.quantize import quantize_int8
 from ..ops.scaled_mm import scaled_mm
-from .eight_bit_weights import dequantize_weight, quantize_weight
+from .eight_bit_weights import dequantize_weight, quantize_weight, shard_8bit
 from .quantized_linear import QuantizedLinear
+from .slices import own
 
 
 class _Linear8Bit(QuantizedLinear):
@@ -26,6 +27,9 @@ class _Linear8Bit(QuantizedLinear):
     def dequantize(self) -> Tensor:
         return dequantize_weight(self.weight_packed, self.weight_scale)
 
+    def shard(self, dim: int, rank: int, world_size: int) -> Self:
+        return shard_8bit(self, dim, rank, world_size)
+
     @classmethod
     def _from_codes(
         cls, check: Checks, codes: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None
@@ -35,12 +39,12 @@ class _Linear8Bit(QuantizedLinear):
         check.tensor("scale", scale, SCALES)
         scale = scale.float() if fits(scale, *blocks) else check.scale("scale", scale, n, (n,), (n, 1), *blocks)
         layer = cls(k, n, bias=False, device="meta")  # type: ignore[arg-type, call-arg]
-        layer.weight_packed, layer.weight_scale = _own(codes), _own(scale)
+        layer.weight_packed, layer.weight_scale = own(codes), own(scale)
         if input_scale is not None:
-            layer.input_scale = _own(check.scale("input_scale", input_scale, 1))
+            layer.input_scale = own(check.scale("input_scale", input_scale, 1))
         if bias is not None:
             check.tensor("bias", bias, FLOATS, (n,))
-            layer.bias = nn.Parameter(_own(bias), requires_grad=False)
+            layer.bias = nn.Parameter(own(bias), requires_grad=False)
         return layer
 
     def _quantize(self, slabs: Iterable[Tensor], config: QuantizationConfig) -> None:
@@ -101,7 +105,7 @@ class LinearW8A8(_Linear8Bit):
         layer = cls._from_codes(check, codes, scale, bias, input_scale)
         layer.symmetric_input = symmetric_input
         if input_zero_point is not None:
-            layer.input_zero_point = _own(check.vector("input_zero_point", input_zero_point, INTEGERS, torch.int32, 1))
+            layer.input_zero_point = own(check.vector("input_zero_point", input_zero_point, INTEGERS, torch.int32, 1))
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
@@ -169,7 +173,3 @@ class LinearFP8(_Linear8Bit):
             limit = min(self.input_limit, torch.finfo(input.dtype).max)
             input = input.clamp(-limit, limit)
         return linear_fp8(input, self.weight_packed, self.weight_scale, self.bias, input_scale=self.input_scale)
-
-
-def _own(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)

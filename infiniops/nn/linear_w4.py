@@ -16,6 +16,8 @@ from ..ops.checks import FLOATS, Checks
 from ..ops.linear_w4 import check_activation, linear_w4
 from ..w4_weight import W4Weight
 from .quantized_linear import QuantizedLinear
+from .slices import begin_shard
+from .w4_slices import take_inputs, take_rows
 
 
 class LinearW4(QuantizedLinear):
@@ -79,6 +81,11 @@ class LinearW4(QuantizedLinear):
 
     def dequantize(self) -> Tensor:
         return self.quantized_weight.dequantize()
+
+    def shard(self, dim: int, rank: int, world_size: int) -> Self:
+        shard, part = begin_shard(self, dim, rank, world_size)
+        shard._hold(deepcopy((take_rows if dim == 0 else take_inputs)(self.quantized_weight, part).prepack()))
+        return shard
 
     def extra_repr(self) -> str:
         forms = ", act_order=True" * (self.weight_order is not None) + ", activation=int8" * bool(self.activation)

@@ -1,7 +1,7 @@
 """What every module with quantized weights shares."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,15 @@ class QuantizedModule(nn.Module):
         if config.scheme not in cls.schemes:
             raise ValueError(f"{caller}: the config's scheme must be {' or '.join(cls.schemes)}, got {config.scheme}")
         return config
+
+    def shard(self, dim: int, rank: int, world_size: int) -> Self:
+        """A layer with its own copy of one of `world_size` equal slices, in which no weight changes.
+
+        `dim` 0 splits the outputs. `dim` 1 splits the inputs: each shard takes its slice of them, the results add up to
+        the whole layer's, and only rank 0 has the bias. Scales that are found for each token are then found for each
+        slice of it, so the sum differs from the whole by the activations' rounding, which is no coarser.
+        """
+        raise NotImplementedError
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         stored = [buffer for buffer in self._buffers.values() if buffer is not None]
