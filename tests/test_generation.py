@@ -11,25 +11,30 @@ import torch
 import transformers
 from support import DEFAULT_DISPATCH, on, relative_error, target
 from test_hf import GROUPED, PROMPTS, SIZES, assert_greedy
+from test_join import places
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from infiniops import QuantizationConfig, W4Weight, hf, quantize_
+from infiniops import QuantizationConfig, W4Weight, capture, hf, quantize_
 from infiniops.hf.sampling import Sampler, likeliest
-from infiniops.nn import LinearW4
+from infiniops.nn import LinearW4, join_projections_
 
 FUSED_TARGETS = [target("reference", "cpu"), target(None, "cuda")]
 FUSED, BOTH_PASSES = on(FUSED_TARGETS), on([*FUSED_TARGETS, target(None, "cpu"), target("nvidia", "cuda")])
 SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 
 
-def build(device, model_type="llama", config=None, **settings):
+def build(device, model_type="llama", config=None, dtype=None, **settings):
     """With norms, biases and sinks of their own, so that one taken from the wrong place shows."""
     shape = transformers.AutoConfig.for_model(model_type, **SIZES | GROUPED | settings)
     model = transformers.AutoModelForCausalLM.from_config(shape, attn_implementation="eager").eval()
     for parameter in model.requires_grad_(False).parameters():
         if parameter.ndim == 1:
             parameter += 0.3 * torch.randn_like(parameter)
-    return model.to(device) if config is None else quantize_(model.to(device), config)
+    model = model.to(device, dtype)
+    if config is not None:
+        return quantize_(model, config)
+    join_projections_(model)
+    return model
 
 
 def decoder_of(model):
@@ -108,7 +113,7 @@ class Kernels(TorchDispatchMode):
     ],
 )
 def test_a_layer_is_nine_operators_and_the_rest_of_a_step_nine(device, model_type, config, product):
-    model = build(device, model_type, config).bfloat16()
+    model = build(device, model_type, config, torch.bfloat16)
     hf.generate(model, PROMPTS, 1)
     with torch.inference_mode(), Kernels() as kernels:
         decoder_of(model)._sequences.decode()
@@ -133,6 +138,7 @@ def test_a_state_loaded_in_place_may_part_joined_layers(device):
     model, g_idx = build(device), torch.randperm(64) // 32
     mlp = model.model.layers[0].mlp
     mlp.gate_proj, mlp.up_proj = shuffled(g_idx), shuffled(g_idx)
+    join_projections_(model)
     for joined in (4, 3):
         assert_generates_as_transformers(model)
         assert len(decoder_of(model)._fused._joined) == joined
@@ -177,6 +183,19 @@ def test_a_fused_model_stays_an_ordinary_one(tmp_path, device):
     model.load_state_dict(other.state_dict())
     assert torch.equal(hf.generate(model, PROMPTS, 6), hf.generate(other, PROMPTS, 6))
     assert decoder_of(model) is decoder
+
+
+@FUSED
+def test_generating_moves_no_weight_from_under_a_graph(tmp_path, device):
+    build(device).save_pretrained(tmp_path)
+    loaded, x = hf.load(tmp_path, "w8a8", device=device), torch.randn(2, 64, device=device)
+    for model, joined in [(loaded, 4), (deepcopy(loaded), 0), (build(device, config="w8a8"), 4)]:
+        graph, before = capture(model.model.layers[0].mlp, x), places(model)
+        result = graph(x).clone()
+        hf.generate(model, PROMPTS, 3)
+        assert len(decoder_of(model)._fused._joined) == joined
+        assert places(model) == before
+        assert torch.equal(graph(x), result)
 
 
 @FUSED

@@ -14,7 +14,7 @@ from torch import nn
 
 from infiniops import QuantizationConfig, W4Weight, quantize_
 from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
-from infiniops.nn.join import join_linears
+from infiniops.nn.join import find_joined, join_linears
 
 SCHEMES = [None, "w8a8", "fp8", "fp8_block", "w4a16", "w4a8"]
 
@@ -77,6 +77,18 @@ def test_the_joined_layer_goes_with_the_weights():
     assert joined() is not None
     layers.half()
     assert joined() is None
+
+
+def test_quantizing_joins_only_the_layers_that_it_makes():
+    names = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+    model = nn.ModuleDict({name: nn.Linear(64, 64) for name in names})
+    qkv, kept = names[:3], places(model.gate_proj) + places(model.up_proj)
+    quantize_(model, QuantizationConfig("w8a8", ignore=names[3:]))
+    assert find_joined([model[name] for name in qkv]) is not None
+    assert places(model.gate_proj) + places(model.up_proj) == kept
+    kept = places(quantize_(model, QuantizationConfig("w8a8", ignore="up_proj")).gate_proj)
+    assert places(quantize_(model, "w8a8").gate_proj) == kept
+    assert find_joined([model.half()[name] for name in qkv]) is None  # The biases have moved.
 
 
 def test_layers_made_in_inference_mode_join():

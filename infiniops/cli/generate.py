@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 from itertools import chain
 from typing import Annotated, Any
 
@@ -10,8 +11,8 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
-from ..device import resolve_device
 from ..nn import QuantizedLinear
+from .ranks import Place, run_in_place
 
 
 def generate(
@@ -33,17 +34,23 @@ def generate(
     top_p: Annotated[float | None, typer.Option(help="Sample from the likeliest tokens, up to this mass.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
-    """Quantize a model and stream its answer to a prompt."""
+    """Quantize a model and stream its answer to a prompt. Under torchrun, the model is sharded over the ranks."""
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    run_in_place(device, partial(_answer, model, config, prompt, max_new_tokens, sampling))
+
+
+def _answer(
+    model: str, config: str | None, prompt: str, max_new_tokens: int, sampling: dict[str, Any], place: Place
+) -> None:
     from .. import hf  # First, as it says so if the extra is missing.
 
     # isort: split
     import transformers
 
-    where = resolve_device(device)
     transformers.logging.disable_progress_bar()
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=not place.speaks)
     with Progress(console=console, transient=True) as progress:
-        if not console.is_terminal:
+        if place.speaks and not console.is_terminal:
             print(f"Loading {model}", file=sys.stderr)
         task = progress.add_task(f"Loading {model}", total=None)
 
@@ -52,7 +59,7 @@ def generate(
 
         if config is None and not hf.loading.is_quantized(model):
             config = "w8a8"
-        quantized = hf.load(model, config, device=where, progress=show)
+        quantized = hf.load(model, config, device=place.device, mesh=place.mesh, progress=show)
         with hf.loading.reading(f"the tokenizer of {model}"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         input_ids = _encode(tokenizer, prompt)
@@ -60,18 +67,11 @@ def generate(
         hf.generate(quantized, input_ids, min(2, max_new_tokens))
 
     clock = _Clock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    hf.generate(
-        quantized,
-        input_ids,
-        max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        streamer=clock,
-    )
-    before, after = _weight_bytes(quantized)
-    print(f"\n{clock.report()} on {quantized.device}; weights {_size(before)} before, {_size(after)} after")
+    hf.generate(quantized, input_ids, max_new_tokens, streamer=clock if place.speaks else None, **sampling)
+    if place.speaks:
+        before, after = _weight_bytes(quantized)
+        weights = "weights" if place.mesh is None else f"rank 0 of {place.mesh.size()} has weights"
+        print(f"\n{clock.report()} on {quantized.device}; {weights} {_size(before)} before, {_size(after)} after")
 
 
 def _encode(tokenizer: Any, prompt: str) -> Tensor:

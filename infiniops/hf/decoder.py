@@ -4,10 +4,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..graph import capture
+from ..nn.summed import group_of
 from ..planning import ceil_div
 from .attention import own_forward
 from .fusable import fusable
@@ -32,13 +34,13 @@ class Decoder:
         self.batch, self.capacity = batch, _CAPACITY_STEP * ceil_div(tokens, _CAPACITY_STEP)
         kv_cache = getattr(model, "infiniops_kv_cache", None)
         self._fused = FusedForward(model, self.capacity) if fusable(model, kv_cache) else None
-        self._identity = identity(model)  # After the fused pass has moved the weights that it joins.
+        self._identity = identity(model)
         self._sequences = Sequences(model, self._fused or own_forward, batch, self.capacity, kv_cache)
         self.tokens = self._sequences.tokens
         self._prefills: dict[int, Callable[..., Tensor]] = {}
-        # On a CPU a recording is our own choice, and must not keep a hook from being called at each step.
-        unrecorded = self.tokens.is_cpu and hooks(list(model.modules()))
-        self._step: Callable[[], Tensor] | None = self._sequences.decode if unrecorded else None
+        self._group = group_of(model)
+        self._recorded = _can_record(model, self._group)
+        self._step: Callable[[], Tensor] | None = None if self._recorded else self._sequences.decode
 
     @classmethod
     def for_model(cls, model: Any, batch: int, tokens: int) -> "Decoder":
@@ -54,7 +56,7 @@ class Decoder:
     def prefill(self, input_ids: Tensor, positions: Tensor, longest: int) -> Tensor:
         """As `Sequences.prefill`, from tensors on the CPU."""
         device, length = self.tokens.device, _PROMPT_STEP * ceil_div(input_ids.shape[1], _PROMPT_STEP)
-        if self._fused and self.batch * length <= _RECORDED_PROMPT_TOKENS.get(device.type, 0):
+        if self._fused and self._recorded and self.batch * length <= _RECORDED_PROMPT_TOKENS.get(device.type, 0):
             padding = (length - input_ids.shape[1], 0)
             inputs = (pad(input_ids, padding).to(device), pad(positions, padding, value=-1).to(device), True, 0)
             if length not in self._prefills:
@@ -72,6 +74,12 @@ class Decoder:
             self._step = self._record()
         return self._step()
 
+    def agreed_tokens(self) -> Tensor:
+        """`tokens`, made the first rank's: random draws and near ties then cannot part the ranks of a sharded model."""
+        if self._group is not None:
+            dist.broadcast(self.tokens, group=self._group, group_src=0)
+        return self.tokens
+
     def _fits(self, model: Any) -> bool:
         return self._identity == identity(model) and (not self._fused or self._fused.still_fits(model))
 
@@ -88,3 +96,9 @@ class Decoder:
         graph = capture(step)
         state.copy_(before)
         return graph
+
+
+def _can_record(model: Any, group: "dist.ProcessGroup | None") -> bool:
+    if model.device.type == "cpu":  # A recording is our own choice, and must not keep a hook from being called.
+        return not hooks(list(model.modules()))
+    return group is None or "cuda:gloo" not in dist.get_backend_config(group)  # It adds up on the host.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.functional import add_rms_norm, rotate_and_cache, silu_mul
-from ..nn.join import join_linears, take_the_same_input
+from ..nn.join import GATE_AND_UP, QKV, find_joined, take_the_same_input
 from .step import Step
 from .support import window_of
 
@@ -22,7 +22,7 @@ class FusedForward:
     def __init__(self, model: Any, capacity: int) -> None:
         self._joined: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         for group in _groups(model):
-            if (joined := join_linears(group)) is not None:
+            if (joined := find_joined(group)) is not None:
                 self._joined[id(group[0])] = joined
         head_dim = model.model.layers[0].self_attn.head_dim
         self._turns = model.model.embed_tokens.weight.new_zeros(capacity, 2, head_dim)
@@ -88,11 +88,11 @@ def _head_norms(attention: Any) -> dict[str, Any]:
 
 
 def _qkv(attention: Any) -> tuple[nn.Module, ...]:
-    return attention.q_proj, attention.k_proj, attention.v_proj
+    return tuple(getattr(attention, name) for name in QKV)
 
 
 def _gate_and_up(mlp: Any) -> tuple[nn.Module, ...]:
-    return mlp.gate_proj, mlp.up_proj
+    return tuple(getattr(mlp, name) for name in GATE_AND_UP)
 
 
 def _groups(model: Any) -> list[tuple[nn.Module, ...]]:

@@ -31,7 +31,8 @@ def generate(
     """Return each prompt followed by its new tokens, decoding through a paged cache and a captured graph.
 
     A sequence ends at one of `model.generation_config.eos_token_id`, and is then padded until all have ended. The
-    cache and the graph are kept for the model's next call; calls on one model take turns.
+    cache and the graph are kept for the model's next call; calls on one model take turns. Every rank of a sharded
+    model makes the same call, and gets the same tokens.
 
     Args:
         model: a `transformers` causal language model.
@@ -73,7 +74,9 @@ def _tokens(decoder: Decoder, prompts: Tensor, positions: Tensor, length: int, s
     """New tokens [B], without end. Each step runs only when its token is asked for, and overwrites the one before."""
     logits = decoder.prefill(prompts, positions, length)
     while True:
-        yield decoder.tokens if sampler.greedy else decoder.tokens.copy_(sampler(logits))
+        if not sampler.greedy:
+            decoder.tokens.copy_(sampler(logits))
+        yield decoder.agreed_tokens()
         logits = decoder.decode()
 
 

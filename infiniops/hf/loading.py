@@ -1,20 +1,24 @@
 """Loading a checkpoint, quantized already or as it loads."""
 
 import os
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..checkpoints import Settings, read_settings
 from ..config import ConfigLike, QuantizationConfig
 from ..device import DeviceLike, resolve_device
 from ..nn import QuantizedLinear
 from ..nn.convert import Progress, mark_quantized, plan_layers, quantize_linear
+from ..nn.join import join_with_siblings
 from ..ops.checks import ACTIVATIONS, Checks
 from .assembly import Assembly, assemble
 from .files import ModelFiles
+from .sharding import Sharding, device_in
 from .skeleton import linear_shapes, reading, turn_into_linear
 
 __all__ = ["is_quantized", "load", "reading"]
@@ -26,7 +30,7 @@ def load(
     *,
     device: DeviceLike | None = None,
     dtype: torch.dtype | Literal["auto"] | None = None,
-    mesh: object = None,
+    mesh: DeviceMesh | None = None,
     progress: Progress | None = None,
 ) -> Any:
     """An ordinary `transformers` causal language model whose linear layers are ours.
@@ -38,14 +42,13 @@ def load(
         name_or_path: a model on the Hugging Face Hub, or a folder.
         config: a `QuantizationConfig`, a preset's name or a file, by which a float checkpoint is quantized. A
             quantized checkpoint keeps its layers, so its config may change only `kv_cache`.
-        device: by default, the GPU where there is one.
+        device: by default, the mesh's kind of device, or else the GPU where there is one.
         dtype: of the activations; by default, the checkpoint's ("auto") on a GPU and float32 on a CPU.
-        mesh: not implemented yet.
+        mesh: the ranks to split the layers among, in one dimension. Each of them makes this call.
         progress: called after each quantized layer.
     """
     check = Checks("hf.load")
-    check.absent(mesh=mesh)
-    device = resolve_device(device)
+    device = resolve_device(device) if mesh is None else device_in(mesh, device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
     if dtype != "auto":
         check.dtype("dtype", dtype, ACTIVATIONS)
@@ -57,19 +60,23 @@ def load(
     assembly = assemble(files, settings, None if dtype == "auto" else dtype)
     model = assembly.model
     plan = {} if config is None or settings.format else _plan(model, config)
-    shapes, done = linear_shapes(model), 0
-    # The largest go first, while the device has the most room for their temporaries.
-    for name in sorted(shapes, key=lambda name: -shapes[name][0] * shapes[name][1]):
-        layer = _move_layer(assembly, settings, name, plan.get(name), device)
-        model.set_submodule(name, layer.eval())
-        if progress and isinstance(layer, QuantizedLinear):
-            progress(done := done + 1, len(plan) + len(assembly.stored))
+    quantized = plan | {name: settings.config and settings.config.for_layer(name) for name in assembly.stored}
+    sharding = None if mesh is None else Sharding(model, mesh, quantized)
+    loaded, done = set[str](), 0
+    for name in _largest_first(linear_shapes(model)):
+        model.set_submodule(name, _move_layer(assembly, settings, name, plan.get(name), device, sharding).eval())
+        loaded.add(name)
+        join_with_siblings(model, name, loaded)
+        if progress and name in quantized:
+            progress(done := done + 1, len(quantized))
     if isinstance(model.get_output_embeddings(), QuantizedLinear):
         model.config.tie_word_embeddings = False
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
     model.infiniops_kv_cache = settings.kv_cache if config is None else config.kv_cache
     if plan or assembly.stored:
         mark_quantized(model, model.infiniops_kv_cache)
+    if sharding:
+        sharding.finish(model)
     return model.to(device).requires_grad_(False)
 
 
@@ -79,20 +86,38 @@ def is_quantized(name_or_path: str | os.PathLike[str]) -> bool:
     return read_settings(files.source, files.find).format is not None
 
 
+def _largest_first(shapes: dict[str, tuple[int, int]]) -> list[str]:
+    """While the device has the most room for temporaries. Siblings stay together, so what joining frees is reused."""
+    largest: dict[str, int] = defaultdict(int)
+    for name, (n, k) in shapes.items():
+        parent = name.rpartition(".")[0]
+        largest[parent] = max(largest[parent], n * k)
+    return sorted(shapes, key=lambda name: -largest[name.rpartition(".")[0]])
+
+
 def _move_layer(
-    assembly: Assembly, settings: Settings, name: str, config: QuantizationConfig | None, device: torch.device
+    assembly: Assembly,
+    settings: Settings,
+    name: str,
+    config: QuantizationConfig | None,
+    device: torch.device,
+    sharding: Sharding | None,
 ) -> nn.Module:
-    """Every linear layer comes here, memory-mapped on the CPU, and leaves in its last form."""
-    linear: Any = assembly.model.get_submodule(name)
+    """Every linear layer comes here, memory-mapped on the CPU, and leaves in its last form.
+
+    A quantized one is cut once it is whole, so that its codes and scales are those of the unsharded model.
+    """
+    linear = assembly.model.get_submodule(name)
+    layer: nn.Module = linear
     if name in assembly.stored:
         layer = settings.read(assembly.stored[name], device)
         layer.bias = linear.bias
+    elif config:
+        layer = quantize_linear(linear, config, device)
+    elif name not in assembly.dtypes:  # It is tied to the embeddings, and moves with them.
         return layer
-    if config:
-        return quantize_linear(linear, config, device)
-    if name in assembly.dtypes:  # Otherwise it is tied to the embeddings, and moves with them.
-        linear.to(device, assembly.dtypes[name])
-    return linear  # type: ignore[no-any-return]
+    layer = sharding.cut(name, layer) if sharding else layer
+    return layer.to(device, None if isinstance(layer, QuantizedLinear) else assembly.dtypes[name])
 
 
 def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfig]:

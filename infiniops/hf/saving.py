@@ -21,7 +21,9 @@ from ..checkpoints import CACHE_KEY, SETTINGS_FILES, read_json
 from ..checkpoints.compressed_scheme import Scheme
 from ..checkpoints.compressed_writer import write_layer, write_settings
 from ..nn import LinearFP8, LinearW4, LinearW8A8
+from ..nn.summed import is_sharded
 from .files import ModelFiles, read_index
+from .sharding import refuse_to_save
 from .skeleton import Skeleton
 from .staging import staging
 
@@ -45,6 +47,8 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, p
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"hf.save: model must be a transformers model, got {type(model).__name__}")
+    if is_sharded(model):
+        refuse_to_save()
     folder = Path(folder).expanduser()
     check_destination(folder, model.name_or_path)
     config = deepcopy(model.config)

@@ -3,6 +3,7 @@
 from . import functional
 from .attention import DecodeAttention, PagedKVCache
 from .grouped_linear import GroupedLinear
+from .join import join_projections_
 from .linear_8bit import LinearFP8, LinearW8A8
 from .linear_w4 import LinearW4
 from .quantized_linear import QuantizedLinear
@@ -16,4 +17,5 @@ __all__ = [
     "PagedKVCache",
     "QuantizedLinear",
     "functional",
+    "join_projections_",
 ]

@@ -9,9 +9,11 @@ from torch import nn
 from ..config import ConfigLike, QuantizationConfig, matches
 from ..device import DeviceLike
 from ..w4_weight import check_finite
+from .join import join_with_siblings
 from .linear_8bit import LinearFP8, LinearW8A8
 from .linear_w4 import LinearW4
 from .quantized_linear import QuantizedLinear
+from .summed import is_sharded
 
 Model = TypeVar("Model", bound=nn.Module)
 Progress = Callable[[int, int], None]
@@ -36,13 +38,15 @@ def quantize_(
         progress: called after each layer.
     """
     config = QuantizationConfig.load(config)
-    plan = plan_layers(model, config)
+    plan, swapped = plan_layers(model, config), set[str]()
     for done, (names, layer_config) in enumerate(plan, start=1):
         linear = model.get_submodule(names[0])
         assert isinstance(linear, nn.Linear)
         layer = quantize_linear(linear, layer_config, device)
         for name in names:
             model.set_submodule(name, layer)
+        swapped.add(names[0])
+        join_with_siblings(model, names[0], swapped)
         if progress:
             progress(done, len(plan))
     mark_quantized(model, config.kv_cache)
@@ -70,6 +74,11 @@ def plan_layers(model: nn.Module, config: QuantizationConfig) -> list[tuple[list
     if isinstance(model, nn.Linear):
         raise TypeError(
             "quantize_: a lone nn.Linear cannot be swapped in place; use from_float of an infiniops.nn layer"
+        )
+    if is_sharded(model):
+        raise NotImplementedError(
+            "quantize_: the model is sharded, and its slices would round differently from the whole; give hf.load the "
+            "config together with the mesh"
         )
     modules = dict(model.named_modules(remove_duplicate=False))
     names_of: dict[nn.Linear, list[str]] = {}

@@ -3,9 +3,11 @@
 The layers' tensors move to lie end to end, so that a joined layer can read them all. Each layer gets a storage of its
 own over its stretch of that memory. A view would share one storage, which pickles, `torch.save` and safetensors would
 write whole for each layer, or refuse.
+
+A CUDA graph would go on reading the memory that they left. So they move only while they are new, or when a user asks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -18,7 +20,9 @@ from ..ops.block_scales import BLOCK
 from ..w4_weight import W4Weight
 from .linear_8bit import LinearFP8, LinearW8A8
 from .linear_w4 import LinearW4
+from .slices import hollow_copy, settings_of
 
+QKV, GATE_AND_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _KINDS = (nn.Linear, LinearW8A8, LinearFP8, LinearW4)
 _OF_THE_INPUT = ("weight_order", "input_scale", "input_zero_point")
 """Tensors that the layers must have alike. All others have the outputs as their first dimension."""
@@ -26,24 +30,50 @@ _joined: "WeakKeyDictionary[torch.UntypedStorage, nn.Module]" = WeakKeyDictionar
 """By the first layer's weight."""
 
 
+def join_projections_(model: nn.Module) -> None:
+    """Move each `q_proj`, `k_proj` and `v_proj`, and each `gate_proj` and `up_proj`, to lie end to end.
+
+    `hf.generate` then makes one product of each group. `quantize_` and `hf.load` do this themselves; a move, a cast or
+    a copy of the model undoes it. As after `.to(device)`, CUDA graphs of the layers must be captured again.
+    """
+    names = dict(model.named_modules()).keys()
+    for name in names:
+        join_with_siblings(model, name, names)
+
+
+def join_with_siblings(model: nn.Module, name: str, movable: Container[str]) -> None:
+    """Join the group that a layer is in, if all of it may move."""
+    last = name.rpartition(".")[2]
+    for group in (QKV, GATE_AND_UP):
+        names = [name.removesuffix(last) + each for each in group]
+        if last in group and all(each in movable for each in names):
+            join_linears([model.get_submodule(each) for each in names])
+
+
 def join_linears(layers: Sequence[nn.Module]) -> nn.Module | None:
-    """A layer whose result is that of `layers` side by side, or None if they differ in more than their rows.
+    """As `find_joined`, after moving the layers' tensors if they lie apart. None if they differ in more than rows."""
+    if (joined := find_joined(layers)) is not None or not _can_join(layers):
+        return joined
+    joined = hollow_copy(layers[0])
+    for name, parts in _by_output(layers).items():
+        joined.register_buffer(name, _gather(parts))
+    _joined[_weight_storage(layers[0])] = joined
+    return find_joined(layers)
+
+
+def find_joined(layers: Sequence[nn.Module]) -> nn.Module | None:
+    """A layer whose result is that of `layers` side by side, if they still lie as `join_linears` left them.
 
     It lives for as long as the first layer keeps its weight, so a caller that holds it weakly keeps no memory once the
-    layers move or go. Joining the same layers again moves nothing.
+    layers move or go.
     """
-    if not _can_join(layers):
+    if not _can_join(layers) or (joined := _joined.get(_weight_storage(layers[0]))) is None:
         return None
-    first, kind = layers[0], type(layers[0])
-    joined = kind.__new__(kind)
-    nn.Module.__init__(joined)
-    vars(joined).update(_settings(first), out_features=sum(_sizes(layers)))
-    earlier = _joined.get(_weight_storage(first))
-    for name, tensor in _tensors(first).items():
-        if tensor is not None and name not in _OF_THE_INPUT:
-            tensor = _gather([getattr(layer, name) for layer in layers], getattr(earlier, name, None))
-        joined.register_buffer(name, tensor)
-    _joined[_weight_storage(first)] = joined
+    by_output = _by_output(layers)
+    if not all(_fill(parts, joined._buffers.get(name)) for name, parts in by_output.items()):
+        return None
+    vars(joined).update(settings_of(layers[0]), out_features=sum(_sizes(layers)))
+    joined._buffers.update({name: each for name, each in _tensors(layers[0]).items() if name not in by_output})
     return joined
 
 
@@ -64,6 +94,8 @@ def _can_join(layers: Sequence[nn.Module]) -> bool:
     ordinary = all(type(tensor) in (Tensor, nn.Parameter) and tensor.numel() for tensor in tensors)
     if type(first) not in _KINDS or not ordinary or len(set(map(id, tensors))) < len(tensors):
         return False
+    if any(tensor.is_meta for tensor in tensors):
+        return False
     if any(_form(layer) != _form(first) for layer in layers) or not take_the_same_input(layers):
         return False
     if isinstance(first, LinearW4):
@@ -78,22 +110,38 @@ def _can_join(layers: Sequence[nn.Module]) -> bool:
 @cache
 def _packs_end_to_end(layout: str, device: torch.device, sizes: tuple[int, ...]) -> bool:
     """A layout may pad or mix rows in any way, so it is tried on weights of these heights."""
-    rows = torch.arange(sum(sizes) * 128, device=device, dtype=torch.float32).view(-1, 128).sin()
-    whole, *parts = (W4Weight.quantize(each, 64).repack(layout) for each in (rows, *rows.split(list(sizes))))
+    seeded = torch.Generator(device).manual_seed(0)
+    rows = torch.randint(16, (sum(sizes), 128), generator=seeded, device=device, dtype=torch.uint8)
+    whole, *parts = (
+        W4Weight.from_codes(each, each[:, :2].float(), each[:, 2:4], group_size=64).repack(layout)
+        for each in (rows, *rows.split(list(sizes)))
+    )
     return all(
         torch.equal(getattr(whole, name).flatten(), torch.cat([getattr(part, name).flatten() for part in parts]))
         for name in ("codes", "scales", "zeros")
     )
 
 
-def _gather(parts: list[Tensor], whole: Tensor | None) -> Tensor:
-    """Move `parts` into one tensor and return it, unless they already fill `whole`."""
-    bounds = [0, *accumulate(part.nbytes for part in parts)]
-    if whole is not None and [*(part.data_ptr() - whole.data_ptr() for part in parts), whole.nbytes] == bounds:
-        return whole
+def _by_output(layers: Sequence[nn.Module]) -> dict[str, list[Tensor]]:
+    names = [name for name, tensor in _tensors(layers[0]).items() if tensor is not None and name not in _OF_THE_INPUT]
+    return {name: [getattr(layer, name) for layer in layers] for name in names}
+
+
+def _bounds(parts: list[Tensor]) -> list[int]:
+    return [0, *accumulate(part.nbytes for part in parts)]
+
+
+def _fill(parts: list[Tensor], whole: Tensor | None) -> bool:
+    if whole is None or not all(part.is_contiguous() for part in parts):
+        return False
+    return [*(part.data_ptr() - whole.data_ptr() for part in parts), whole.nbytes] == _bounds(parts)
+
+
+def _gather(parts: list[Tensor]) -> Tensor:
+    """Move `parts` into one tensor and return it."""
     with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
         whole = torch.cat(parts).contiguous()
-        for part, start in zip(parts, bounds, strict=False):
+        for part, start in zip(parts, _bounds(parts), strict=False):
             stretch = whole.untyped_storage()[start : start + part.nbytes]
             part.data = whole.new_empty(0).set_(stretch).view(part.shape)
     return whole
@@ -112,10 +160,6 @@ def _weight_storage(layer: nn.Module) -> torch.UntypedStorage:
     return next(tensor for name in names if (tensor := _tensors(layer).get(name)) is not None).untyped_storage()
 
 
-def _settings(layer: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(layer).items() if name[0] != "_" and name != "out_features"}
-
-
 def _form(layer: nn.Module) -> tuple[Any, ...]:
     """All that must be alike, short of values."""
     tensors = {
@@ -123,4 +167,4 @@ def _form(layer: nn.Module) -> tuple[Any, ...]:
         for name, tensor in _tensors(layer).items()
         if tensor is not None
     }
-    return type(layer), _settings(layer), tensors
+    return type(layer), settings_of(layer) | {"out_features": None}, tensors
