@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 
 from ..ops.checks import ACTIVATIONS
+from ..planning import ceil_div
 from .case import Case, Expected
 
 T = TypeVar("T")
 
+_FAR_BYTES = 9 * 2**29
+"""From the first row of a far operand to its last, which so lies past 2^31 elements and past 2^32 bytes."""
+
 
 class Draw:
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, name: str, device: torch.device, far: str | None = None) -> None:
+        """`far` names an operand to spread far apart. It becomes None once that is done."""
+        self.device, self.far = device, far
         self._random = random.Random(name)
         self._generator = torch.Generator().manual_seed(self._random.getrandbits(63))
         self._notes: list[str] = []
@@ -65,6 +70,10 @@ class Draw:
 
     def place(self, name: str, tensor: Tensor, chance: float = 0.12) -> Tensor:
         """Put a tensor on the device; by `chance` as an awkward view, amid values that would spoil a result."""
+        if name == self.far and tensor.numel() and tensor.itemsize <= 2 and len(tensor) >= 4 and tensor.ndim > 1:
+            self.far = None
+            self.note(name, "far")
+            return _far_apart(tensor, self.device)
         if not tensor.ndim or self._random.random() >= chance:
             return tensor.to(self.device, copy=True)
         *outer, last = tensor.shape
@@ -91,6 +100,13 @@ class Draw:
             return (out, *_results(operator(out.fill_(torch.nan)))[1:])
 
         return run
+
+
+def _far_apart(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy whose strides fit in 32 bits, and whose offsets do not. A CPU commits no memory for the gaps."""
+    stride = 256 * ceil_div(_FAR_BYTES, 256 * tensor.itemsize * (len(tensor) - 1))  # Aligned, for the fast paths.
+    strides = (stride, *tensor.new_empty(tensor.shape[1:]).stride())
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(tensor)
 
 
 def _results(returned: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -135,7 +135,9 @@ def linear_w4(draw: Draw) -> Case:
     bias, placed_bias = _bias(draw, n, dtype)
     expected = _product(exact_x.view(shape), exact_weight, bias, dtype, sum_error)
     weight = W4Weight.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx).to(draw.device)
-    x, weight = draw.place("x", x.view(shape)), weight.prepack() if draw.sometimes("prepacked", 0.6) else weight
+    x = draw.place("x", x.view(shape))
+    if draw.sometimes("prepacked", 0.6):
+        weight = weight.prepack().unpack().prepack()  # State dicts depend on the way back.
     run = draw.into(lambda out: functional.linear_w4(x, weight, placed_bias, out, activation=activation), expected)
     return draw.case(run, expected)
 

@@ -1,6 +1,8 @@
 """Running one case on one backend, and reporting a failure so that it can be rerun."""
 
 from collections.abc import Callable, Iterator
+from itertools import count
+from typing import NamedTuple
 
 import torch
 
@@ -12,25 +14,34 @@ from . import attention, fused, products, quantizers
 from .case import Case, Expected
 from .draw import Draw
 
-_MAKERS: dict[str, Callable[[Draw], Case]] = {
-    maker.__name__: maker
-    for maker in (
-        quantizers.quantize_int8,
-        quantizers.quantize_fp8,
-        products.scaled_mm,
-        products.grouped_scaled_mm,
-        products.linear_w8a8i8,
-        products.linear_fp8,
-        products.linear_w4,
-        attention.attention_decode,
-        attention.write_kv_cache,
-        fused.add_rms_norm,
-        fused.silu_mul,
-        fused.rotate_and_cache,
+
+class _Cases(NamedTuple):
+    make: Callable[[Draw], Case]
+    large: tuple[str, ...]
+    """The operands that grow past 2^31 elements in real use, by the names that `make` places them under."""
+
+
+_CASES = {
+    cases.make.__name__: cases
+    for cases in (
+        _Cases(quantizers.quantize_int8, ("x",)),
+        _Cases(quantizers.quantize_fp8, ("x",)),
+        _Cases(products.scaled_mm, ("a", "weight")),
+        _Cases(products.grouped_scaled_mm, ("a", "weights")),
+        _Cases(products.linear_w8a8i8, ("x", "weight")),
+        _Cases(products.linear_fp8, ("x", "weight")),
+        _Cases(products.linear_w4, ("x",)),
+        _Cases(attention.attention_decode, ("key_cache", "value_cache", "query")),
+        _Cases(attention.write_kv_cache, ("key_cache", "value_cache", "key", "value")),
+        _Cases(fused.add_rms_norm, ("residual", "addend")),
+        _Cases(fused.silu_mul, ("gate", "up")),
+        _Cases(fused.rotate_and_cache, ("key_cache", "value_cache", "query", "key")),
     )
 }
-OPERATORS = tuple(_MAKERS)
+OPERATORS = tuple(_CASES)
 SEEDS = range(200)
+FAR_SEEDS = SEEDS[-8:]
+"""In these, the rows of one operand lie too far apart for 32-bit offsets. Each takes 4.5 GiB of a GPU's memory."""
 
 
 class ConformanceError(AssertionError):
@@ -38,11 +49,14 @@ class ConformanceError(AssertionError):
 
 
 def make_case(operator: str, seed: int, device: DeviceLike) -> Case:
-    if operator not in _MAKERS:
+    if operator not in _CASES:
         raise ValueError(unknown("operator", operator, OPERATORS))
-    draw = Draw(f"{operator} {seed}", resolve_device(device))
+    (make, large), where = _CASES[operator], resolve_device(device)
+    far = large[seed % len(large)] if seed in FAR_SEEDS else None
+    # Only an operand with a few rows of narrow elements can be spread, so a far case is drawn until it has one.
+    draws = (Draw(f"{operator} {seed}{' again' * attempt}", where, far) for attempt in count())
     with torch.device("cpu"):
-        return _MAKERS[operator](draw)
+        return next(case for draw in draws for case in [make(draw)] if draw.far is None)
 
 
 def check_case(operator: str, seed: int, backend: str, device: DeviceLike) -> None:
