@@ -21,7 +21,10 @@ def load_backend(name: str, device: Device) -> Registry | str:
     """A backend's registry, or the reason that it has none for this device."""
     try:
         backend: Backend = installed_backends()[name].load()
-        return backend.declines(device) or import_module(backend.module).REGISTRY
+        if reason := backend.declines(device):
+            return reason
+        registry = import_module(backend.module).REGISTRY
+        return registry if isinstance(registry, Registry) else f"has a {backend.module}.REGISTRY that is no Registry"
     except Exception as error:  # One broken backend must leave the others working.
         return f"failed to import ({type(error).__name__}: {error})"
 

@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 import torch
 
+from ..backend import Registry
 from ..device import describe_device
 from ..discovery import installed_backends, load_backend
 from ..dispatch import forced_backend
@@ -14,13 +15,17 @@ def info() -> None:
     print(f"InfiniOps {version('infiniops')}, PyTorch {torch.__version__}")
     if forced := forced_backend():
         print(f"INFINIOPS_BACKEND forces {forced}")
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    gpus = [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())] if accelerator else []
     for device in (torch.device("cpu"), *gpus):
         description = describe_device(device)
         print(f"\n{description}" if device.type == "cpu" else f"\n{device}: {description}")
         for name in installed_backends():
             registry = load_backend(name, description)
-            serves = f"no: {registry}" if isinstance(registry, str) else f"yes: {', '.join(registry.implementations)}"
-            print(f"  {name:<10} {serves}")
+            print(f"  {name:<10}", f"no: {registry}" if isinstance(registry, str) else f"yes: {_contents(registry)}")
     if not gpus:
         print("\nPyTorch sees no GPU.")
+
+
+def _contents(registry: Registry) -> str:
+    return "; ".join([", ".join(registry.implementations), *(f"layout {each.name}" for each in registry.layouts)])
