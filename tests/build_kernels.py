@@ -1,60 +1,73 @@
-"""Builds a GPU backend's kernels for a GPU that is not there: `python build_kernels.py BACKEND GPU CASES`.
+"""Builds a GPU backend's kernels for a GPU that is not there: `python build_kernels.py BACKEND TARGET [CASES]`.
 
-Conformance cases run on CPU tensors that claim to be on that GPU, and each launch stops after compiling. So the kernels
-are built just as real calls specialize them. Prints the name of each kernel built. This needs its own process, as the
-other tests put Triton in its interpreter.
+Calls run on CPU tensors that claim to be on that GPU, and each launch stops after compiling. So the kernels are built
+just as real calls specialize them: the calls that need the most shared memory, then each operator's first CASES
+conformance cases. Prints each kernel's name and its most bytes of shared memory, as JSON. This needs its own process,
+as the other tests put Triton in its interpreter.
 """
 
+import json
 import sys
+from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import support
 import torch
+from support import A100, FP8, H100, RTX_4090
 
 import infiniops
 from infiniops.conformance import make_case
+from infiniops.device import Device
 from infiniops.discovery import load_backend
+
+TARGETS = {
+    "sm_80": A100,
+    "sm_86": Device("cuda", "RTX 3090", "nvidia", 86, 82, 99 * 1024),
+    "sm_89": RTX_4090,
+    "sm_90": H100,
+    "sm_100": Device("cuda", "B200", "nvidia", 100, 148, 227 * 1024),
+    "gfx942": Device("cuda", "MI300X", "amd", 94, 304, 64 * 1024),
+}
 
 
 def compile_triton_launches(gpu, built):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    target = GPUTarget("cuda", gpu.architecture, 32)
+    target = GPUTarget("hip", "gfx942", 64) if gpu.vendor == "amd" else GPUTarget("cuda", gpu.architecture, 32)
     driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
     triton.runtime.driver.set_active(driver)
     run = triton.JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **settings):
         kernel = run(self, *args, grid=grid, warmup=True, **settings)
-        assert kernel.metadata.shared <= gpu.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
-        built.add(kernel.name + " on tensor cores" * ("mma" in kernel.asm["ptx"]))
+        assert (getattr(kernel.metadata, "tmem_size", 0) or 0) <= 512, "more columns than sm_100's tensor memory has"
+        on_tensor_cores = "mfma" in kernel.asm["amdgcn"] if gpu.vendor == "amd" else "mma" in kernel.asm["ptx"]
+        built[kernel.name + " on tensor cores" * on_tensor_cores].append(kernel.metadata.shared)
 
     return patch.object(triton.JITFunction, "run", compile_only)
 
 
 def compile_cuda_launches(gpu, built):
     def compile_only(self, *args, **more):
-        assert self.shared_bytes <= gpu.shared_memory, f"{self.name} needs {self.shared_bytes} bytes"
         assert self.cubin.read_bytes().startswith(b"\x7fELF")
-        built.add(self.name)
+        built[self.name].append(self.shared_bytes)
 
     return patch("infiniops_backends.cupy.kernel.Kernel.launch", compile_only)
 
 
-def run_every_tile():
+def run_products():
     """The largest tiles need a model's sizes, which the conformance cases stay below."""
     scale = torch.ones(1)
     for m, n in [(1, 4096), (16, 6144), (16, 14336), (32, 28672), (64, 4096), (256, 4096), (4096, 4096)]:
-        weight = torch.empty(n, 128, dtype=torch.int8)
+        a, weight = torch.empty(m, 128, dtype=torch.int8), torch.zeros(n, 128, dtype=torch.int8)
         packed = infiniops.W4Weight.quantize(weight.float()).prepack()
-        a = torch.empty(m, 128, dtype=torch.int8)
         infiniops.scaled_mm(a, weight.T, scale, scale)
         for fast_accum in (False, True):
-            infiniops.scaled_mm(a.view(support.FP8), weight.view(support.FP8).T, scale, scale, fast_accum=fast_accum)
-        infiniops.linear_fp8(a.bfloat16(), weight.view(support.FP8), torch.ones(n // 128, 1))
+            infiniops.scaled_mm(a.view(FP8), weight.view(FP8).T, scale, scale, fast_accum=fast_accum)
+        infiniops.linear_fp8(a.bfloat16(), weight.view(FP8), torch.ones(n // 128, 1))
         infiniops.linear_w8a8i8(a.bfloat16(), weight, scale)
         infiniops.linear_w4(a.bfloat16(), packed)
         infiniops.linear_w4(a.float(), packed)
@@ -62,24 +75,51 @@ def run_every_tile():
     shuffled = replace(packed, order=torch.randperm(128).int())
     for m in (1, 64):
         infiniops.linear_w4(torch.empty(m, 128), shuffled)
-    cache = torch.empty(1, 16, 1, 256)
-    infiniops.attention_decode(cache[:, 0], cache, cache, torch.tensor([1]))
 
 
-def main(backend, gpu, cases):
-    built = set()
+def run_attention():
+    """The widest heads, in the widest dtype and with every option."""
+    index, heads = torch.zeros(1, 1, dtype=torch.int32), torch.ones(8)
+    for dtype, stored in [(torch.float32, torch.float32), (torch.bfloat16, FP8)]:
+        query, cache = torch.empty(1, 4, 8, 256, dtype=dtype), torch.empty(1, 16, 1, 256, dtype=stored)
+        scales = {"k_scale": torch.ones(1, 16, 1), "v_scale": torch.ones(1, 16, 1)}
+        options = {"window": 4, "softcap": 30.0, "sinks": heads, "alibi_slopes": heads, "return_lse": True}
+        infiniops.attention_decode(query, cache, cache, index[0], index, **scales, **options)
+        infiniops.write_kv_cache(query[0, :1, :1], query[0, :1, :1], cache, cache.clone(), index[0])
+
+
+def run_fused():
+    x, cache = torch.empty(1, 1, 128).half(), torch.empty(1, 16, 1, 128, dtype=FP8)
+    infiniops.add_rms_norm(x, x, x[0, 0])
+    infiniops.silu_mul(x, x)
+    infiniops.rotate_and_cache(x, x, x, x[0], x[0], cache, cache.clone(), torch.tensor([0]))
+
+
+@contextmanager
+def building(backend, gpu):
+    """Gives the bytes of shared memory of each launch meanwhile, by the kernel's name."""
+    built = defaultdict(list)
     with (
         patch("infiniops.ops.operator.describe_device", lambda device: gpu),
         patch("infiniops.w4_weight.describe_device", lambda device: gpu),
         {"nvidia": compile_triton_launches, "cupy": compile_cuda_launches}[backend](gpu, built),
         infiniops.use_backend(backend),
     ):
-        run_every_tile()
-        for operator in load_backend(backend, gpu).implementations:
-            for seed in range(cases):
+        yield built
+
+
+def main(backend, target, cases=0):
+    operators = load_backend(backend, TARGETS[target]).implementations
+    with building(backend, TARGETS[target]) as built:
+        run_products()
+        run_attention()
+        if "rotate_and_cache" in operators:
+            run_fused()
+        for operator in operators:
+            for seed in range(int(cases)):
                 make_case(operator, seed, "cpu").run()
-    print(*sorted(built), sep="\n")
+    print(json.dumps({name: max(sizes) for name, sizes in built.items()}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], getattr(support, sys.argv[2]), int(sys.argv[3]))
+    main(*sys.argv[1:])

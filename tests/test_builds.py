@@ -1,33 +1,40 @@
-"""Every GPU kernel builds, and fits in shared memory, with no GPU present."""
+"""Every GPU kernel builds for each target that its backend accepts, and fits in shared memory, with no GPU present."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from build_kernels import TARGETS
+from support_table import BACKENDS, tables
 
-CUDA = Path(__file__).parents[1] / "backends/cupy/kernels"
+ROOT = Path(__file__).parents[1]
+CUDA = ROOT / "backends/cupy/kernels"
 SOURCES = {path.relative_to(CUDA).with_suffix("").as_posix() for path in CUDA.rglob("*.cu")}
-HOPPER = {name for name in SOURCES if name.startswith("hopper/")}
 KERNELS = {
-    "cupy": SOURCES - HOPPER,
+    "cupy": SOURCES,
     "nvidia": {
         *("_attend on tensor cores", "_linear_w4 on tensor cores", "_scaled_mm on tensor cores"),
         *("_merge_parts", "_quantize", "_write_kv_cache"),
     },
 }
+ACCEPTED = [(name, target) for target, gpu in TARGETS.items() for name in KERNELS if not BACKENDS[name].declines(gpu)]
 
 
-@pytest.mark.parametrize(("gpu", "cases"), [("H100", 10), ("RTX_4090", 2), ("A100", 2)])
-@pytest.mark.parametrize("backend", KERNELS)
-def test_kernels_build(backend, gpu, cases):
-    script = Path(__file__).with_name("build_kernels.py")
+@pytest.mark.parametrize(("backend", "target"), ACCEPTED)
+def test_kernels_build(backend, target):
+    gpu, cases = TARGETS[target], "10" if target == "sm_90" else "2"
+    command = [sys.executable, ROOT / "tests/build_kernels.py", backend, target, cases]
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    built = subprocess.run(
-        [sys.executable, script, backend, gpu, str(cases)], env=environment, capture_output=True, text=True
-    )
+    built = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
-    assert set(built.stdout.splitlines()) == KERNELS[backend] | (
-        HOPPER if (backend, gpu) == ("cupy", "H100") else set()
-    )
+    shared_bytes = json.loads(built.stdout)
+    assert set(shared_bytes) == {name for name in KERNELS[backend] if gpu.has_wgmma or not name.startswith("hopper/")}
+    assert max(shared_bytes.values()) <= gpu.shared_memory, shared_bytes
+
+
+def test_the_support_tables_are_current():
+    page = (ROOT / "docs/backends.md").read_text(encoding="utf-8")
+    assert f"\n\n{tables()}\n" in page, "paste in what `python tests/support_table.py` prints"

@@ -9,6 +9,7 @@ from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.planning import next_power_of_two, strides
 
 from .codes import loadable, widen
+from .product import float32_precision
 from .splits import ROWS, merge_parts, plan_splits, store_part, store_result
 
 # Finite, so that a row that has seen no key subtracts it from itself without making NaN.
@@ -32,6 +33,7 @@ def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Te
         *(min(operands.window or capacity, capacity), operands.scale, operands.softcap, operands.v_factor),
         WIDTH=width,
         KEYS=min(64, 16384 // (width * out.element_size())),
+        PRECISION=float32_precision(call.device),
         num_stages=2,
     )
     merge_parts(splits, out, lse, operands.v_factor)
@@ -81,6 +83,7 @@ def _attend(
     v_factor: tl.tensor,
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     program, row_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(tokens * ratio, ROWS)
     kv_head, rest = program % kv_heads, program // kv_heads
@@ -115,7 +118,7 @@ def _attend(
         k = tl.load(locate(keys, key_stride, slots)[:, None] + d * key_stride[3], mask=present, other=0.0)
         v = tl.load(locate(values, value_stride, slots)[:, None] + d * value_stride[3], mask=present, other=0.0)
 
-        logits = tl.dot(q, tl.trans(widen(k, q.dtype)), input_precision="tf32x3")
+        logits = tl.dot(q, tl.trans(widen(k, q.dtype)), input_precision=PRECISION)
         if k_scales is not None:
             logits *= tl.load(locate(k_scales, k_scale_stride, slots), mask=live, other=0.0).to(tl.float32)[None, :]
         logits *= scale
@@ -135,7 +138,7 @@ def _attend(
             weights *= tl.load(locate(v_scales, v_scale_stride, slots), mask=live, other=0.0).to(tl.float32)[None, :]
             largest = tl.max(tl.abs(weights), 1, keep_dims=True)
             weights, unit = weights / tl.where(largest == 0, 1.0, largest), unit * largest
-        sums = sums * shrink + unit * tl.dot(weights.to(q.dtype), widen(v, q.dtype), input_precision="tf32x3")
+        sums = sums * shrink + unit * tl.dot(weights.to(q.dtype), widen(v, q.dtype), input_precision=PRECISION)
 
     rows = (sequence * tokens + token) * kv_heads * ratio + head
     if parts == 1:

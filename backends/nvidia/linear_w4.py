@@ -10,17 +10,18 @@ from torch import Tensor
 from infiniops.backend import Call
 from infiniops.ops.linear_w4 import LinearW4A16
 
-from .product import Tiles, locate_tile, store_tile
+from .product import Tiles, float32_precision, locate_tile, store_tile
 from .quantize import quantize
 
 
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
     (x, token_scales), weight, bias = operands.tokens(call, quantize), operands.weight.stored, operands.bias
-    tiles = choose_tiles(call, x.dtype, weight.group_width)
+    tiles = choose_tiles(call, x.dtype, weight.group_width).fitted(call.device)
     _linear_w4[tiles.grid(out)](
         *(x, token_scales, weight.codes, weight.scales, weight.zeros, bias, out, *out.shape, x.shape[1], x.stride()),
         *(weight.codes.shape[1], weight.scales.shape[1], weight.group_width, 0 if bias is None else bias.stride(0)),
         STEP=math.gcd(tiles.k, weight.group_width),
+        PRECISION=float32_precision(call.device),
         **tiles.settings(),
     )
 
@@ -58,6 +59,7 @@ def _linear_w4(
     group_width: tl.tensor,
     bias_stride: tl.tensor,
     STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -77,7 +79,7 @@ def _linear_w4(
         # Small integers are exact in every dtype, and the scale multiplies float32 sums: no weight is rounded.
         steps = (nibbles - tl.load(zeros + group).to(tl.int32)[:, None]).to(x_tile.dtype)
         if token_scales is None:
-            products = tl.dot(steps, x_tile, input_precision="tf32x3")
+            products = tl.dot(steps, x_tile, input_precision=PRECISION)
         else:
             products = tl.dot(steps, x_tile, out_dtype=tl.int32).to(tl.float32)
         sums += products * tl.load(scales + group)[:, None]

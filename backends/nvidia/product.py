@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infiniops.device import Device
 from infiniops.planning import ceil_div
 
 
@@ -22,6 +23,15 @@ class Tiles(NamedTuple):
     def settings(self) -> dict[str, int]:
         sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
         return {**sizes, "num_warps": self.warps, "num_stages": self.stages}
+
+    def fitted(self, device: Device) -> "Tiles":
+        """The 64 KB of shared memory on AMD's GPUs have no room for a deep pipeline."""
+        return self._replace(stages=2) if device.vendor == "amd" else self
+
+
+def float32_precision(device: Device) -> str:
+    """How `tl.dot` keeps float32 operands whole. AMD's matrix cores take them as they are."""
+    return "ieee" if device.vendor == "amd" else "tf32x3"
 
 
 @triton.jit

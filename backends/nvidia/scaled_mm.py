@@ -25,7 +25,7 @@ def scaled_mm(call: Call, operands: ScaledMM | GroupedScaledMM, out: Tensor) -> 
     a, weights, vectors = stack.tokens, stack.weights, (stack.bias, stack.zero_points, stack.sizes)
     integer, k = a.dtype == torch.int8, a.shape[1]
     a, weights = loadable(a, call.device), loadable(weights, call.device)
-    tiles = TILES.choose(call, stack.form)
+    tiles = TILES.choose(call, stack.form).fitted(call.device)
     _scaled_mm[tiles.grid(out, stack.groups)](
         *(a, weights, stack.token_scales, stack.weight_scales, *vectors, out, *out.shape, k, stack.groups),
         *(a.stride(), strides(weights, 3), *strides(stack.token_scales, 2), *strides(stack.weight_scales, 3)),
