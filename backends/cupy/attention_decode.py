@@ -17,7 +17,7 @@ def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Te
     query, keys, batch = operands.query, operands.key_cache, operands.query.shape[0]
     tiling = choose_tiling(call, operands.tokens, keys.itemsize)
     crews = tiling.teams * tiling.team_size
-    _kernel(call, operands, tiling, out.dtype).launch(
+    _kernel(call, operands, tiling, out).launch(
         ceil_div(crews * tiling.crew, tiling.warps),
         *(*view(query[:, None] if query.ndim == 3 else query), *view(keys), *view(operands.value_cache)),
         *(*view(operands.k_scale, rank=3), *view(operands.v_scale, rank=3)),
@@ -31,7 +31,7 @@ def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Te
     )
 
 
-def _kernel(call: Call, operands: AttentionDecode, tiling: Tiling, out: torch.dtype) -> Kernel:
+def _kernel(call: Call, operands: AttentionDecode, tiling: Tiling, out: Tensor) -> Kernel:
     (heads, kv_heads, head_dim), keys, table = call.sizes, operands.key_cache, operands.block_table
     largest_count = max(keys.shape[0], operands.capacity, call.rows * (2 + operands.reach // tiling.keys))
     return cached_kernel(
@@ -39,7 +39,7 @@ def _kernel(call: Call, operands: AttentionDecode, tiling: Tiling, out: torch.dt
         Query=call.dtype,
         Cached=keys.dtype,
         Operand=torch.float16 if keys.itemsize == 1 else keys.dtype,
-        Out=out,
+        Out=out.dtype,
         Length=operands.seq_lens.dtype,
         Page=dtype_of(table, torch.int32),
         Count="u32" if largest_count < 2**31 else "u64",
@@ -56,6 +56,7 @@ def _kernel(call: Call, operands: AttentionDecode, tiling: Tiling, out: torch.dt
         RATIO=heads // kv_heads,
         PAGE_SIZE=0 if table is None else max(keys.shape[1], 1),
         QUERY_ALIGNED=copy_bytes(operands.query) == 16,
+        OUT_ALIGNED=copy_bytes(out) == 16,
         CACHE_COPY_BYTES=min(copy_bytes(keys), copy_bytes(operands.value_cache)),
         FETCH_BYTES=128 if tiling.crew == tiling.warps else 256,  # The next head's keys, if this block reads them too.
         ROW_TILES=tiling.row_tiles,

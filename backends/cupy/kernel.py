@@ -22,7 +22,6 @@ class _Loaded(NamedTuple):
     raw_kernel: Any
     function: Any
     context: Any
-    device: torch.device
 
 
 class Kernel:
@@ -67,23 +66,27 @@ class Kernel:
         loaded, fields = self._loaded.get(index) or self._load(index), fields[:]
         for place, value in changes:
             fields[place] = value
-        if scratch_bytes:
-            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=loaded.device)
-            fields.append(scratch.data_ptr())
         driver.cuCtxSetCurrent(loaded.context)  # A new thread has none until PyTorch has launched something in it.
-        encoded = [encode(each) for each in maps]
-        parameters = array("Q", [*(each.getPtr() for each in encoded), fields.buffer_info()[0]])
-        config = _launch_config(self, blocks, torch._C._cuda_getCurrentRawStream(index))
+        stream, parameters = torch._C._cuda_getCurrentRawStream(index), array("Q")
+        config = _launch_config(self, blocks, stream)
+        if maps:
+            encoded = [encode(each) for each in maps]
+            parameters.extend(each.getPtr() for each in encoded)
+        if scratch_bytes:  # As a tensor would be allocated and dropped, but sooner.
+            fields.append(torch._C._cuda_cudaCachingAllocator_raw_alloc(scratch_bytes, stream))
+        parameters.append(fields.buffer_info()[0])
         # A RawKernel's own call cannot pass launch attributes.
-        checked(driver.cuLaunchKernelEx(config, loaded.function, parameters.buffer_info()[0], 0))
+        status = driver.cuLaunchKernelEx(config, loaded.function, parameters.buffer_info()[0], 0)
+        if scratch_bytes:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(fields[-1])
+        checked(status)
 
     def _load(self, index: int) -> _Loaded:
         (context,) = checked(driver.cuDevicePrimaryCtxRetain(*checked(driver.cuDeviceGet(index))))
         checked(driver.cuCtxSetCurrent(context))
         raw_kernel = cupy.RawModule(path=str(self.cubin)).get_function(self.name.rpartition("/")[2])
         raw_kernel.max_dynamic_shared_size_bytes = self.shared_bytes
-        function = driver.CUfunction(raw_kernel.kernel.ptr)
-        loaded = self._loaded[index] = _Loaded(raw_kernel, function, context, torch.device("cuda", index))
+        loaded = self._loaded[index] = _Loaded(raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr), context)
         return loaded
 
 

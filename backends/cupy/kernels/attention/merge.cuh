@@ -110,9 +110,13 @@ class Merger {
       return;
     }
     const i64 place = (stretch.sequence * args.tokens + seat.token(row)) * args.kv_heads * RATIO + seat.head(row);
+    constexpr int RUN = OUT_ALIGNED ? 4 : 1;
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      if (d + j < HEAD_DIM) args.out[place * HEAD_DIM + d + j] = from_float<Out>(mean.at[j]);
+    for (int first = 0; first < 4; first += RUN) {
+      Run<Out, RUN> run;
+      for (int j = 0; j < RUN; ++j) run.at[j] = from_float<Out>(mean.at[first + j]);
+      if (d + first < HEAD_DIM) run.store(args.out + place * HEAD_DIM + d + first);
+    }
     if (args.lse && d == 0) args.lse[place] = log_weight * LN_2;
   }
 
