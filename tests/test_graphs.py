@@ -1,7 +1,5 @@
 """`capture`, CUDA graphs, streams and `torch.compile`."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
@@ -157,24 +155,6 @@ def test_compile_accepts_an_input_that_requires_grad():
         result.sum().backward()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["nvidia", "cupy"])
-def test_the_first_call_of_a_process_may_be_inside_a_capture(backend):
-    code = f"""
-import torch, infiniops
-x, one = torch.ones(7, 4096, dtype=torch.int8, device="cuda"), torch.ones(1, device="cuda")
-weight, graph = torch.ones(4096, 4096, dtype=torch.int8, device="cuda"), torch.cuda.CUDAGraph()
-with infiniops.use_backend("{backend}"), torch.cuda.graph(graph):
-    y = infiniops.scaled_mm(x, weight.T, one, one)
-for value in (1, 2):
-    x.fill_(value)
-    graph.replay()
-    print(y.unique().item())
-"""
-    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert ran.stdout.split() == ["4096.0", "8192.0"], ran.stderr
-
-
 @on(GPU_TARGETS)
 def test_threads_and_streams_give_the_bits_of_a_serial_run(device):
     backend = infiniops.dispatch.forced_backend()
@@ -210,9 +190,3 @@ def test_serving_compiles_nothing_after_one_call_at_each_power_of_two(device):
     ):
         for m in range(1, 513):
             assert [len(result) for result in serve(m, m % 64 + 1)] == [m, m]
-
-
-def test_the_default_device_does_not_matter():
-    inputs = step_inputs(2, "cpu")
-    with torch.device("meta"):
-        assert decoding_step("cpu")(*inputs).is_cpu

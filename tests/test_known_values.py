@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from support import COMPILED_TARGETS, FP8, GPU_TARGETS, on
+from support import COMPILED_TARGETS, CPU_TARGETS, FP8, GPU_TARGETS, on, target
 
 import infiniops
 from infiniops import W4Weight
@@ -51,9 +51,22 @@ def test_tiny_and_empty_batches(device, m):
     assert (result == 64).all()
 
 
-@pytest.mark.parametrize(("code", "k", "total"), [(127, 32, 516128), (-128, 32, 524288), (-128, 2**18, 2**32)])
-def test_int8_sums_neither_saturate_nor_overflow(device, code, k, total):
-    a = filled((2, k), code, torch.int8, device)
+@on(CPU_TARGETS)
+@pytest.mark.parametrize("m", [1, 3, 5, 8352])
+@pytest.mark.parametrize("blocks", [False, True])
+def test_the_last_tile_of_rows(device, m, blocks):
+    """test_large_products.py has the GPU's, with a weight of full size."""
+    rows, weight = torch.arange(1.0, m + 1)[:, None], filled((24, 256), 1, FP8, device)
+    scales = (rows.expand(m, 2), torch.ones(2, 1)) if blocks else (rows, torch.ones(1))
+    result = infiniops.scaled_mm(filled((m, 256), 1, FP8, device), weight.T, *scales, out_dtype=torch.float32)
+    assert (result == 256 * rows).all()
+
+
+@pytest.mark.parametrize(
+    ("code", "m", "k", "total"), [(127, 32, 32, 516128), (-128, 32, 32, 524288), (-128, 2, 2**18, 2**32)]
+)
+def test_int8_sums_neither_saturate_nor_overflow(device, code, m, k, total):
+    a = filled((m, k), code, torch.int8, device)
     assert (product(a, a.T) == total).all()
 
 
@@ -115,9 +128,10 @@ def test_group_sizes_out_of_range_stay_inside_the_tensors(device):
     assert result[:, 0].tolist() == [256, 384, 384, 384]
 
 
-@on(GPU_TARGETS)
+@on([target("cpu", "cpu"), *GPU_TARGETS])
 def test_experts_past_2_to_the_31_elements(device):
-    weights = torch.zeros(64, 14336, 4096, dtype=torch.int8, device=device)
+    """On a CPU, only the expert that is touched takes memory. The reference would multiply by them all."""
+    weights = torch.empty(64, 14336, 4096, dtype=torch.int8, device=device)
     weights[63] = 1
     assert (experts_product(weights[63, :1], weights, [0] * 63 + [1]) == 4096).all()
 
