@@ -127,6 +127,12 @@ def copy_bytes(tensor: Tensor) -> int:
     return 16 if boundary % 16 == 0 else 4 if boundary % 4 == 0 else 0
 
 
+def run_length(*tensors: Tensor | None) -> int:
+    """The length of a `Run` (numbers.cuh) that all of them allow."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    return 16 // min(each.itemsize for each in given) if all(copy_bytes(each) == 16 for each in given) else 1
+
+
 def tile_bytes(rows: int, row_bytes: int) -> int:
     """The size of a `Tile`."""
     return rows * 128 * ceil_div(row_bytes, 128)

@@ -9,7 +9,6 @@ from torch import Tensor
 from infiniops.backend import PLAIN, Call
 from infiniops.device import Device
 from infiniops.ops.linear_w4 import LinearW4A16
-from infiniops.w4_weight import W4Weight
 
 from .fragment_layout import stage_groups
 from .gather_columns import gather_columns
@@ -25,17 +24,17 @@ _MOST_GATHERED_ROWS, _MOST_GATHERED_BYTES = 4, 32 * 1024
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
     if (order := operands.weight.order) is not None and not _gathers_itself(call, operands, order):
         operands = replace(operands, input=gather_columns(call, operands.input, order), weight=operands.weight.stored)
-    weight, bias = operands.weight, operands.bias
-    gathering = weight.order is not None
+    gathering = operands.weight.order is not None
     tokens, token_scales = (operands.input, None) if gathering else operands.tokens(call, quantize)
+    factors = hopper.Factors(tokens, token_scales, operands.weight, operands.bias)
     tilings = choose_tilings(call, len(out), gathering)
     if isinstance(tiling := tilings[0], Tiling):
-        _launch(call.device, tokens, token_scales, weight, bias, out, tiling)
-    elif hopper.serves(tokens, weight, out):
+        _launch(call.device, factors, out, tiling)
+    elif hopper.serves(tokens, operands.weight, out):
         wgmma = [each for each in tilings if not isinstance(each, Tiling)]
-        hopper.launch(call.device, tokens, token_scales, weight, bias, out, wgmma)
+        hopper.launch(call.device, factors, out, wgmma)
     else:
-        _launch(call.device, tokens, token_scales, weight, bias, out, general_tiling(call))
+        _launch(call.device, factors, out, general_tiling(call))
 
 
 def _gathers_itself(call: Call, operands: LinearW4A16, order: Tensor) -> bool:
@@ -44,15 +43,8 @@ def _gathers_itself(call: Call, operands: LinearW4A16, order: Tensor) -> bool:
     return few and not operands.activation and copy_bytes(x) == copy_bytes(order) == 16
 
 
-def _launch(
-    device: Device,
-    tokens: Tensor,
-    token_scales: Tensor | None,
-    weight: W4Weight,
-    bias: Tensor | None,
-    out: Tensor,
-    tiling: Tiling,
-) -> None:
+def _launch(device: Device, factors: hopper.Factors, out: Tensor, tiling: Tiling) -> None:
+    tokens, token_scales, weight, bias = factors
     order, weight, resident = weight.order, weight.stored, 0 if weight.order is None else tokens.shape[1]
     plain, dtypes = weight.layout == PLAIN, (tokens.dtype, out.dtype, (out if bias is None else bias).dtype)
     copies = copy_bytes(tokens), copy_bytes(weight.codes)

@@ -15,14 +15,16 @@ from infiniops.backend import (
 )
 
 from . import compiler
+from .add_rms_norm import add_rms_norm
 from .attention_decode import attention_decode
 from .fragment_layout import FRAGMENTS
-from .glue import add_rms_norm, silu_mul
 from .linear_8bit import linear_8bit
 from .linear_w4 import linear_w4
 from .quantize import quantize
+from .rotate_and_cache import rotate_and_cache
 from .scaled_mm import scaled_mm
-from .write_kv_cache import rotate_and_cache, write_kv_cache
+from .silu_mul import silu_mul
+from .write_kv_cache import write_kv_cache
 
 compiler.version()  # A missing NVRTC must fail the import, where dispatch reports it and uses another backend.
 

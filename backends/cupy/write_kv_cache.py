@@ -1,37 +1,25 @@
-"""Launches write_kv_cache.cu, and rotate_and_cache.cu, which ends in the same write."""
+"""Launches write_kv_cache.cu, and describes a write to cache_write.cuh."""
 
 import torch
 from torch import Tensor
 
 from infiniops.backend import Call
 from infiniops.ops.quantize import LARGEST_CODE
-from infiniops.ops.rotate_and_cache import RotateAndCache
 from infiniops.ops.write_kv_cache import WriteKVCache
 from infiniops.planning import ceil_div
 
 from .kernel import cached_kernel, dtype_of, view
 
-_WARPS = 4
+WARPS = 4
 
 
 def write_kv_cache(call: Call, operands: WriteKVCache) -> None:
     tokens, kv_heads, _ = operands.key.shape
-    kernel = cached_kernel("write_kv_cache", call.device, 32 * _WARPS, **_settings(operands))
-    kernel.launch(ceil_div(2 * tokens * kv_heads, _WARPS), *_integers(operands), floats=_floats(operands))
+    kernel = cached_kernel("write_kv_cache", call.device, 32 * WARPS, **write_settings(operands))
+    kernel.launch(ceil_div(2 * tokens * kv_heads, WARPS), *write_integers(operands), floats=write_floats(operands))
 
 
-def rotate_and_cache(call: Call, operands: RotateAndCache, out: Tensor) -> None:
-    write, (tokens, heads, _) = operands.write, out.shape
-    types = {"Turn": operands.cos.dtype, "QueryNorm": dtype_of(operands.q_norm), "KeyNorm": dtype_of(operands.k_norm)}
-    cached_kernel("rotate_and_cache", call.device, 32 * _WARPS, **_settings(write), **types).launch(
-        ceil_div(tokens * (heads + 2 * write.key.shape[1]), _WARPS),
-        *(*view(operands.query), *view(operands.cos), *view(operands.sin)),
-        *(*view(operands.q_norm), *view(operands.k_norm), out.data_ptr(), heads, *_integers(write)),
-        floats=(*_floats(write), operands.eps),
-    )
-
-
-def _settings(write: WriteKVCache) -> dict[str, int | torch.dtype]:
+def write_settings(write: WriteKVCache) -> dict[str, int | torch.dtype]:
     return {
         "T": write.key.dtype,
         "Cached": write.key_cache.dtype,
@@ -39,13 +27,11 @@ def _settings(write: WriteKVCache) -> dict[str, int | torch.dtype]:
         "ValueScale": dtype_of(write.v_scale),
         "Slot": write.slots.dtype,
         "HEAD_DIM": write.key.shape[2],
-        "WARPS": _WARPS,
+        "WARPS": WARPS,
     }
 
 
-def _integers(write: WriteKVCache) -> tuple[int, ...]:
-    """Of a `CacheWrite` (cache_write.cuh)."""
-
+def write_integers(write: WriteKVCache) -> tuple[int, ...]:
     def transfer(tokens: Tensor, cache: Tensor, scale: Tensor | None) -> tuple[int, ...]:
         return *view(tokens), *view(cache), *view(scale, rank=3), scale is not None and scale.ndim == 3
 
@@ -56,7 +42,7 @@ def _integers(write: WriteKVCache) -> tuple[int, ...]:
     )
 
 
-def _floats(write: WriteKVCache) -> tuple[float, ...]:
+def write_floats(write: WriteKVCache) -> tuple[float, ...]:
     def division(factor: float, scale: Tensor | None) -> tuple[float, ...]:
         limits = torch.finfo(dtype_of(scale))
         return factor, LARGEST_CODE.get(write.key_cache.dtype, 1), limits.tiny, limits.max

@@ -108,15 +108,6 @@ class Checks:
                 if size > 1 and stride == 0:
                     raise ValueError(self.wrong(name, "writable in every element", "an expanded view"))
 
-    def unsupported(self, what: str) -> NotImplementedError:
-        return NotImplementedError(f"{self.operator}: {what} is not implemented yet")
-
-    def absent(self, **options: object) -> None:
-        """Refuse the options that have no implementation, so that none is ignored."""
-        for name, value in options.items():
-            if value is not None:
-                raise self.unsupported(name)
-
 
 def fits(value: Tensor, *shapes: Shape) -> bool:
     actual = value.shape

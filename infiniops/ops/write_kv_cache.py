@@ -11,8 +11,10 @@ from .casts import divide_and_store
 from .checks import ACTIVATIONS, INDICES, Checks
 from .kv_cache import CacheScale, cache_options, check_caches, split_scale
 from .operator import Operands, Operator, define
+from .shortcut import with_shortcuts
 
 
+@with_shortcuts
 def write_kv_cache(
     key: Tensor,
     value: Tensor,

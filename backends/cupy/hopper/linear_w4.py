@@ -19,6 +19,15 @@ from ..tensor_map import TensorMap, with_aligned_rows
 from .wgmma import wgmma
 
 
+class Factors(NamedTuple):
+    """What either kernel for 4-bit weights takes. Only int8 tokens have scales."""
+
+    tokens: Tensor
+    token_scales: Tensor | None
+    weight: W4Weight
+    bias: Tensor | None
+
+
 class W4Tiling(NamedTuple):
     tokens: int
     outputs: int
@@ -85,16 +94,9 @@ def serves(tokens: Tensor, weight: W4Weight, out: Tensor) -> bool:
     return whole_steps and out.element_size() == 2 and tokens.numel() > 0 and max(out.shape) < 2**30
 
 
-def launch(
-    device: Device,
-    tokens: Tensor,
-    token_scales: Tensor | None,
-    weight: W4Weight,
-    bias: Tensor | None,
-    out: Tensor,
-    tilings: list[W4Tiling],
-) -> None:
+def launch(device: Device, factors: Factors, out: Tensor, tilings: list[W4Tiling]) -> None:
     """Builds every tiling, and runs the first."""
+    tokens, token_scales, weight, bias = factors
     tokens, (m, n), aligned = with_aligned_rows(tokens), out.shape, TensorMap.can_write(out)
     dtypes = tokens.dtype, out.dtype, (out if bias is None else bias).dtype
     kernel, *_ = [_kernel(device, each, weight.group_width, *dtypes, aligned) for each in tilings]
