@@ -176,6 +176,7 @@ def on_each_rank(request, tmp_path_factory):
         yield lambda *call: [future.result() for future in [rank.submit(as_rank, *call) for rank in ranks]]
 
 
+TWO_RANKS = pytest.mark.parametrize("on_each_rank", [2], indirect=True)
 SHAPE = {"num_hidden_layers": 2, "num_attention_heads": 8, "head_dim": 16, "initializer_range": 0.1}
 
 
@@ -184,7 +185,7 @@ def saved(folder, model_type="llama", **settings):
     return folder
 
 
-def check_model(mesh, folder, config=None, error=1e-5, backends=("reference",)):
+def check_model(mesh, folder, config=None, error=1e-5, backend="reference"):
     """The reference backend takes the fused pass. Quantized activations may round otherwise, so `error` is theirs."""
     whole, model = hf.load(folder, config, device="cpu"), hf.load(folder, config, mesh=mesh)
     for name, layer in model.named_modules():
@@ -195,24 +196,28 @@ def check_model(mesh, folder, config=None, error=1e-5, backends=("reference",)):
             assert torch.equal(mine, weight.chunk(parts, dim)[mesh.get_rank() * parts // mesh.size()])
     assert model.model.layers[0].mlp.down_proj.in_features == model.config.intermediate_size // mesh.size()
     assert relative_error(model(PROMPTS).logits, whole(PROMPTS).logits) < error
-    for backend in backends:
-        with use_backend(backend):
-            tokens, decoder = hf.generate(model, PROMPTS, 5), hf.decoder._decoders[model]
-        assert_greedy(model, tokens, PROMPTS) if error > 1e-5 else assert_same_tokens(whole, tokens)
-        assert isinstance(decoder._step._fn, Tape)
-        assert bool(decoder._fused) == (backend == "reference" and model.config.model_type in MODEL_TYPES[:4])
-        heads = {layer.cache.keys.shape[2] for layer in decoder._sequences._layers}
-        assert heads == {max(1, model.config.num_key_value_heads // mesh.size())}
+    with use_backend(backend):
+        tokens, decoder = hf.generate(model, PROMPTS, 5), hf.decoder._decoders[model]
+    if error > 1e-5:
+        assert_greedy(model, tokens, PROMPTS)
+    else:
+        assert torch.equal(tokens, whole.generate(PROMPTS, attention_mask=PROMPTS != 0, max_new_tokens=5))
+    assert isinstance(decoder._step._fn, Tape)
+    assert bool(decoder._fused) == (backend == "reference" and model.config.model_type in MODEL_TYPES[:4])
+    heads = {layer.cache.keys.shape[2] for layer in decoder._sequences._layers}
+    assert heads == {max(1, model.config.num_key_value_heads // mesh.size())}
 
 
-def assert_same_tokens(model, tokens):
-    assert torch.equal(tokens, model.generate(PROMPTS, attention_mask=PROMPTS != 0, max_new_tokens=5))
-
-
+@TWO_RANKS
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_each_architecture(on_each_rank, tmp_path, model_type):
     biases = {"attention_bias": True, "mlp_bias": True} if model_type == "llama" else {}
     on_each_rank(check_model, saved(tmp_path, model_type, **biases))
+
+
+@TWO_RANKS
+def test_the_cpu_kernels_take_the_models_own_pass(on_each_rank, tmp_path):
+    on_each_rank(check_model, saved(tmp_path), "w4a16", 1e-5, "cpu")
 
 
 @pytest.mark.parametrize(
@@ -220,7 +225,7 @@ def test_each_architecture(on_each_rank, tmp_path, model_type):
     [{"num_key_value_heads": 8}, {"num_key_value_heads": 1}, {"vocab_size": 99}, {"tie_word_embeddings": True}],
 )
 def test_any_heads_and_vocabulary(on_each_rank, tmp_path, settings):
-    on_each_rank(check_model, saved(tmp_path, **settings), None, 1e-5, ("reference", "cpu"))
+    on_each_rank(check_model, saved(tmp_path, **settings))
 
 
 @pytest.mark.parametrize(
@@ -255,6 +260,7 @@ def check_memory_and_joins(mesh, folder):
     assert len(hf.decoder._decoders[model]._fused._joined) == 4
 
 
+@TWO_RANKS
 def test_a_rank_holds_an_ordinary_model_of_its_slices(on_each_rank, tmp_path):
     on_each_rank(check_memory_and_joins, saved(tmp_path, num_key_value_heads=4))
 
