@@ -102,7 +102,13 @@ def poisoned_memory(poison):
 
         return spoil
 
+    def allocate_raw(size, stream):
+        """A CUDA launch's scratch, which `spoiled` keeps alive."""
+        return torch.empty(size, dtype=torch.uint8, device="cuda").data_ptr()
+
     with (
+        patch.object(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", allocate_raw, create=True),
+        patch.object(torch._C, "_cuda_cudaCachingAllocator_raw_delete", lambda address: None, create=True),
         patch.object(torch, "empty", spoiling(torch.empty)),
         patch.object(torch.Tensor, "new_empty", spoiling(torch.Tensor.new_empty)),
     ):
