@@ -13,8 +13,9 @@ from typing import Any
 
 import yaml
 
-from .spelling import unknown
-from .unique_keys import UniqueKeyLoader, without_duplicates
+from .expressions import check_expression
+from .settings_file import is_json, read_settings_file
+from .spelling import brief, unknown
 from .w4_weight import check_group_size
 
 SCHEMES = ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8")
@@ -69,7 +70,7 @@ class QuantizationConfig:
             return source
         if _text(source) in SCHEMES and isinstance(source, str):
             preset = files("infiniops_configs.presets") / f"{_text(source)}.yaml"
-            return _from_mapping(yaml.safe_load(preset.read_bytes()))
+            return _from_mapping(read_settings_file(preset))
         path = Path(source).expanduser()
         if path.is_dir():
             from .checkpoints import config_of_folder  # The formats are built on this module.
@@ -80,16 +81,14 @@ class QuantizationConfig:
                 raise FileNotFoundError(f"there is no config file {path}")
             raise ValueError(unknown("preset", str(source), SCHEMES))
         try:
-            if _is_json(path):
-                return _from_mapping(json.loads(path.read_bytes(), object_pairs_hook=without_duplicates))
-            return _from_mapping(yaml.load(path.read_bytes(), UniqueKeyLoader))
-        except (ValueError, TypeError, yaml.YAMLError) as error:
-            raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
+            return _from_mapping(read_settings_file(path))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path}: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON if the name ends in .json, and YAML otherwise."""
         path, keys = Path(path).expanduser(), self.to_dict()
-        text = json.dumps(keys, indent=2) + "\n" if _is_json(path) else yaml.safe_dump(keys, sort_keys=False)
+        text = json.dumps(keys, indent=2) + "\n" if is_json(path.name) else yaml.safe_dump(keys, sort_keys=False)
         path.write_text(text, encoding="utf-8")
 
     def to_dict(self) -> dict[str, Any]:
@@ -120,7 +119,7 @@ def matches(pattern: str, name: str) -> bool:
 
 def _from_mapping(keys: object) -> QuantizationConfig:
     if not isinstance(keys, Mapping):
-        raise ValueError(f"expected keys with values, such as 'scheme: w4a16', got {keys!r}")
+        raise ValueError(f"expected keys with values, such as 'scheme: w4a16', got {brief(keys)}")
     valid = [each.name for each in fields(QuantizationConfig)]
     for key in keys:
         if key not in valid:
@@ -152,23 +151,24 @@ def _patterns(key: str, value: Any) -> tuple[str, ...]:
     patterns = () if value is None else tuple(value) if isinstance(value, list | tuple | set) else (value,)
     for pattern in patterns:
         if not isinstance(pattern, str):
-            raise TypeError(f"{key} must hold patterns as strings, got {pattern!r}")
+            raise TypeError(f"{key} must hold patterns as strings, got {brief(pattern)}")
         if pattern.startswith("re:"):
-            try:
-                re.compile(pattern.removeprefix("re:"))
-            except re.error as error:
-                raise ValueError(f"{key}: {pattern!r} is not a regular expression: {error}") from None
+            check_expression(key, pattern.removeprefix("re:"))
     return patterns
 
 
 def _overrides(value: Any, inherited: dict[str, Any]) -> Mapping[str, QuantizationConfig] | None:
     if not isinstance(value, Mapping | None):
-        raise TypeError(f"overrides must map patterns to configs, got {value!r}")
+        raise TypeError(f"overrides must map patterns to configs, got {brief(value)}")
     if not value:
         return None
-    return MappingProxyType(
-        {pattern: _override(value[pattern], inherited) for pattern in _patterns("overrides", list(value))}
-    )
+    configs = {}
+    for pattern in _patterns("overrides", list(value)):
+        try:
+            configs[pattern] = _override(value[pattern], inherited)
+        except ValueError as error:
+            raise ValueError(f"overrides, {brief(pattern)}: {error}") from None
+    return MappingProxyType(configs)
 
 
 def _override(value: Any, inherited: dict[str, Any]) -> QuantizationConfig:
@@ -180,7 +180,3 @@ def _override(value: Any, inherited: dict[str, Any]) -> QuantizationConfig:
     if config.overrides or config.kv_cache or config.ignore not in ((), QuantizationConfig.ignore):
         raise ValueError("an override sets only scheme, group_size and symmetric; the other keys belong at the top")
     return config
-
-
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() == ".json"

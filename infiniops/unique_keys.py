@@ -16,6 +16,8 @@ def without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 class UniqueKeyLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        without_duplicates((key.value, None) for key, _ in node.value)
-        return super().construct_mapping(node, deep)
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """It sees a mapping as it was written, before `<<` merges others into it."""
+        node = super().compose_mapping_node(anchor)
+        without_duplicates((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return node

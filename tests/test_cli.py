@@ -3,7 +3,9 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 from packers import float_model
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import infiniops
 from infiniops.cli import main
@@ -67,3 +69,40 @@ def test_a_missing_extra_gets_one_sentence(monkeypatch):
     monkeypatch.delitem(sys.modules, "infiniops.hf", raising=False)
     monkeypatch.delitem(vars(infiniops), "hf", raising=False)
     assert "`hf` extra" in run("generate", ".")
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A folder whose model has 32 positions, and a token for each word."""
+    float_model(max_position_embeddings=32).save_pretrained(tmp_path)
+    words = Tokenizer(models.WordLevel({"word": 1}, unk_token="word"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(("words", "new"), [(40, 1), (30, 3)])
+def test_a_prompt_past_the_context_is_refused_with_the_sizes(model, capsys, words, new):
+    sentence = run("generate", model, "--prompt", "word " * words, "--max-new-tokens", new, "--device", "cpu")
+    assert f"take {words + new} positions, but LlamaForCausalLM has 32" in sentence
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("command", [["generate"], ["quantize", "--output", "out"]])
+def test_a_gpu_out_of_memory_gets_one_sentence_with_the_sizes(model, monkeypatch, command):
+    error = torch.OutOfMemoryError(
+        "CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has a total capacity of 79.11 GiB of which 512.00 KiB "
+        "is free. Including non-PyTorch memory, this process has 79.10 GiB memory in use."
+    )
+    monkeypatch.chdir(model)
+    with patch.object(infiniops.W4Weight, "quantize", side_effect=error):
+        assert run(*command, model, "--config", "w4a16", "--device", "cpu") == (
+            "infiniops: the GPU is out of memory: 1.50 GiB more was needed, with 512.00 KiB of its 79.11 GiB free; "
+            "try a smaller model, scheme or size, or --device cpu"
+        )
+
+
+@pytest.mark.gpu
+def test_the_sizes_are_found_in_pytorchs_own_message():
+    with patch("infiniops.cli.app", lambda prog_name: torch.empty(2**40, dtype=torch.uint8, device="cuda")):
+        assert "out of memory: 1024.00 GiB more was needed, with " in run()

@@ -51,7 +51,7 @@ def test_a_file_as_people_save_it(tmp_path, name, text, encoding):
         ("symmetric: maybe", "symmetric"),
         ("scheme: w8a8\nscheme: w4a16", "'scheme' appears twice"),
         ("ignore: ['re:(']", "not a regular expression"),
-        ("overrides: {up: {kv_cache: fp8}}", "belong at the top"),
+        ("overrides: {up: {kv_cache: fp8}}", "overrides, 'up': .*belong at the top"),
         ("- w8a8", "expected keys with values"),
         ("", "expected keys with values"),
         ("scheme: !!python/name:os.getcwd", "could not determine a constructor"),

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from importlib.resources.abc import Traversable
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from ..spelling import unknown
-from ..unique_keys import UniqueKeyLoader
+from ..settings_file import read_settings_file
+from ..spelling import brief, unknown
 from .workloads import DIMENSIONS, Case, find_workload
+
+MOST_CASES = 100_000
 
 
 def built_in_suites() -> dict[str, Traversable]:
@@ -20,17 +20,20 @@ def built_in_suites() -> dict[str, Traversable]:
 
 
 def load_suite(source: str) -> list[Case]:
-    """A built-in suite by its name, or a YAML file."""
+    """A built-in suite by its name, or a YAML or JSON file."""
     suites, path = built_in_suites(), Path(source).expanduser()
     if source not in suites and not path.is_file():
         if path.suffix or len(path.parts) > 1:
             raise FileNotFoundError(f"there is no suite file {path}")
         raise ValueError(unknown("suite", source, suites))
     try:
-        sections = yaml.load(suites.get(source, path).read_bytes(), UniqueKeyLoader)
-        return list(dict.fromkeys(case for section in _listed("a suite", sections) for case in _cases(section)))
-    except (ValueError, TypeError, yaml.YAMLError) as error:
-        raise ValueError(f"{source}: {' '.join(str(error).split())}") from None
+        sections = _listed("a suite", read_settings_file(suites.get(source, path)))
+        cases = list(islice((case for section in sections for case in _cases(section)), MOST_CASES + 1))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{source}: {error}") from None
+    if len(cases) > MOST_CASES:
+        raise ValueError(f"{source}: its sizes cross to more than {MOST_CASES:,} cases")
+    return list(dict.fromkeys(cases))
 
 
 def crossed(sizes: Mapping[str, Any]) -> Iterator[dict[str, int]]:
@@ -54,7 +57,7 @@ def _cases(section: object) -> Iterator[Case]:
 
 def _keys(value: object, valid: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(value, Mapping):
-        raise ValueError(f"expected keys with values, such as 'm: 16', got {value!r}")
+        raise ValueError(f"expected keys with values, such as 'm: 16', got {brief(value)}")
     for key in value:
         if key not in valid:
             raise ValueError(unknown("key", key, valid))

@@ -3,7 +3,7 @@
 from ..config import QuantizationConfig
 from ..nn import LinearW4
 from ..w4_weight import W4Weight
-from .format import Keys, count_groups, group_size_of, require, setting, skip_list
+from .format import Keys, count_groups, group_size_of, names, require, setting, skip_list
 from .stored_layer import WORDS, StoredLayer
 
 
@@ -16,7 +16,7 @@ class AWQ:
         if keys.get("backend") == "llm-awq":
             raise NotImplementedError('backend = "llm-awq" is not supported, only the "gemm" layout')
         self._group_size = group_size_of(keys)
-        skipped = [f"*{part}*" for part in keys.get("modules_to_not_convert") or () if part != "lm_head"]
+        skipped = [f"*{part}*" for part in names(keys, "modules_to_not_convert") if part != "lm_head"]
         self.config = QuantizationConfig("w4a16", self._group_size or 128, ignore=skip_list(skipped))
 
     def read(self, layer: StoredLayer) -> LinearW4:

@@ -5,7 +5,7 @@ from typing import Self
 
 from ..config import QuantizationConfig
 from ..ops.block_scales import BLOCK
-from .format import Keys, require, setting
+from .format import Keys, flag, require, setting
 
 _UNPACKED = ["int-quantized", "float-quantized", "naive-quantized"]
 _GROUP_ORDER = ("group", "dynamic", True)
@@ -34,7 +34,7 @@ class Scheme:
         require("weights.dynamic", setting(weights, "dynamic", default=False), [False])
         require("format", setting(group, "format", default=layout), ["pack-quantized", *_UNPACKED])
         require("weights' type", kind := _kind(weights), ["int4", "int8", "float8"])
-        strategy, symmetric = _strategy(weights), setting(weights, "symmetric", default=True)
+        strategy, symmetric = _strategy(weights), flag(weights, "symmetric", True)
         strategies = ["tensor", "channel", *{"int4": ["group"], "int8": [], "float8": ["block"]}[kind]]
         if kind != "int4" and not inputs:
             raise NotImplementedError(f"weight-only {kind} (W8A16, with no input_activations) is not supported")
@@ -47,7 +47,7 @@ class Scheme:
             require("block_structure", blocks, [[BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"])
         group_size = weights.get("group_size") if strategy == "group" else -1
         if not isinstance(group_size, int) or (group_size <= 0 and group_size != -1):
-            raise ValueError(f"group_size must be a positive integer, got {group_size}")
+            raise ValueError(f"group_size must be a positive integer, got {group_size!r}")
         names = {"int4": "w4a8" if inputs else "w4a16", "int8": "w8a8", "float8": "fp8"}
         name, act_order = "fp8_block" if strategy == "block" else names[kind], weights.get("actorder") in _GROUP_ORDER
         return cls(name, strategy, group_size, symmetric, act_order, *(_read_inputs(inputs, name) if inputs else ()))
@@ -90,7 +90,7 @@ def cache_format(arguments: Keys | None) -> str | None:
 def _read_inputs(inputs: Keys, name: str) -> tuple[bool, bool, int]:
     """The last three fields of a `Scheme`."""
     what = f"with {name} weights, input_activations'"
-    dynamic, symmetric = setting(inputs, "dynamic", default=False), setting(inputs, "symmetric", default=True)
+    dynamic, symmetric = setting(inputs, "dynamic", default=False), flag(inputs, "symmetric", True)
     require(f"{what} type", _kind(inputs), ["float8" if name.startswith("fp8") else "int8"])
     require(f"{what} dynamic", dynamic, [True] if name == "w4a8" else [True, False])
     require(f"{what} symmetric", symmetric, [True, False] if name == "w8a8" else [True])

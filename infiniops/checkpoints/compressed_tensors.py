@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..config import QuantizationConfig
+from ..expressions import check_expression
 from ..nibbles import unpack_nibbles
 from ..nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
 from ..ops.block_scales import BLOCK, count_blocks
@@ -14,7 +15,7 @@ from ..ops.checks import FLOATS, FP8, INDICES, INTEGERS, Shape
 from ..planning import ceil_div
 from ..w4_weight import W4Weight
 from .compressed_scheme import Scheme, cache_format
-from .format import Keys, count_groups, require, setting
+from .format import Keys, count_groups, names, require, setting
 from .stored_layer import ONE_ELEMENT, WORDS, StoredLayer
 
 
@@ -26,10 +27,17 @@ class CompressedTensors:
             raise NotImplementedError("a transform_config, which rotates activations, is not supported")
         groups, layout = list((keys.get("config_groups") or {}).values()), setting(keys, "format", default="dense")
         schemes = [Scheme.from_keys(group, layout) for group in groups]
-        targets = {target: scheme for group, scheme in zip(groups, schemes, strict=True) for target in group["targets"]}
+        targets: dict[str, Scheme] = {}
+        for group, scheme in zip(groups, schemes, strict=True):
+            if group.get("targets") is None:
+                raise ValueError("one of the config_groups has no targets")
+            targets |= dict.fromkeys(names(group, "targets"), scheme)
+        for target in targets:
+            if target.startswith("re:"):
+                check_expression("targets", target.removeprefix("re:"))
         # A path beats a regular expression, and that beats the class.
         self._targets = dict(sorted(targets.items(), key=lambda item: (item[0] == "Linear", item[0].startswith("re:"))))
-        self._ignore: list[str] = keys.get("ignore") or []
+        self._ignore = names(keys, "ignore")
         self.config = self._as_config(cache_format(keys.get("kv_cache_scheme")))
 
     def read(self, layer: StoredLayer) -> QuantizedLinear:
@@ -48,10 +56,10 @@ class CompressedTensors:
 
 
 def _matches(target: str, layer: StoredLayer) -> bool:
-    names = (layer.name, layer.module_name)
+    known_as = (layer.name, layer.module_name)
     if target.startswith("re:"):
-        return any(re.match(target.removeprefix("re:"), name) for name in names)
-    return target in (*names, "Linear")
+        return any(re.match(target.removeprefix("re:"), name) for name in known_as)
+    return target in (*known_as, "Linear")
 
 
 def _scale_shapes(layer: StoredLayer, scheme: Scheme) -> tuple[Shape, ...]:

@@ -3,7 +3,7 @@
 from ..config import QuantizationConfig
 from ..nn import LinearFP8
 from ..ops.checks import FP8
-from .format import Keys, setting, skip_list
+from .format import Keys, names, setting, skip_list
 from .stored_layer import StoredLayer
 
 
@@ -12,7 +12,7 @@ class FBGEMM:
         self._limit = float(setting(keys, "activation_scale_ub", default=1200))
         if not self._limit > 0:
             raise ValueError(f"activation_scale_ub must be positive, got {self._limit}")
-        self.config = QuantizationConfig("fp8", ignore=skip_list(keys.get("modules_to_not_convert")))
+        self.config = QuantizationConfig("fp8", ignore=skip_list(names(keys, "modules_to_not_convert")))
 
     def read(self, layer: StoredLayer) -> LinearFP8:
         n, k = layer.shape

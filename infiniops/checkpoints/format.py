@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from ..config import QuantizationConfig
 from ..nn import QuantizedLinear
 from ..planning import ceil_div
+from ..spelling import brief
 from .stored_layer import StoredLayer
 
 Keys = dict[str, Any]
@@ -26,19 +27,37 @@ def setting(keys: Keys, *spellings: str, default: Any = None) -> Any:
     return next((keys[name] for name in spellings if keys.get(name) is not None), default)
 
 
+def flag(keys: Keys, name: str, default: bool) -> bool:
+    """The string "false" would pass for true."""
+    if (value := setting(keys, name, default=default)) not in (True, False):
+        raise ValueError(f"{name} must be true or false, without quotes, got {brief(value)}")
+    return bool(value)
+
+
+def names(keys: Keys, *spellings: str) -> list[str]:
+    """A list of layers' names or patterns. One may stand without a list round it."""
+    value = setting(keys, *spellings, default=[])
+    listed = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) for each in listed):
+        raise ValueError(f"{spellings[0]} must be a list of names, got {brief(value)}")
+    return listed
+
+
 def require(name: str, value: object, served: Sequence[object]) -> None:
     if value not in served:
         others = " or ".join(map(json.dumps, served))
         raise NotImplementedError(f"{name} = {json.dumps(value)} is not supported, only {others}")
 
 
-def skip_list(names: Sequence[str] | None, *, head: bool = True) -> tuple[str, ...]:
+def skip_list(skipped: Sequence[str], *, head: bool = True) -> tuple[str, ...]:
     """As `QuantizationConfig.ignore`. The head is in floating point even where no list names it."""
-    return tuple(dict.fromkeys([*["lm_head"] * head, *(names or ())]))
+    return tuple(dict.fromkeys([*["lm_head"] * head, *skipped]))
 
 
 def group_size_of(keys: Keys) -> int | None:
     size: int | None = setting(keys, "group_size", "q_group_size")
+    if not isinstance(size, int | None):
+        raise ValueError(f"group_size must be a whole number, without quotes, got {brief(size)}")
     if size is not None and size != -1 and (size <= 0 or size % 16):
         raise NotImplementedError(f"group_size = {size} is not supported, only -1 or a multiple of 16")
     return size

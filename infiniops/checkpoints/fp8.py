@@ -6,7 +6,7 @@ from ..config import QuantizationConfig
 from ..nn import LinearFP8
 from ..ops.block_scales import BLOCK, count_blocks
 from ..ops.checks import FP8
-from .format import Keys, require, setting, skip_list
+from .format import Keys, names, require, setting, skip_list
 from .stored_layer import ONE_ELEMENT, StoredLayer
 
 
@@ -19,7 +19,7 @@ class NativeFP8:
         require("fmt", setting(keys, "fmt", default="e4m3"), ["e4m3"])
         require("scale_fmt", scale_format, ["float", "ue8m0"])
         self._static, self._exponents = activations.lower() == "static", scale_format == "ue8m0"
-        skipped = setting(keys, "modules_to_not_convert", "ignored_layers")
+        skipped = names(keys, "modules_to_not_convert", "ignored_layers")
         self.config = QuantizationConfig("fp8_block" if blocks else "fp8", ignore=skip_list(skipped))
 
     def read(self, layer: StoredLayer) -> LinearFP8:

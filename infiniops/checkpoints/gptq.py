@@ -7,7 +7,7 @@ from ..nn import LinearW4
 from ..ops.checks import INDICES
 from ..planning import ceil_div
 from ..w4_weight import W4Weight
-from .format import Keys, count_groups, group_size_of, require, setting, skip_list
+from .format import Keys, count_groups, flag, group_size_of, require, setting, skip_list
 from .stored_layer import WORDS, StoredLayer
 
 _WORDS_OF_EIGHTS = {"gptq": 0x77777777, "gptq_v2": 0x88888888 - 2**32}
@@ -28,7 +28,7 @@ class GPTQ:
         self._rules = {rule.removeprefix("+:"): keys | dynamic[rule] for rule in dynamic if not rule.startswith("-:")}
         self.config = QuantizationConfig(
             **_weights(keys),
-            ignore=skip_list(skipped, head=not keys.get("lm_head")),
+            ignore=skip_list(skipped, head=not flag(keys, "lm_head", False)),
             overrides={f"re:{rule}": QuantizationConfig(**_weights(each)) for rule, each in self._rules.items()},
         )
 
@@ -39,10 +39,11 @@ class GPTQ:
         qweight = layer.take("qweight", WORDS, (ceil_div(k, 8), n))
         scales = layer.take_scale("scales", (count_groups(k, group_size), n))
         qzeros = layer.take("qzeros", WORDS, (len(scales), ceil_div(n, 8)))
-        if "g_idx" in layer or (keys.get("desc_act") and not keys.get("static_groups") and len(scales) > 1):
+        reordered = flag(keys, "desc_act", False) and not flag(keys, "static_groups", False)
+        if "g_idx" in layer or (reordered and len(scales) > 1):
             g_idx = layer.take("g_idx", INDICES, (k,))
         for version, word in _WORDS_OF_EIGHTS.items():
-            if version != self._version and setting(keys, "sym", default=True) and (qzeros == word).all():
+            if version != self._version and flag(keys, "sym", True) and (qzeros == word).all():
                 raise ValueError(f"{layer.name}.qzeros is in checkpoint_format {version}, not {self._version}")
         v2 = self._version == "gptq_v2"
         return LinearW4.from_weight(W4Weight.from_gptq(qweight, qzeros, scales, g_idx, v2=v2, group_size=group_size))
@@ -50,4 +51,4 @@ class GPTQ:
 
 def _weights(keys: Keys) -> Keys:
     require("bits", setting(keys, "bits", "w_bit", "wbits", default=4), [4])
-    return {"group_size": group_size_of(keys) or 128, "symmetric": setting(keys, "sym", default=True)}
+    return {"group_size": group_size_of(keys) or 128, "symmetric": flag(keys, "sym", True)}

@@ -1,6 +1,5 @@
 """Finding a checkpoint's quantization settings, and the format that they name."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +10,7 @@ import torch
 
 from ..config import QuantizationConfig
 from ..nn import QuantizedLinear
+from ..settings_file import parse_json
 from .awq import AWQ
 from .compressed_tensors import CompressedTensors
 from .fbgemm import FBGEMM
@@ -87,9 +87,9 @@ def read_settings(source: str, find: Find) -> Settings:
 def read_json(path: Path | None) -> Keys:
     """No keys if there is no file. Any encoding of JSON will do, with or without a byte-order mark."""
     try:
-        keys = {} if path is None else json.loads(path.read_bytes())
+        keys = {} if path is None else parse_json(path)
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        raise ValueError(f"{path}: {error}") from None
     if not isinstance(keys, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(keys).__name__}")
     return keys

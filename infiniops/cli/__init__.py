@@ -1,7 +1,9 @@
 """The `infiniops` command."""
 
+import re
 import sys
 
+import torch
 import typer
 
 from .bench import bench
@@ -20,5 +22,15 @@ def main() -> None:
     """The library's errors name their cause, so a user gets that sentence and no traceback."""
     try:
         app(prog_name="infiniops")
+    except torch.OutOfMemoryError as error:
+        sys.exit(f"infiniops: {_out_of_memory(str(error))}")
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"infiniops: {' '.join(str(error).split())}")
+
+
+def _out_of_memory(message: str) -> str:
+    """PyTorch's message runs to a paragraph, and its sizes are nowhere else."""
+    size = r"([\d.]+ \w+)"
+    sizes = re.search(rf"allocate {size}.* total capacity of {size} of which {size} is free", message, re.DOTALL)
+    needed = f": {sizes[1]} more was needed, with {sizes[3]} of its {sizes[2]} free" if sizes else ""
+    return f"the GPU is out of memory{needed}; try a smaller model, scheme or size, or --device cpu"
