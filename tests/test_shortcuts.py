@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import FP8
+from torch.utils.flop_counter import FlopCounterMode
 
 import infiniops
 from infiniops.launches import Launch, launches, the_long_way
@@ -54,6 +55,18 @@ def test_any_other_call_goes_the_long_way(spy, unlike):
     operator, long, short = spy
     operator(torch.ones(4), torch.ones(4), 1)
     operator(*(*unlike(torch.ones(4)), 1)[:3])
+    assert (len(long), short) == (2, [])
+
+
+@pytest.mark.parametrize(
+    "watcher", [torch.profiler.profile, lambda: torch.device("cpu"), FlopCounterMode, the_long_way]
+)
+def test_whoever_watches_sees_every_call(spy, watcher):
+    operator, long, short = spy
+    x, y = torch.ones(2, 4)
+    operator(x, y)
+    with watcher():
+        operator(x, y)
     assert (len(long), short) == (2, [])
 
 

@@ -81,9 +81,15 @@ def _on_current_gpu(value: Any) -> bool:
 
 
 def _is_watched() -> bool:
-    """Whether a tracer, a transform or one of our own tools has to see the call."""
-    traced = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    return bool(traced) or torch._C._are_functorch_transforms_active() or launches.get() is not None
+    """Whether a mode, a tracer, a transform, the profiler or one of our own tools has to see the call."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._profiler_enabled()
+        or launches.get() is not None
+    )
 
 
 class _Shortcut(NamedTuple):
