@@ -125,6 +125,7 @@ def test_one_name_may_stand_for_a_checkpoints_list(tmp_path, settings):
         ({"quant_method": "gptq", "lm_head": "false"}, "lm_head"),
         ({"quant_method": "awq", "modules_to_not_convert": [3]}, "modules_to_not_convert"),
         ({"config_groups": {"all": W8A8 | {"targets": "Linear", "weights": {"symmetric": "false"}}}}, "symmetric"),
+        ({"config_groups": {"all": W8A8 | {"targets": "Linear", "weights": {"num_bits": 8.0}}}}, "num_bits"),
     ],
 )
 def test_a_checkpoints_setting_of_the_wrong_type_is_named(tmp_path, settings, key):

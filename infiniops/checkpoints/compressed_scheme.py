@@ -5,6 +5,7 @@ from typing import Self
 
 from ..config import QuantizationConfig
 from ..ops.block_scales import BLOCK
+from ..spelling import brief
 from .format import Keys, flag, require, setting
 
 _UNPACKED = ["int-quantized", "float-quantized", "naive-quantized"]
@@ -102,7 +103,9 @@ def _read_inputs(inputs: Keys, name: str) -> tuple[bool, bool, int]:
 
 
 def _kind(arguments: Keys) -> str:
-    return f"{setting(arguments, 'type', default='int').lower()}{setting(arguments, 'num_bits', default=8)}"
+    if not isinstance(bits := setting(arguments, "num_bits", default=8), int):
+        raise ValueError(f"num_bits must be a whole number, without quotes, got {brief(bits)}")
+    return f"{setting(arguments, 'type', default='int').lower()}{bits}"
 
 
 def _strategy(arguments: Keys) -> str:
