@@ -18,13 +18,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-import yaml
-
 from .backend import Call
 from .device import Device
 from .launches import the_long_way
 from .planning import ceil_div
-from .unique_keys import UniqueKeyLoader
+from .settings_file import read_settings_file
 
 Table = dict[str, dict[str, dict[str, int]]]
 
@@ -110,9 +108,9 @@ def table_path(device: Device) -> Path:
 
 def read_table(path: Path) -> Table:
     try:
-        table = yaml.load(path.read_bytes(), UniqueKeyLoader) if path.exists() else None
-    except (ValueError, yaml.YAMLError) as error:
-        raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
+        table = read_settings_file(path) if path.exists() else None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     if not isinstance(table := table or {}, dict) or not all(isinstance(each or {}, dict) for each in table.values()):
         raise ValueError(f"{path}: expected kernels' names, each with its shapes and their tilings")
     return {kernel: entries or {} for kernel, entries in table.items()}

@@ -62,6 +62,16 @@ def test_every_option_on_numbers_that_can_be_followed_by_hand(device):
         assert lse[0, token].item() == pytest.approx(math.log(total), abs=0.002)
 
 
+@pytest.mark.parametrize(
+    ("softcap", "expected"), [(torch.finfo(torch.float32).max, 1.75), (1e300, 1.75), (1e-300, 1.5)]
+)
+def test_a_cap_at_the_ends_of_floating_point(device, softcap, expected):
+    keys, values = torch.tensor([[0, 1], [1, 2]], dtype=torch.int8, device=device).view(2, 1, 2, 1, 1)
+    query, length = torch.ones(1, 1, 1, device=device), torch.tensor([2], device=device)
+    out = attention_decode(query, keys, values, length, scale=math.log(3), softcap=softcap)
+    assert out.item() == pytest.approx(expected, rel=0.002)
+
+
 @pytest.mark.parametrize("pages", [0, 1])
 def test_a_token_that_sees_no_key_gives_zeros_and_its_sink(device, pages):
     cache, query = filled((pages, 4, 1, 8), torch.nan, torch.float16, device), torch.ones(1, 2, 8, device=device).half()

@@ -38,3 +38,13 @@ def test_kernels_build(backend, target):
 def test_the_support_tables_are_current():
     page = (ROOT / "docs/backends.md").read_text(encoding="utf-8")
     assert f"\n\n{tables()}\n" in page, "paste in what `python tests/support_table.py` prints"
+
+
+def test_a_cached_cubin_is_as_readable_as_any_new_file(tmp_path, monkeypatch):
+    """An image's cache is often built by one user and read by another."""
+    monkeypatch.setenv("INFINIOPS_CACHE_DIR", str(tmp_path / "cache"))
+    settings = {"T": "Half", "RUN": 1, "THREADS": 32, "SHARED_BYTES": 0, "HAS_FP8": 0}
+    cubin = pytest.importorskip("infiniops_backends.cupy.compiler").build("silu_mul", settings, 80)
+    (tmp_path / "new").touch()
+    assert list(cubin.parent.iterdir()) == [cubin]
+    assert cubin.stat().st_mode == (tmp_path / "new").stat().st_mode

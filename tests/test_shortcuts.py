@@ -59,7 +59,8 @@ def test_any_other_call_goes_the_long_way(spy, unlike):
 
 
 @pytest.mark.parametrize(
-    "watcher", [torch.profiler.profile, lambda: torch.device("cpu"), FlopCounterMode, the_long_way]
+    "watcher",
+    [torch.profiler.profile, lambda: torch.device("cpu"), lambda: FlopCounterMode(display=False), the_long_way],
 )
 def test_whoever_watches_sees_every_call(spy, watcher):
     operator, long, short = spy

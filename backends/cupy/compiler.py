@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -42,9 +42,9 @@ def build(name: str, settings: Mapping[str, Setting], architecture: int) -> Path
     if not path.exists():
         cubin = _compile(name, source, options)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(cubin)
-        Path(partial.name).replace(path)  # Atomic: another process sees the whole file or none.
+        with TemporaryDirectory(dir=path.parent) as folder:  # A temporary file would be for this user alone.
+            (partial := Path(folder, path.name)).write_bytes(cubin)
+            partial.replace(path)  # Atomic: another process sees the whole file or none.
     return path
 
 

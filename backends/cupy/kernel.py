@@ -66,7 +66,8 @@ class Kernel:
         loaded, fields = self._loaded.get(index) or self._load(index), fields[:]
         for place, value in changes:
             fields[place] = value
-        driver.cuCtxSetCurrent(loaded.context)  # A new thread has none until PyTorch has launched something in it.
+        if not int(driver.cuCtxGetCurrent()[1]):  # A new thread has none until PyTorch has launched something in it.
+            driver.cuCtxSetCurrent(loaded.context)
         stream, parameters = torch._C._cuda_getCurrentRawStream(index), array("Q")
         config = _launch_config(self, blocks, stream)
         if maps:

@@ -15,6 +15,8 @@ from .operator import Operands, Operator
 from .shortcut import with_shortcuts
 
 LARGEST_HEAD_DIM = 256
+_FARTHEST_CAP = 2.0**50
+"""A cap beyond it, or its reciprocal, changes no result further, and would overflow in a kernel's float32."""
 
 
 @with_shortcuts
@@ -79,6 +81,7 @@ def attention_decode(
         raise ValueError(check.wrong("window", "None or at least 1", window))
     if softcap is not None and not 0 < (softcap := check.number("softcap", softcap)) < math.inf:
         raise ValueError(check.wrong("softcap", "None, or finite and above 0", softcap))
+    softcap = softcap and min(max(softcap, 1 / _FARTHEST_CAP), _FARTHEST_CAP)
     for name, each in (("sinks", sinks), ("alibi_slopes", alibi_slopes)):
         if each is not None:
             check.tensor(name, each, FLOATS, (heads,))

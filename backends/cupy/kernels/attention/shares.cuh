@@ -43,7 +43,7 @@ template <bool EARLY> class Share {
 
   // One of no parts once the share is done.
   __device__ Stretch next() {
-    for (; start < end; ++sequence) {
+    for (; start < end && sequence < u32(args.batch); ++sequence) {  // EARLY lengths may shrink between reads.
       const Count keys = length(sequence), count = units(keys), first_unit = start;
       const bool whole = count <= WHOLE;
       const u32 first_team = (first_unit + (whole ? count / 2 : MARGIN)) / size;
