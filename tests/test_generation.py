@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import Counter
 from copy import deepcopy
+from functools import partial
 from unittest.mock import Mock, patch
 
 import pytest
@@ -112,13 +113,13 @@ class Kernels(TorchDispatchMode):
         ("qwen3", QuantizationConfig("fp8"), "linear_fp8"),
     ],
 )
-def test_a_layer_is_nine_operators_and_the_rest_of_a_step_nine(device, model_type, config, product):
+def test_a_layer_is_nine_operators_and_the_rest_of_a_step_ten(device, model_type, config, product):
     model = build(device, model_type, config, torch.bfloat16)
     hf.generate(model, PROMPTS, 1)
     with torch.inference_mode(), Kernels() as kernels:
         decoder_of(model)._sequences.decode()
     layer = {"add_rms_norm": 2, product: 4, "rotate_and_cache": 1, "attention_decode": 1, "silu_mul": 1}
-    rest = ["add_", "index_select", "embedding", "add_rms_norm", "mm", "max", "argmax", "gather", "add"]
+    rest = ["add_", "index_select", "embedding", "add_rms_norm", "mm", "max", "max", "gather", "add", "ne"]
     assert +kernels.counts == Counter(layer) + Counter(layer) + Counter(rest)
 
 
@@ -248,6 +249,27 @@ def test_tokens_read_a_step_behind_stop_pad_and_stream_the_same(monkeypatch, dev
         tokens = hf.generate(model, PROMPTS, 12, attention_mask=PROMPTS != 0, streamer=streamer)
         assert torch.equal(tokens.cpu(), expected)
         assert torch.equal(torch.column_stack([call.args[0] for call in streamer.put.call_args_list]), expected)
+
+
+@BOTH_PASSES
+@pytest.mark.parametrize("sampling", [{}, {"top_k": None}, {"top_k": 5}, {"top_p": 0.9}])
+def test_nan_logits_raise_at_any_step_of_a_sequence_that_has_not_stopped(monkeypatch, device, sampling):
+    monkeypatch.setitem(hf.readback._STEPS_AHEAD, "cpu", 1)
+    model, streamer = build(device, tie_word_embeddings=False), Mock()
+    run = partial(hf.generate, model, PROMPTS, 5, temperature=1e-9 if sampling else 0, **sampling)
+    sound = run().cpu()
+    first = int(sound[0, 6])
+    assert first not in [*PROMPTS.flatten(), *sound[1]]
+    model.model.embed_tokens.weight[first] = torch.nan
+    with pytest.raises(RuntimeError, match="the logits are NaN"):
+        run(streamer=streamer)
+    assert streamer.put.call_count == 2
+    model.generation_config.eos_token_id = first
+    sound[0, 7:] = 0
+    assert torch.equal(run().cpu(), sound)
+    model.lm_head.weight[70] = torch.nan
+    with pytest.raises(RuntimeError, match="the logits are NaN"):
+        run()
 
 
 @FUSED

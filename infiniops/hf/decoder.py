@@ -61,24 +61,22 @@ class Decoder:
             inputs = (pad(input_ids, padding).to(device), pad(positions, padding, value=-1).to(device), True, 0)
             if length not in self._prefills:
                 self._prefills[length] = capture(self._sequences.prefill, *inputs)
-            logits = self._prefills[length](*inputs)
-        else:
-            padded = bool(positions.min() < 0)
-            logits = self._sequences.prefill(input_ids.to(device), positions.to(device), padded, longest)
-        if logits.isnan().any():
-            raise RuntimeError(f"hf.generate: the logits are NaN: a weight is damaged, or {logits.dtype} overflows")
-        return logits
+            return self._prefills[length](*inputs)
+        return self._sequences.prefill(input_ids.to(device), positions.to(device), bool(positions.min() < 0), longest)
 
     def decode(self) -> Tensor:
         if self._step is None:
             self._step = self._record()
         return self._step()
 
-    def agreed_tokens(self) -> Tensor:
-        """`tokens`, made the first rank's: random draws and near ties then cannot part the ranks of a sharded model."""
+    def agreed_outcome(self) -> Tensor:
+        """[2, B]: `tokens`, and 1 where their logits had a NaN.
+
+        They are made the first rank's: random draws and near ties then cannot part the ranks of a sharded model.
+        """
         if self._group is not None:
-            dist.broadcast(self.tokens, group=self._group, group_src=0)
-        return self.tokens
+            dist.broadcast(self._sequences.outcome, group=self._group, group_src=0)
+        return self._sequences.outcome
 
     def _fits(self, model: Any) -> bool:
         return self._identity == identity(model) and (not self._fused or self._fused.still_fits(model))

@@ -60,7 +60,7 @@ def generate(
         with our_attention(model), torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
             tokens = _tokens(Decoder.for_model(model, len(prompts), length), prompts, positions, length, sampler)
             with closing(read_back(islice(tokens, max_new_tokens))) as values:
-                for token in _until_stopped(values, config):
+                for token in _until_stopped(values, config, model.dtype):
                     new.append(token)
                     if streamer is not None:
                         streamer.put(prompts.new_tensor(token))
@@ -71,18 +71,20 @@ def generate(
 
 
 def _tokens(decoder: Decoder, prompts: Tensor, positions: Tensor, length: int, sampler: Sampler) -> Iterator[Tensor]:
-    """New tokens [B], without end. Each step runs only when its token is asked for, and overwrites the one before."""
+    """Each step's `agreed_outcome`, without end. A step runs only when it is asked for, and overwrites the last."""
     logits = decoder.prefill(prompts, positions, length)
     while True:
         if not sampler.greedy:
             decoder.tokens.copy_(sampler(logits))
-        yield decoder.agreed_tokens()
+        yield decoder.agreed_outcome()
         logits = decoder.decode()
 
 
-def _until_stopped(tokens: Iterator[list[int]], config: Any) -> Iterator[list[int]]:
+def _until_stopped(outcomes: Iterator[list[list[int]]], config: Any, dtype: torch.dtype) -> Iterator[list[int]]:
     stop_ids, stopped = _stop_ids(config), set[int]()
-    for token in tokens:
+    for token, failed in outcomes:
+        if any(nan and row not in stopped for row, nan in enumerate(failed)):
+            raise RuntimeError(f"hf.generate: the logits are NaN: a weight is damaged, or {dtype} overflows")
         padding = stop_ids[0] if stopped and config.pad_token_id is None else config.pad_token_id
         yield [padding if row in stopped else each for row, each in enumerate(token)]
         stopped.update(row for row, each in enumerate(token) if each in stop_ids)

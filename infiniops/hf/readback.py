@@ -10,8 +10,8 @@ _STEPS_AHEAD = {"cuda": 1}
 """How many later steps a device is given before the host waits for a token."""
 
 
-def read_back(tokens: Iterable[Tensor]) -> Generator[list[int], None, None]:
-    """The values of each tensor, which the next step may overwrite. The first comes at once, as a user waits for it.
+def read_back(tokens: Iterable[Tensor]) -> Generator[list[list[int]], None, None]:
+    """The rows of each tensor, which the next step may overwrite. The first come at once, as a user waits for them.
 
     A reader that stops early wastes the steps that are ahead. Closing the generator waits for them.
     """
@@ -35,7 +35,7 @@ class _Copy:
         self._values = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
         self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
-    def wait(self) -> list[int]:
+    def wait(self) -> list[list[int]]:
         if self._done is not None:
             self._done.synchronize()
         return self._values.tolist()

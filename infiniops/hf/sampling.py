@@ -11,12 +11,16 @@ _COLDEST = 1e-30
 """A lower temperature acts the same, but has no reciprocal in float32."""
 
 
-def likeliest(logits: Tensor, out: Tensor) -> None:
-    """`argmax`, from [B, vocabulary] to [B]. In two rounds, as a GPU gives each row of a reduction to one block."""
+def likeliest(logits: Tensor, out: Tensor) -> Tensor:
+    """`argmax`, from [B, vocabulary] to [B]. In two rounds, as a GPU gives each row of a reduction to one block.
+
+    Returns the highest logits. That of a row with a NaN is NaN, and its token is still one of the vocabulary.
+    """
     width = math.gcd(logits.shape[1], 256)
     best, places = logits.unflatten(1, (-1, width)).max(dim=2)
-    winner = best.argmax(dim=1, keepdim=True)
+    highest, winner = best.max(dim=1, keepdim=True)
     torch.add(places.gather(1, winner), winner, alpha=width, out=out[:, None])
+    return highest[:, 0]
 
 
 class Sampler:

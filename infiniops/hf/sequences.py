@@ -33,9 +33,10 @@ class Sequences:
         # A sequence's pages are in order, so its length and its slot are its position plus a constant.
         rows = torch.arange(batch, device=model.device)
         self._offsets = torch.stack([torch.zeros_like(rows), torch.ones_like(rows), capacity * rows])
-        self.state = rows.new_zeros(4, batch)
-        """The tokens to feed next; then the position, length and slot that each sequence had at its last step."""
-        self.tokens, self._places = self.state[0], self.state[1:]
+        self.state = rows.new_zeros(5, batch)
+        """The tokens to feed next, and 1 where their logits had a NaN; then the last step's position, length, slot."""
+        self.outcome, self._places = self.state[:2], self.state[2:]
+        self.tokens, self._failed = self.outcome.unbind()
 
     def prefill(self, input_ids: Tensor, positions: Tensor, padded: bool, longest: int) -> Tensor:
         """`positions` is [B, T], and negative for padding; `longest` is the most tokens that a sequence will reach."""
@@ -50,5 +51,6 @@ class Sequences:
     def _run(self, tokens: Tensor, positions: Tensor, slots: Tensor, **kind: Any) -> Tensor:
         step = Step(self._layers, self._block_table, self._kv_cache, positions, slots, **kind)
         logits = self._forward(self._model(), tokens, step)
-        likeliest(logits, out=self.tokens)
+        highest = likeliest(logits, out=self.tokens)
+        torch.ne(highest, highest, out=self._failed)  # `isnan` has no `out`, and would need a copy.
         return logits
