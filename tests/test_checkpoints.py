@@ -225,7 +225,6 @@ def test_a_models_own_code_is_never_run(tmp_path):
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
         (AWQ | {"zero_point": False}, "zero_point"),
         (GPTQ | {"bits": 3}, "bits = 3"),
-        (GPTQ | {"dynamic": {".*down": {"bits": 8}}}, "bits = 8"),
         (GPTQ | {"group_size": 24}, "group_size = 24"),
         (GPTQ | {"format": "marlin"}, "marlin"),
         (GPTQ | {"is_marlin_format": True}, "marlin"),
@@ -234,6 +233,7 @@ def test_a_models_own_code_is_never_run(tmp_path):
         (NATIVE_FP8 | {"fmt": "e5m2"}, "e5m2"),
         (compressed("nvfp4-pack-quantized", INT4 | {"type": "float"}), "nvfp4"),
         (compressed("dense", INT4), "dense"),
+        (compressed("int-quantized", None, INT8 | TOKEN), "only the activations"),
         (compressed("pack-quantized", INT4 | {"num_bits": 2}), "int2"),
         (compressed("pack-quantized", INT8), "weight-only int8"),
         (compressed("naive-quantized", FLOAT8), "weight-only float8"),
@@ -263,7 +263,9 @@ def test_a_setting_that_we_do_not_serve_is_named(tmp_path, settings, says):
         ("gptq", {"dynamic": {"(": {}}}, "not a regular expression"),
         ("ct-int4", {"ignore": [DOWN]}, f"{DOWN} is stored quantized"),
         ("fp8-block", {"weight_block_size": None}, "weight_scale_inv is"),
-        ("fp8-static", {"activation_scheme": "dynamic"}, "activation_scale has no meaning"),
+        ("fp8-tensor", {"activation_scheme": "static"}, "input_scale is missing"),
+        ("gptq-v2", {"format": "gptq"}, "disagree on checkpoint_format"),
+        ("gptq-old", {"desc_act": True}, "g_idx is missing"),
     ],
 )
 def test_settings_that_do_not_fit_the_tensors(tmp_path, format, changes, says):
@@ -292,7 +294,6 @@ def test_any_tensor_that_is_missing_or_misshapen_or_of_another_dtype_is_named(tm
         ("gptq", f"{DOWN}.bias", torch.ones(128), "bias, for which its config leaves no place"),
         ("gptq", f"{DOWN}.g_idx", torch.full((320,), 3), f"{DOWN}: .*g_idx must be from 0 to 2"),
         ("gptq", f"{DOWN}.scales", torch.full((3, 128), torch.nan), "scales holds NaN"),
-        ("awq", "model.layers.0.mlp.act_fn.scales", torch.ones(320), "act_fn.scales, for which"),
         ("awq", "model.layers.1.input_layernorm.weight", torch.ones(128), "layers.1.input_layernorm.weight, for which"),
         ("awq", f"{DOWN}.weight", torch.ones(128, 320), "weight has no meaning"),
         ("ct-int4", f"{DOWN}.weight_shape", torch.tensor([128, 316]), r"holds \[128, 316\]"),
@@ -335,6 +336,135 @@ def test_a_config_may_change_only_the_cache_of_a_quantized_checkpoint(tmp_path):
     for config in ("w4a16", QuantizationConfig("fp8", kv_cache="fp8"), QuantizationConfig("w8a8", ignore=())):
         with pytest.raises(ValueError, match="already quantized, as w8a8"):
             hf.load(tmp_path, config)
+
+
+@pytest.mark.parametrize(("format", "part"), [("gptq-act-order", "g_idx"), ("ct-int4-act-order", "weight_g_idx")])
+def test_a_layer_needs_an_order_if_others_have_one(tmp_path, format, part):
+    model, tensors = packers.packed(FORMATS[format][1])
+    del tensors[f"{DOWN}.{part}"]
+    with pytest.raises(ValueError, match=f"{DOWN}.{part} is missing, although"):
+        hf.load(packers.write(tmp_path, model, tensors, FORMATS[format.removesuffix("-act-order")][2]))
+
+
+def test_only_some_config_groups_may_be_in_act_order(tmp_path):
+    model, tensors = packers.packed(lambda n, k: packers.compressed_int4(n, k, act_order=k == 320))
+    settings = compressed("pack-quantized", INT4)
+    settings["config_groups"]["b"] = {"targets": [DOWN], "weights": INT4 | {"actorder": "group"}}
+    assert_same_model(hf.load(packers.write(tmp_path, model, tensors, settings), device="cpu"), model)
+
+
+def test_gptqs_version_is_the_same_wherever_it_is_given(tmp_path):
+    model, tensors = packers.packed(FORMATS["gptq-v2"][1])
+    packers.write(tmp_path, model, tensors, GPTQ | {"format": "gptq_v2", "checkpoint_format": None})
+    (tmp_path / "quantize_config.json").write_text('{"format": "gptq_v2", "checkpoint_format": "GPTQ_V2"}')
+    assert_same_model(hf.load(tmp_path, device="cpu"), model)
+    for name in ("format", "checkpoint_format"):
+        (tmp_path / "quantize_config.json").write_text(json.dumps({name: "gptq"}))
+        with pytest.raises(ValueError, match=r"disagree on .* gptq and gptq_v2"):
+            hf.load(tmp_path)
+
+
+@pytest.mark.parametrize("cache", [None, FLOAT8 | STATIC])
+def test_float_weights_under_settings_that_quantize_none_can_be_quantized(tmp_path, cache):
+    model = packers.float_model()
+    packers.write(
+        tmp_path, model, model.state_dict(), compressed("dense", None, config_groups={}, kv_cache_scheme=cache)
+    )
+    assert not hf.loading.is_quantized(tmp_path)
+    assert hf.load(tmp_path, device="cpu").infiniops_kv_cache == (cache and "fp8")
+    for config, kind in ((None, torch.nn.Linear), ("w4a16", LinearW4), ("w8a8", LinearW8A8)):
+        assert type(hf.load(tmp_path, config, device="cpu").get_submodule(DOWN)) is kind
+
+
+@pytest.mark.parametrize("format", ["awq", "gptq", "ct-int4", "fp8-block", "fbgemm"])
+def test_float_weights_under_settings_that_quantize_them_are_refused(tmp_path, format):
+    model = packers.float_model()
+    with pytest.raises(ValueError, match="every layer is stored in floating point"):
+        hf.load(packers.write(tmp_path, model, model.state_dict(), FORMATS[format][2]))
+
+
+def test_a_config_that_describes_the_layers_is_the_checkpoints_own(tmp_path):
+    expected = checkpoint(tmp_path, "ct-int4-rows")
+    config = QuantizationConfig(group_size=128, symmetric=True, ignore="*head", overrides={"mlp": {"group_size": 512}})
+    assert_same_model(hf.load(tmp_path, config, device="cpu"), expected)
+    for change in ({"overrides": None}, {"symmetric": False}, {"scheme": "w4a8"}, {"ignore": ["lm_head", "o_proj"]}):
+        with pytest.raises(ValueError, match=r"already quantized.*differs on model\.layers"):
+            hf.load(tmp_path, replace(config, **change), device="cpu")
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        {"a": {"targets": ["FalconLinear"], "weights": INT4}, "b": {"targets": ["Linear"], "weights": {"num_bits": 4}}},
+        {"a": {"targets": ["re:.*Linear"], "weights": INT4}},
+        {
+            "a": {"targets": ["Linear"], "weights": INT4},
+            "b": {"targets": ["FalconAttention", "re:.*self_attn$"], "weights": None, "input_activations": FLOAT8},
+        },
+    ],
+)
+def test_targets_that_are_classes_or_attention(tmp_path, groups):
+    model, tensors = packers.packed(packers.compressed_int4, "falcon")
+    packers.write(tmp_path, model, tensors, compressed("pack-quantized", None, config_groups=groups))
+    assert_same_model(hf.load(tmp_path, device="cpu"), model)
+
+
+@pytest.mark.parametrize("name", ["bits", "group_size"])
+def test_a_dynamic_rule_that_we_do_not_serve_is_refused_only_if_it_reaches_a_layer(tmp_path, name):
+    model, tensors = packers.packed(packers.gptq)
+    packers.write(tmp_path, model, tensors, GPTQ | {"dynamic": {"+:.*vision": {name: 8}}})
+    assert_same_model(hf.load(tmp_path, device="cpu"), model)
+    with pytest.raises(NotImplementedError, match=f"{DOWN}: {name} = 8"):
+        hf.load(packers.write(tmp_path, model, tensors, GPTQ | {"dynamic": {"+:.*down": {name: 8}}}), device="cpu")
+
+
+@pytest.mark.parametrize("format", ["fp8-tensor", "ct-fp8", "fbgemm"])
+def test_dynamic_activations_pass_over_a_leftover_input_scale(tmp_path, format):
+    checkpoint(tmp_path, format)
+    change_tensors(tmp_path, lambda tensors: tensors.update({f"{DOWN}.input_scale": torch.ones(1)}))
+    assert hf.load(tmp_path, device="cpu").get_submodule(DOWN).input_scale is None
+
+
+@pytest.mark.parametrize(("model_type", "block"), [("falcon", "transformer.h.0"), ("gpt_neox", "gpt_neox.layers.0")])
+def test_awqs_scaled_activations_are_refused_by_name(tmp_path, model_type, block):
+    checkpoint(tmp_path, "awq", model_type)
+    change_tensors(tmp_path, lambda tensors: tensors.update({f"{block}.mlp.act.scales": torch.ones(320)}))
+    with pytest.raises(NotImplementedError, match=rf"AWQ's scaled activations \({block}.mlp.act.scales"):
+        hf.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("ct-int8-asymmetric", {"symmetric_input": False}),
+        ("ct-int8-static", {"static_input": True}),
+        ("ct-int8-static-asymmetric", {"static_input": True, "symmetric_input": False}),
+        ("fp8-static", {"static_input": True}),
+        ("fp8-block", {"block_scales": True}),
+        ("fbgemm", {"input_limit": 6.0}),
+        ("awq-rows", {"group_size": -1}),
+        ("gptq-rows", {"group_size": -1}),
+        ("gptq-act-order", {"act_order": True}),
+        ("ct-w4a8", {"group_size": 64, "activation": "int8"}),
+    ],
+)
+def test_a_loaded_layers_state_fits_one_built_by_hand(tmp_path, format, options):
+    checkpoint(tmp_path, format)
+    layer, x = hf.load(tmp_path, device="cpu").get_submodule(DOWN), 7 * torch.randn(5, 320)
+    twin = type(layer)(320, 128, bias=False, **options)
+    twin.load_state_dict(layer.state_dict())
+    assert torch.equal(twin(x), layer(x))
+    if "static" in format:
+        with pytest.raises(RuntimeError, match="input_scale needs a layer built with static_input=True"):
+            type(layer)(320, 128, bias=False).load_state_dict(layer.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize("format", ["gptq-act-order", "ct-int4", "ct-int8-static-asymmetric", "float"])
+def test_loading_to_the_meta_device(tmp_path, format):
+    checkpoint(tmp_path, format) if format in FORMATS else packers.float_model().save_pretrained(tmp_path)
+    meta, real = (hf.load(tmp_path, None if format in FORMATS else "w4a16", device=each) for each in ("meta", "cpu"))
+    assert all(each.is_meta for each in chain(meta.parameters(), meta.buffers()))
+    assert [each.shape for each in meta.state_dict().values()] == [each.shape for each in real.state_dict().values()]
 
 
 class FloatSizes(TorchFunctionMode):

@@ -21,6 +21,7 @@ from infiniops.nn import LinearW4, join_projections_
 
 FUSED_TARGETS = [target("reference", "cpu"), target(None, "cuda")]
 FUSED, BOTH_PASSES = on(FUSED_TARGETS), on([*FUSED_TARGETS, target(None, "cpu"), target("nvidia", "cuda")])
+WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 
 
@@ -56,7 +57,7 @@ def assert_generates_as_transformers(model, prompts=PROMPTS, count=10):
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 17}),
         ("mistral", {"sliding_window": 4}),
         ("qwen2", SLIDING),
         ("qwen3", SLIDING | {"head_dim": 32}),
@@ -87,6 +88,22 @@ def test_windows_soft_caps_and_sinks(monkeypatch, device, model_type, settings):
         model.set_experts_implementation("batched_mm")
     for prompts in (PROMPTS, PROMPTS[:1]):
         assert_generates_as_transformers(model, prompts)
+
+
+@BOTH_PASSES
+@pytest.mark.parametrize("kind", ["yarn", "linear", "dynamic"])
+def test_a_scaled_rotary_embedding_has_its_scaled_context(device, kind):
+    model = build(device, rope_parameters={"rope_type": kind, "factor": 3.0}, max_position_embeddings=10)
+    reference, prompts = deepcopy(model), PROMPTS.to(device)
+    for count in (2, 24, 4, 2):  # A dynamic one keeps the frequencies of its longest text.
+        tokens = hf.generate(model, prompts, count)
+        forced = {"prefix_allowed_tokens_fn": lambda row, ids, text=tokens: [int(text[row, len(ids)])]}
+        steps = reference.generate(prompts, attention_mask=prompts != 0, max_new_tokens=count, **forced, **WITH_LOGITS)
+        logits = torch.stack(steps.logits, dim=1)
+        shortfall = logits.amax(dim=2) - logits.gather(2, tokens[:, 6:, None])[..., 0]
+        assert shortfall.max() <= (0.05 if tokens.is_cuda else 0)
+    with pytest.raises(ValueError, match="31 positions, but LlamaForCausalLM has 30"):
+        hf.generate(model, prompts, 25)
 
 
 class Kernels(TorchDispatchMode):

@@ -4,6 +4,7 @@ import gc
 import weakref
 from unittest.mock import Mock, patch
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -116,6 +117,9 @@ def test_sampling(tmp_path, device):
         return hf.generate(model, PROMPTS[:1], 16, **options).tolist()
 
     assert sample(temperature=2, seed=1) == sample(temperature=2, seed=1) != sample(temperature=2, seed=2)
+    plain = {"temperature": 2.0, "top_k": 9, "top_p": 0.75, "seed": 1, "max_new_tokens": 4}
+    scalars = {name: (np.float32 if type(value) is float else np.int64)(value) for name, value in plain.items()}
+    assert torch.equal(hf.generate(model, PROMPTS, **scalars), hf.generate(model, PROMPTS, **plain))
     assert sample(temperature=2, top_k=1) == sample(temperature=2, top_p=1e-6) == sample()
 
 
@@ -141,11 +145,27 @@ def test_the_graph_is_reused_until_the_model_changes_and_dies_with_it(tmp_path, 
         ({"input_ids": PROMPTS[0]}, r"\[B, T\]"),
         ({"max_new_tokens": 5000}, "5006 positions"),
         ({"temperature": -1}, "temperature"),
+        ({"temperature": float("inf")}, "temperature"),
+        ({"top_k": 0}, "top_k"),
+        ({"top_p": 0}, "top_p"),
+        ({"seed": 2**70}, "seed"),
+        ({"max_new_tokens": -1}, "max_new_tokens"),
     ],
 )
 def test_generate_refuses_bad_arguments(tmp_path, options, says):
     with pytest.raises(ValueError, match=says):
         hf.generate(hf.load(save(tmp_path), device="cpu"), **{"input_ids": PROMPTS} | options)
+
+
+def test_an_argument_of_the_wrong_type_is_named(tmp_path):
+    model = hf.load(save(tmp_path), device="cpu")
+    for name, value in {"temperature": None, "top_k": 2.0, "top_p": "a", "seed": 1.5, "max_new_tokens": True}.items():
+        with pytest.raises(TypeError, match=f"hf.generate: {name} must be"):
+            hf.generate(model, PROMPTS, **{name: value})
+    with pytest.raises(TypeError, match=r"hf.load: config must be a QuantizationConfig.*got dict"):
+        hf.load(tmp_path, {"scheme": "w8a8"})
+    with pytest.raises(TypeError, match=r"hf.load: dtype must be .*torch.bfloat16.*got 'bfloat16'"):
+        hf.load(tmp_path, dtype="bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,10 @@ import transformers
 from packers import FORMATS, IDS, checkpoint, float_model
 from safetensors.torch import load_file
 from support import DEFAULT_DISPATCH, relative_error
+from typer.testing import CliRunner
 
 from infiniops import QuantizationConfig, W4Weight, hf, quantize_
+from infiniops.cli import app
 from infiniops.config import SCHEMES
 from infiniops.nn import LinearW4, QuantizedLinear
 
@@ -64,9 +66,31 @@ def test_a_round_trip_changes_nothing(tmp_path, device, name):
     model = hf.load(source(tmp_path), CONFIGS[name], device=device)
     hf.generate(model, IDS, 2)  # It joins layers' weights in memory.
     loaded = assert_round_trip(model, tmp_path / "saved")
-    assert loaded.infiniops_kv_cache == QuantizationConfig.load(tmp_path / "saved").kv_cache == CONFIGS[name].kv_cache
+    assert loaded.infiniops_kv_cache == CONFIGS[name].kv_cache
+    assert QuantizationConfig.load(tmp_path / "saved") == CONFIGS[name]
     assert [each.shape for each in loaded.state_dict().values()] == [each.shape for each in model.state_dict().values()]
     assert ("lm_head.weight" in load_file(tmp_path / "saved/model.safetensors")) == (name == "head")
+
+
+@pytest.mark.parametrize(
+    "config", [QuantizationConfig("w8a8", ignore=("lm_head", "down_proj")), QuantizationConfig(symmetric=True)]
+)
+def test_a_saved_model_takes_the_config_that_made_it(tmp_path, config):
+    hf.save(hf.load(source(tmp_path), config, device="cpu"), tmp_path / "saved")
+    hf.save(hf.load(tmp_path / "saved", config, device="cpu"), tmp_path / "again")
+    assert QuantizationConfig.load(tmp_path / "again") == config
+    keys = json.loads((tmp_path / "saved/config.json").read_text())
+    del keys["quantization_config"]["infiniops_config"]
+    (tmp_path / "saved/config.json").write_text(json.dumps(keys))
+    assert weights(hf.load(tmp_path / "saved", config, device="cpu"))
+
+
+def test_a_model_that_changed_since_is_described_by_its_layers(tmp_path):
+    model = quantize_(float_model(intermediate_size=256), "w4a16")
+    model.model.layers[0].mlp.down_proj = LinearW4(256, 128, bias=False, group_size=32)
+    assert_round_trip(model, tmp_path)
+    config = QuantizationConfig.load(tmp_path)
+    assert (config.group_size, config.for_layer("model.layers.0.mlp.down_proj").group_size) == (128, 32)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -94,6 +118,14 @@ def test_what_only_we_read_is_written_only_on_request(tmp_path, name, says):
         hf.save(model, tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
     assert_round_trip(model, tmp_path / "saved", portable=False)
+
+
+def test_the_command_line_can_ask_for_it_too(tmp_path):
+    checkpoint(tmp_path, "gptq-act-order")
+    command = ["quantize", str(tmp_path), "--output", str(tmp_path / "saved"), "--device", "cpu"]
+    assert CliRunner().invoke(app, command).exit_code
+    assert not CliRunner().invoke(app, [*command, "--no-portable"]).exit_code
+    assert weights(hf.load(tmp_path / "saved", device="cpu"))
 
 
 def test_what_the_format_cannot_hold_is_named(tmp_path):
@@ -148,6 +180,17 @@ def test_saving_replaces_a_checkpoint_and_nothing_else(occupied):
     new = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
     assert contents(occupied[1]).keys() == new | {"notes.txt", "mine.safetensors", "plots", "plots/a.png"}
     assert len({(occupied[1] / name).stat().st_mode for name in new}) == 1
+
+
+@pytest.mark.parametrize(
+    ("stem", "settings"), [("gptq_model-8bit--1g", {"bits": 8}), ("own", {"bits": 4, "model_file_base_name": "own"})]
+)
+def test_saving_replaces_autogptqs_weights(tmp_path, stem, settings):
+    checkpoint(tmp_path, "gptq-old")
+    (tmp_path / "model.safetensors").rename(tmp_path / f"{stem}.safetensors")
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
+    hf.save(float_model(), tmp_path)
+    assert contents(tmp_path).keys() == {"config.json", "generation_config.json", "model.safetensors"}
 
 
 def test_a_failed_write_leaves_what_was_there(occupied):

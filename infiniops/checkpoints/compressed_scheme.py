@@ -8,6 +8,9 @@ from ..ops.block_scales import BLOCK
 from ..spelling import brief
 from .format import Keys, flag, require, setting
 
+CONFIG_KEY = "infiniops_config"
+"""Beside `config_groups`, where other readers pass over it: the config that made a checkpoint of ours."""
+
 _UNPACKED = ["int-quantized", "float-quantized", "naive-quantized"]
 _GROUP_ORDER = ("group", "dynamic", True)
 

@@ -14,9 +14,11 @@ from ..ops.block_scales import BLOCK, count_blocks
 from ..ops.checks import FLOATS, FP8, INDICES, INTEGERS, Shape
 from ..planning import ceil_div
 from ..w4_weight import W4Weight
-from .compressed_scheme import Scheme, cache_format
-from .format import Keys, count_groups, names, require, setting
+from .compressed_scheme import CONFIG_KEY, Scheme, cache_format
+from .format import Keys, count_groups, names, require, require_group_size, setting
 from .stored_layer import ONE_ELEMENT, WORDS, StoredLayer
+
+_ATTENTION = re.compile(r"(attention|self_attn|\.attn)\$?$", re.IGNORECASE)
 
 
 class CompressedTensors:
@@ -26,6 +28,7 @@ class CompressedTensors:
         if keys.get("transform_config"):
             raise NotImplementedError("a transform_config, which rotates activations, is not supported")
         groups, layout = list((keys.get("config_groups") or {}).values()), setting(keys, "format", default="dense")
+        groups = [group for group in groups if not _is_for_attention(group)]
         schemes = [Scheme.from_keys(group, layout) for group in groups]
         targets: dict[str, Scheme] = {}
         for group, scheme in zip(groups, schemes, strict=True):
@@ -35,15 +38,23 @@ class CompressedTensors:
         for target in targets:
             if target.startswith("re:"):
                 check_expression("targets", target.removeprefix("re:"))
-        # A path beats a regular expression, and that beats the class.
-        self._targets = dict(sorted(targets.items(), key=lambda item: (item[0] == "Linear", item[0].startswith("re:"))))
+        self._targets = dict(sorted(targets.items(), key=lambda item: item[0].startswith("re:")))
         self._ignore = names(keys, "ignore")
-        self.config = self._as_config(cache_format(keys.get("kv_cache_scheme")))
+        kv_cache, made_by = cache_format(keys.get("kv_cache_scheme")), keys.get(CONFIG_KEY)
+        self.config = QuantizationConfig(**made_by | {"kv_cache": kv_cache}) if made_by else self._as_config(kv_cache)
+
+    def scheme_of(self, layer: StoredLayer) -> Scheme:
+        """A path beats a regular expression, and that beats the class."""
+        paths, classes = (layer.name, layer.module_name), (layer.class_name, "Linear")
+        if not any(target in classes or _matches(target, paths) for target in self._ignore):
+            for known_as in (paths, *zip(classes)):
+                for target, scheme in self._targets.items():
+                    if _matches(target, known_as):
+                        return scheme
+        raise ValueError(f"{layer.name} is stored quantized, but `ignore` has it or no `targets` do")
 
     def read(self, layer: StoredLayer) -> QuantizedLinear:
-        scheme = next((scheme for target, scheme in self._targets.items() if _matches(target, layer)), None)
-        if scheme is None or any(_matches(target, layer) for target in self._ignore):
-            raise ValueError(f"{layer.name} is stored quantized, but `ignore` has it or no `targets` do")
+        scheme = self.scheme_of(layer)
         return _read_4bit(layer, scheme) if scheme.name.startswith("w4") else _read_8bit(layer, scheme)
 
     def _as_config(self, kv_cache: str | None) -> QuantizationConfig:
@@ -55,11 +66,15 @@ class CompressedTensors:
         return QuantizationConfig(usual.scheme, usual.group_size, usual.symmetric, kv_cache, self._ignore, overrides)
 
 
-def _matches(target: str, layer: StoredLayer) -> bool:
-    known_as = (layer.name, layer.module_name)
+def _is_for_attention(group: Keys) -> bool:
+    """Such a group has scales for queries, keys and values, which our attention does without."""
+    return not group.get("weights") and all(map(_ATTENTION.search, names(group, "targets")))
+
+
+def _matches(target: str, known_as: tuple[str, ...]) -> bool:
     if target.startswith("re:"):
         return any(re.match(target.removeprefix("re:"), name) for name in known_as)
-    return target in (*known_as, "Linear")
+    return target in known_as
 
 
 def _scale_shapes(layer: StoredLayer, scheme: Scheme) -> tuple[Shape, ...]:
@@ -77,6 +92,7 @@ def _read_8bit(layer: StoredLayer, scheme: Scheme) -> QuantizedLinear:
     input_scale, zero_point = layer.take_input_scale("input_scale") if scheme.static_input else None, None
     if scheme.static_input and not scheme.symmetric_input:
         zero_point = layer.take("input_zero_point", INTEGERS, *ONE_ELEMENT)
+    layer.drop_input_scale()
     _drop_zeros(layer, "input_zero_point", *ONE_ELEMENT)
     if scheme.name != "w8a8":
         return LinearFP8.from_codes(codes, scale, input_scale=input_scale)
@@ -107,8 +123,7 @@ def _read_4bit(layer: StoredLayer, scheme: Scheme) -> LinearW4:
         g_idx = layer.take("weight_g_idx", INDICES, (k,))
     if g_idx is None or (g_idx == -1).any():  # That one was never set.
         (scales, zeros, group_size), g_idx = _merge_repeats(scales, zeros, group_size, k), None
-    if group_size != -1 and group_size % 16:
-        raise NotImplementedError(f"group_size = {group_size} is not supported, only -1 or a multiple of 16")
+    require_group_size(group_size)
     weight = W4Weight.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx)
     return LinearW4.from_weight(weight, activation="int8" if scheme.name == "w4a8" else None)
 

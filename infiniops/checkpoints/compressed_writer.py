@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..act_order import restore_columns
+from ..config import QuantizationConfig
 from ..nibbles import pack_nibbles, unpack_nibbles
 from ..nn import LinearFP8, LinearW4, LinearW8A8
 from ..ops.block_scales import BLOCK
-from .compressed_scheme import Scheme
+from .compressed_scheme import CONFIG_KEY, Scheme
 from .format import Keys
 
 Written = tuple[Scheme, dict[str, Tensor]]
@@ -21,7 +22,9 @@ def write_layer(name: str, layer: LinearW4 | LinearW8A8 | LinearFP8) -> Written:
     return _write_4bit(name, layer) if isinstance(layer, LinearW4) else _write_8bit(name, layer)
 
 
-def write_settings(schemes: dict[str, Scheme], float_layers: list[str], head: str | None) -> Keys:
+def write_settings(
+    schemes: dict[str, Scheme], float_layers: list[str], head: str | None, config: QuantizationConfig | None
+) -> Keys:
     targets: dict[Scheme, list[str]] = defaultdict(list)
     for name, scheme in schemes.items():
         targets[scheme].append(name)
@@ -36,6 +39,7 @@ def write_settings(schemes: dict[str, Scheme], float_layers: list[str], head: st
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": float_layers,
         "kv_cache_scheme": None,
+        CONFIG_KEY: config and config.to_dict() | {"kv_cache": None},
     }
 
 
@@ -61,7 +65,7 @@ def _write_8bit(name: str, layer: LinearW8A8 | LinearFP8) -> Written:
 def _write_4bit(name: str, layer: LinearW4) -> Written:
     weight = layer.quantized_weight.unpack()
     (n, k), width = weight.shape, weight.group_width
-    whole_rows = weight.scales.shape[1] == 1
+    whole_rows = weight.group_size == -1 or k < weight.group_size
     # The format has no short last group: narrower ones that divide K repeat its scales.
     size = k if whole_rows else math.gcd(k, width)
     stored_group = torch.arange(0, k, size, device=weight.device) // width
@@ -75,7 +79,7 @@ def _write_4bit(name: str, layer: LinearW4) -> Written:
                 f"hf.save: compressed-tensors cannot hold {name}'s act-order groups of uneven sizes"
             )
         tensors["weight_packed"] = pack_nibbles(restore_columns(unpack_nibbles(weight.codes)[:, :k], weight.order, k))
-        if not whole_rows:
+        if size < k:
             tensors["weight_g_idx"] = (weight.order.argsort() // size).int()
     strategy, group_size = ("channel", -1) if whole_rows else ("group", size)
     scheme = "w4a8" if layer.activation else "w4a16"

@@ -58,9 +58,13 @@ def group_size_of(keys: Keys) -> int | None:
     size: int | None = setting(keys, "group_size", "q_group_size")
     if not isinstance(size, int | None):
         raise ValueError(f"group_size must be a whole number, without quotes, got {brief(size)}")
+    require_group_size(size)
+    return size
+
+
+def require_group_size(size: int | None) -> None:
     if size is not None and size != -1 and (size <= 0 or size % 16):
         raise NotImplementedError(f"group_size = {size} is not supported, only -1 or a multiple of 16")
-    return size
 
 
 def count_groups(k: int, group_size: int | None) -> int | str:

@@ -30,4 +30,6 @@ class NativeFP8:
         shapes = ((count_blocks(n), count_blocks(k)),) if self.config.scheme == "fp8_block" else ONE_ELEMENT
         scale = layer.take_scale(part, *shapes)  # A multiplier, whatever its name.
         static = layer.take_input_scale(layer.spelling("input_scale", "activation_scale")) if self._static else None
+        if not self._static:
+            layer.drop_input_scale()
         return LinearFP8.from_codes(codes, scale, input_scale=static)

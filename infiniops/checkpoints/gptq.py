@@ -1,8 +1,10 @@
 """The format of AutoGPTQ and GPTQModel."""
 
 import re
+from contextlib import suppress
 
 from ..config import QuantizationConfig
+from ..expressions import check_expression
 from ..nn import LinearW4
 from ..ops.checks import INDICES
 from ..planning import ceil_div
@@ -26,16 +28,19 @@ class GPTQ:
         skipped = [f"re:{rule.removeprefix('-:')}" for rule in dynamic if rule.startswith("-:")]
         self._keys = keys
         self._rules = {rule.removeprefix("+:"): keys | dynamic[rule] for rule in dynamic if not rule.startswith("-:")}
+        overrides = {}
+        for rule, each in self._rules.items():
+            check_expression("dynamic", rule)
+            with suppress(NotImplementedError):  # It may reach no layer. If it does, `read` refuses it.
+                overrides[f"re:{rule}"] = QuantizationConfig(**_weights(each))
         self.config = QuantizationConfig(
-            **_weights(keys),
-            ignore=skip_list(skipped, head=not flag(keys, "lm_head", False)),
-            overrides={f"re:{rule}": QuantizationConfig(**_weights(each)) for rule, each in self._rules.items()},
+            **_weights(keys), ignore=skip_list(skipped, head=not flag(keys, "lm_head", False)), overrides=overrides
         )
 
     def read(self, layer: StoredLayer) -> LinearW4:
         n, k = layer.shape
         keys = next((each for rule, each in self._rules.items() if re.match(rule, layer.name)), self._keys)
-        group_size, g_idx = group_size_of(keys), None
+        symmetric, group_size, g_idx = _weights(keys)["symmetric"], group_size_of(keys), None
         qweight = layer.take("qweight", WORDS, (ceil_div(k, 8), n))
         scales = layer.take_scale("scales", (count_groups(k, group_size), n))
         qzeros = layer.take("qzeros", WORDS, (len(scales), ceil_div(n, 8)))
@@ -43,7 +48,7 @@ class GPTQ:
         if "g_idx" in layer or (reordered and len(scales) > 1):
             g_idx = layer.take("g_idx", INDICES, (k,))
         for version, word in _WORDS_OF_EIGHTS.items():
-            if version != self._version and flag(keys, "sym", True) and (qzeros == word).all():
+            if version != self._version and symmetric and (qzeros == word).all():
                 raise ValueError(f"{layer.name}.qzeros is in checkpoint_format {version}, not {self._version}")
         v2 = self._version == "gptq_v2"
         return LinearW4.from_weight(W4Weight.from_gptq(qweight, qzeros, scales, g_idx, v2=v2, group_size=group_size))

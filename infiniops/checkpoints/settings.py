@@ -49,10 +49,27 @@ class Settings(NamedTuple):
     def config(self) -> QuantizationConfig | None:
         return None if self.format is None else replace(self.format.config, kv_cache=self.kv_cache)
 
+    @property
+    def quantizes_weights(self) -> bool:
+        """compressed-tensors' settings may be only for the cache, or for nothing."""
+        return self.format is not None and "*" not in self.format.config.ignore
+
+    def check(self, layers: list[StoredLayer]) -> None:
+        """What no one of the quantized layers shows. Without its g_idx, one in act-order looks like a plain one."""
+        with _blaming(self.source):
+            if self.quantizes_weights and not layers:
+                raise ValueError("its settings say that it is quantized, but every layer is stored in floating point")
+            scheme_of = self.format.scheme_of if isinstance(self.format, CompressedTensors) else lambda _: None
+            for part in ("g_idx", "weight_g_idx"):
+                ordered = {scheme_of(layer): layer.name for layer in layers if part in layer}
+                for layer in layers:
+                    if ordered and part not in layer and (other := ordered.get(scheme_of(layer))):
+                        raise ValueError(f"{layer.name}.{part} is missing, although {other} has one")
+
     def read(self, stored: StoredLayer, device: torch.device) -> QuantizedLinear:
-        """The layer, without its bias. Its tensors are unpacked on the device, which is quicker at it."""
+        """The layer, without its bias. Its tensors are unpacked on the device, which is quicker, if it has values."""
         assert self.format
-        stored = replace(stored, tensors=dict(stored.tensors), device=device)
+        stored = replace(stored, tensors=dict(stored.tensors), device="cpu" if device.type == "meta" else device)
         with _blaming(f"{self.source}, layer {stored.name}"):
             layer = self.format.read(stored)
             stored.check_all_taken()
@@ -72,11 +89,11 @@ def read_settings(source: str, find: Find) -> Settings:
     with _blaming(source):
         places = [holder.pop(place, None) for holder in (model, model.get("text_config") or {}) for place in _PLACES]
         inline: Keys = next(filter(None, places), {})
-        if len({each["checkpoint_format"] for each in (inline, separate) if each.get("checkpoint_format")}) > 1:
-            raise ValueError("config.json and quantize_config.json disagree on checkpoint_format")
         keys, format = separate | {name: value for name, value in inline.items() if value is not None}, None
         if keys:
             require("quant_method", method := _method(keys, bool(separate)), list(_FORMATS))
+            if method in ("gptq", "awq"):
+                _check_one_layout(inline, separate)
             format = _FORMATS[method](keys)
         kv_cache = model.pop(CACHE_KEY, format and format.config.kv_cache)
         require(CACHE_KEY, kv_cache, ["fp8", "int8", None])
@@ -106,6 +123,13 @@ def _blaming(what: str) -> Iterator[None]:
         raise ValueError(f"{what}: {error}") from None
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"{what}: the quantization settings are malformed: {error!r}") from error
+
+
+def _check_one_layout(*files: Keys) -> None:
+    """Writers give it under both names and in both files. GPTQ's two versions differ in nothing else that shows."""
+    layouts = {keys[name].lower() for keys in files for name in ("checkpoint_format", "format") if keys.get(name)}
+    if len(layouts) > 1:
+        raise ValueError(f"the settings disagree on checkpoint_format, or format: {' and '.join(sorted(layouts))}")
 
 
 def _method(keys: Keys, has_own_file: bool) -> str:

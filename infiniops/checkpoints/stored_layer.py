@@ -28,6 +28,8 @@ class StoredLayer:
     """In the checkpoint."""
     module_name: str
     """In the model, where `transformers` may have renamed it."""
+    class_name: str
+    """Of the module in the architecture."""
     shape: tuple[int, int]
     """N and K, by the model's config."""
     tensors: dict[str, Tensor]
@@ -64,6 +66,11 @@ class StoredLayer:
         if scale <= 0:
             raise ValueError(f"{self.name}.{part} must be positive, got {float(scale)}")
         return scale
+
+    def drop_input_scale(self) -> None:
+        """Where activations are dynamic, one that calibration left behind is not used."""
+        for part in ("input_scale", "activation_scale"):
+            self.tensors.pop(part, None)
 
     def check_all_taken(self) -> None:
         for part in self.tensors:

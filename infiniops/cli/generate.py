@@ -1,18 +1,16 @@
 """`infiniops generate`."""
 
-import sys
 import time
 from functools import partial
 from itertools import chain
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor
 
 from ..nn import QuantizedLinear
 from .ranks import Place, run_in_place
+from .stages import Stages
 
 
 def generate(
@@ -47,23 +45,14 @@ def _answer(
     # isort: split
     import transformers
 
-    transformers.logging.disable_progress_bar()
-    console = Console(stderr=True, quiet=not place.speaks)
-    with Progress(console=console, transient=True) as progress:
-        if place.speaks and not console.is_terminal:
-            print(f"Loading {model}", file=sys.stderr)
-        task = progress.add_task(f"Loading {model}", total=None)
-
-        def show(done: int, total: int) -> None:
-            progress.update(task, description="Quantizing", completed=done, total=total)
-
+    with Stages(model, quiet=not place.speaks) as stages:
         if config is None and not hf.loading.is_quantized(model):
             config = "w8a8"
-        quantized = hf.load(model, config, device=place.device, mesh=place.mesh, progress=show)
-        with hf.loading.reading(f"the tokenizer of {model}"):
+        quantized = hf.load(model, config, device=place.device, mesh=place.mesh, progress=stages.quantizing)
+        with hf.skeleton.reading(f"the tokenizer of {model}"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         input_ids = _encode(tokenizer, prompt)
-        progress.reset(task, description="Building kernels", total=None)
+        stages.begin("Building kernels")
         hf.generate(quantized, input_ids, min(2, max_new_tokens))
 
     clock = _Clock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
+
+from .stages import Stages
 
 
 def quantize(
@@ -22,23 +22,14 @@ def quantize(
     portable: Annotated[bool, typer.Option(help="Refuse what current compressed-tensors cannot open.")] = True,
 ) -> None:
     """Quantize a model and save it as compressed-tensors, with its tokenizer."""
-    from .. import hf  # First, as it says so if the extra is missing.
+    from .. import hf
 
-    # isort: split
-    import transformers
-
-    transformers.logging.disable_progress_bar()
     output = output.expanduser()
     hf.saving.check_destination(output, model)
     if config is None and not hf.loading.is_quantized(model):
         raise ValueError(f"{model} is in floating point: say how to quantize it, such as with --config w4a16")
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task(f"Loading {model}", total=None)
-
-        def show(done: int, total: int) -> None:
-            progress.update(task, description="Quantizing", completed=done, total=total)
-
-        quantized = hf.load(model, config, device=device, dtype="auto", progress=show)
-        progress.reset(task, description="Saving", total=None)
+    with Stages(model) as stages:
+        quantized = hf.load(model, config, device=device, dtype="auto", progress=stages.quantizing)
+        stages.begin("Saving")
         hf.save(quantized, output, portable=portable)
     print(f"Saved {model} to {output}")

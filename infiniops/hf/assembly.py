@@ -43,6 +43,7 @@ def assemble(files: ModelFiles, settings: Settings, dtype: torch.dtype | None) -
             f"{source} is already quantized, by its tensors {layer.name}.{{{', '.join(layer.tensors)}}}, but has no "
             "settings that say how: no quantization_config in config.json, and no quantize_config.json"
         )
+    settings.check(list(stored.values()))
     dtype = dtype or _stored_dtype(config, tensors)
     tied = {*skeleton.model.all_tied_weights_keys, *skeleton.model.all_tied_weights_keys.values()}
     if any(f"{name}.weight" in tied for name in stored):
@@ -85,7 +86,8 @@ def _take_quantized(source: str, skeleton: Skeleton, tensors: dict[str, Tensor])
         signs = [part for part in parts if is_quantized_part(part, tensors[f"{owner}.{part}".lstrip(".")])]
         if signs and (name := _linear_name(skeleton, owner)):
             taken = {part: tensors.pop(f"{owner}.{part}") for part in parts if part != "bias"}
-            stored[name] = StoredLayer(owner, name, skeleton.linears[name], taken)
+            kind = type(skeleton.model.get_submodule(name)).__name__
+            stored[name] = StoredLayer(owner, name, kind, skeleton.linears[name], taken)
         elif skeleton.place(f"{owner}.weight")[0] in skeleton.state and any(
             part == "weight" or skeleton.place(f"{owner}.{part}")[0] not in skeleton.state for part in signs
         ):
@@ -130,8 +132,11 @@ def _build(files: ModelFiles, skeleton: Skeleton, tensors: dict[str, Tensor], dt
     for name, shape, wanted in sorted(report["mismatched_keys"]):
         raise ValueError(f"{name} in {source} is {list(shape)}, but its config says {list(wanted)}")
     for name in sorted(report["unexpected_keys"]):
-        if _lies_inside(model, name):
-            raise ValueError(f"{source} holds {name}, for which its config leaves no place in {type(model).__name__}")
+        if not _lies_inside(model, name):
+            continue
+        if re.search(r"\.(act|gelu)\w*\.scales$", name):
+            raise NotImplementedError(f"{source}: AWQ's scaled activations ({name}) are not supported")
+        raise ValueError(f"{source} holds {name}, for which its config leaves no place in {type(model).__name__}")
     model.name_or_path = model.config.name_or_path = str(files.folder or source)
     return model
 

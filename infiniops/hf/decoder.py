@@ -16,6 +16,7 @@ from .fusable import fusable
 from .fused import FusedForward
 from .identity import hooks, identity
 from .sequences import Sequences
+from .support import rope_grows
 from .tape import Tape
 
 _CAPACITY_STEP = 256
@@ -33,7 +34,8 @@ class Decoder:
     def __init__(self, model: Any, batch: int, tokens: int) -> None:
         self.batch, self.capacity = batch, _CAPACITY_STEP * ceil_div(tokens, _CAPACITY_STEP)
         kv_cache = getattr(model, "infiniops_kv_cache", None)
-        self._fused = FusedForward(model, self.capacity) if fusable(model, kv_cache) else None
+        self._rope_grows = rope_grows(model.config, tokens)
+        self._fused = FusedForward(model, self.capacity) if fusable(model, kv_cache) and not self._rope_grows else None
         self._identity = identity(model)
         self._sequences = Sequences(model, self._fused or own_forward, batch, self.capacity, kv_cache)
         self.tokens = self._sequences.tokens
@@ -45,7 +47,7 @@ class Decoder:
     @classmethod
     def for_model(cls, model: Any, batch: int, tokens: int) -> "Decoder":
         kept = _decoders.pop(model, None)
-        if not (kept and kept.batch == batch and kept.capacity >= tokens and kept._fits(model)):
+        if not (kept and kept.batch == batch and kept.capacity >= tokens and kept._fits(model, tokens)):
             del kept  # Free the old caches before making new ones.
             kept = cls(model, batch, tokens)
         if kept._fused:
@@ -78,8 +80,9 @@ class Decoder:
             dist.broadcast(self._sequences.outcome, group=self._group, group_src=0)
         return self._sequences.outcome
 
-    def _fits(self, model: Any) -> bool:
-        return self._identity == identity(model) and (not self._fused or self._fused.still_fits(model))
+    def _fits(self, model: Any, tokens: int) -> bool:
+        same = self._identity == identity(model) and self._rope_grows == rope_grows(model.config, tokens)
+        return same and (not self._fused or self._fused.still_fits(model))
 
     def _record(self) -> Callable[[], Tensor]:
         """Recording runs the step. That stores the same keys as the real one will, and the state is put back."""

@@ -1,13 +1,16 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from ..checkpoints import read_json
+from ..checkpoints import read_json, read_settings
 
 
 class ModelFiles:
@@ -46,7 +49,7 @@ class ModelFiles:
         raise FileNotFoundError(f"{self.source} has no {name} and no index of shards; only safetensors are read")
 
     def _map_shards(self, index: Path) -> dict[str, Tensor]:
-        places = read_index(index)
+        places = _read_index(index)
         tensors: dict[str, Tensor] = {}
         for shard in sorted(set(places.values())):
             if not (path := self.find(shard)):
@@ -66,7 +69,19 @@ class ModelFiles:
             ) from None
 
 
-def read_index(path: Path) -> dict[str, str]:
+def weight_files(folder: Path) -> Iterator[str]:
+    """Those of the checkpoint in a folder, if it has one, even if we cannot load it."""
+    stems = ["model"]
+    with suppress(FileNotFoundError, ValueError, NotImplementedError):
+        find = ModelFiles(folder).find
+        stems.append("gptq_model-.*")
+        stems.append(re.escape(read_settings(str(folder), find).base_name or "model"))
+    for path in folder.iterdir():
+        if found := re.fullmatch(rf"(?:{'|'.join(stems)})\.safetensors(\.index\.json)?", path.name):
+            yield from (path.name, *(_read_index(path).values() if found[1] else ()))
+
+
+def _read_index(path: Path) -> dict[str, str]:
     """The shard that holds each tensor."""
     places = read_json(path).get("weight_map")
     if not isinstance(places, dict):

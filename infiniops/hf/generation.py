@@ -46,11 +46,9 @@ def generate(
         streamer: a `transformers` streamer; it is given the prompt, then each new token.
     """
     try:
-        positions = _prompt_positions(model, input_ids, attention_mask)
-        if type(max_new_tokens) is not int or max_new_tokens < 0:
-            raise ValueError(
-                Checks("hf.generate").wrong("max_new_tokens", "an integer from 0 up", repr(max_new_tokens))
-            )
+        positions, check = _prompt_positions(model, input_ids, attention_mask), Checks("hf.generate")
+        if (max_new_tokens := check.integer("max_new_tokens", max_new_tokens)) < 0:
+            raise ValueError(check.wrong("max_new_tokens", "an integer from 0 up", max_new_tokens))
         length = int(positions.max()) + 1 + max_new_tokens
         check_model(model, length)
         sampler = Sampler(temperature, top_k, top_p, seed, model.device)

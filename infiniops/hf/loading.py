@@ -2,7 +2,6 @@
 
 import os
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -16,12 +15,11 @@ from ..nn import QuantizedLinear
 from ..nn.convert import Progress, mark_quantized, plan_layers, quantize_linear
 from ..nn.join import join_with_siblings
 from ..ops.checks import ACTIVATIONS, Checks
+from .agreement import check_agrees
 from .assembly import Assembly, assemble
 from .files import ModelFiles
 from .sharding import Sharding, device_in
-from .skeleton import linear_shapes, reading, turn_into_linear
-
-__all__ = ["is_quantized", "load", "reading"]
+from .skeleton import linear_shapes, turn_into_linear
 
 
 def load(
@@ -50,16 +48,18 @@ def load(
     check = Checks("hf.load")
     device = resolve_device(device) if mesh is None else device_in(mesh, device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
-    if dtype != "auto":
-        check.dtype("dtype", dtype, ACTIVATIONS)
+    if dtype not in (*ACTIVATIONS, "auto"):
+        raise TypeError(check.wrong("dtype", f"{', '.join(map(str, ACTIVATIONS))} or 'auto'", repr(dtype)))
+    if not isinstance(config, QuantizationConfig | str | os.PathLike | None):
+        raise TypeError(check.wrong("config", "a QuantizationConfig, a preset's name or a file", type(config).__name__))
     config = None if config is None else QuantizationConfig.load(config)
     files = ModelFiles(name_or_path)
     settings = read_settings(files.source, files.find)
-    if config and settings.config:
-        _check_agrees(files.source, config, settings.config)
     assembly = assemble(files, settings, None if dtype == "auto" else dtype)
     model = assembly.model
-    plan = {} if config is None or settings.format else _plan(model, config)
+    if config and assembly.stored:
+        check_agrees(config, settings, assembly, device)
+    plan = {} if config is None or assembly.stored else _plan(model, config)
     quantized = plan | {name: settings.config and settings.config.for_layer(name) for name in assembly.stored}
     sharding = None if mesh is None else Sharding(model, mesh, quantized)
     loaded, done = set[str](), 0
@@ -73,17 +73,17 @@ def load(
         model.config.tie_word_embeddings = False
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
     model.infiniops_kv_cache = settings.kv_cache if config is None else config.kv_cache
-    if plan or assembly.stored:
-        mark_quantized(model, model.infiniops_kv_cache)
+    if quantized and (made_by := config if plan else settings.config):
+        mark_quantized(model, made_by, model.infiniops_kv_cache)
     if sharding:
         sharding.finish(model)
     return model.to(device).requires_grad_(False)
 
 
 def is_quantized(name_or_path: str | os.PathLike[str]) -> bool:
-    """Whether a checkpoint has quantization settings. Its weights are not read."""
+    """Whether a checkpoint's settings say that it has quantized weights. They are not read."""
     files = ModelFiles(name_or_path)
-    return read_settings(files.source, files.find).format is not None
+    return read_settings(files.source, files.find).quantizes_weights
 
 
 def _largest_first(shapes: dict[str, tuple[int, int]]) -> list[str]:
@@ -125,14 +125,3 @@ def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfi
         if config.for_layer(name):
             turn_into_linear(model, name)
     return {name: layer_config for names, layer_config in plan_layers(model, config) for name in names}
-
-
-def _check_agrees(source: str, config: QuantizationConfig, own: QuantizationConfig) -> None:
-    """Quantizing twice would add the two errors, and passing over a config would mislead."""
-    weights = replace(config, kv_cache=None)
-    only_cache = config.kv_cache and weights == QuantizationConfig()
-    if not only_cache and weights not in (replace(own, kv_cache=None), QuantizationConfig(own.scheme)):
-        raise ValueError(
-            f"hf.load: {source} is already quantized, as {own.scheme}, and cannot be quantized again by {config}; "
-            "give no config, or one that sets only kv_cache"
-        )

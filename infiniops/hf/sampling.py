@@ -20,7 +20,7 @@ def likeliest(logits: Tensor, out: Tensor) -> Tensor:
     best, places = logits.unflatten(1, (-1, width)).max(dim=2)
     highest, winner = best.max(dim=1, keepdim=True)
     torch.add(places.gather(1, winner), winner, alpha=width, out=out[:, None])
-    return highest[:, 0]
+    return torch.squeeze(highest, 1)
 
 
 class Sampler:
@@ -30,12 +30,14 @@ class Sampler:
         self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None, device: torch.device
     ) -> None:
         check = Checks("hf.generate")
-        if not (isinstance(temperature, int | float) and temperature >= 0):
-            raise ValueError(check.wrong("temperature", "0 or more", temperature))
-        if top_k is not None and not (isinstance(top_k, int) and top_k >= 1):
+        if not 0 <= (temperature := check.number("temperature", temperature)) < math.inf:
+            raise ValueError(check.wrong("temperature", "finite, and 0 or more", temperature))
+        if top_k is not None and (top_k := check.integer("top_k", top_k)) < 1:
             raise ValueError(check.wrong("top_k", "None or an integer from 1 up", top_k))
-        if top_p is not None and not 0 < top_p <= 1:
+        if top_p is not None and not 0 < (top_p := check.number("top_p", top_p)) <= 1:
             raise ValueError(check.wrong("top_p", "None, or above 0 and at most 1", top_p))
+        if seed is not None and not -(2**63) <= (seed := check.integer("seed", seed)) < 2**64:
+            raise ValueError(check.wrong("seed", "None or an integer of 64 bits", seed))
         self.greedy = temperature == 0 or top_k == 1
         self._temperature, self._top_k, self._top_p = max(temperature, _COLDEST), top_k, top_p or 1
         self._generator = None if seed is None else torch.Generator(device).manual_seed(seed)

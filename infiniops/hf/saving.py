@@ -20,18 +20,19 @@ from transformers.pytorch_utils import Conv1D
 from ..checkpoints import CACHE_KEY, SETTINGS_FILES, read_json
 from ..checkpoints.compressed_scheme import Scheme
 from ..checkpoints.compressed_writer import write_layer, write_settings
+from ..config import QuantizationConfig
 from ..nn import LinearFP8, LinearW4, LinearW8A8
 from ..nn.summed import is_sharded
-from .files import ModelFiles, read_index
+from .agreement import describes
+from .files import ModelFiles, weight_files
 from .sharding import refuse_to_save
-from .skeleton import Skeleton
+from .skeleton import Skeleton, linear_shapes
 from .staging import staging
 
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "spiece.model"]
 _TOKENIZER_FILES += ["sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"]
 _TOKENIZER_FILES += ["special_tokens_map.json", "chat_template.jinja", "chat_template.json"]
 _TOKENIZER_FILES += ["preprocessor_config.json", "processor_config.json"]
-_INDEX = "model.safetensors.index.json"
 
 
 def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, portable: bool = True) -> None:
@@ -60,7 +61,7 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, p
     keys = {CACHE_KEY: kv_cache} if (kv_cache := getattr(model, CACHE_KEY, None)) else {}
     if schemes:
         floats = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        keys["quantization_config"] = write_settings(schemes, floats, head)
+        keys["quantization_config"] = write_settings(schemes, floats, head, _made_by(model, schemes))
     with staging(folder, lambda new: _outdated(folder, new)) as new:
         if tokenizer is None:
             _copy_tokenizer(model.name_or_path, new)
@@ -109,6 +110,12 @@ def _collect(model: Any, portable: bool) -> tuple[dict[str, Tensor], dict[str, S
         if name.removesuffix(".weight") not in schemes and tensor is not state.get(ties.get(name)):
             tensors[name] = _on_cpu(tensor)
     return tensors, schemes
+
+
+def _made_by(model: Any, schemes: dict[str, Scheme]) -> QuantizationConfig | None:
+    """The config that quantized the model, unless its layers have changed since."""
+    config, names = getattr(model, "infiniops_config", None), [*schemes, *linear_shapes(model)]
+    return config if config and all(describes(config, name, model.get_submodule(name)) for name in names) else None
 
 
 def _obstacles(skeleton: Skeleton, schemes: dict[str, Scheme]) -> Iterator[str]:
@@ -161,8 +168,6 @@ def _copy_tokenizer(source: str, folder: Path) -> None:
 
 def _outdated(folder: Path, new: Path) -> Iterator[str]:
     """The files of an earlier checkpoint that a reader would take for part of the new one."""
-    yield from ("model.safetensors", _INDEX, *SETTINGS_FILES)
-    if (folder / _INDEX).exists():
-        yield from read_index(folder / _INDEX).values()
+    yield from (*weight_files(folder), *SETTINGS_FILES)
     if (folder / "config.json").exists() and any((new / name).exists() for name in _TOKENIZER_FILES):
         yield from _TOKENIZER_FILES

@@ -30,13 +30,27 @@ def check_model(model: Any, tokens: int) -> None:
     for feature, limit in limits.items():
         if limit and tokens > limit:
             raise refusal(model, f"{feature} past {limit} tokens")
-    if (context := getattr(config, "max_position_embeddings", None)) and tokens > context > 0:
+    if tokens > (context := _context(config, rope)) > 0:
         raise ValueError(
             f"hf.generate: the prompt and new tokens take {tokens} positions, but {type(model).__name__} has {context}"
         )
     for name, neutral in _LOGIT_RULES.items():
         if (value := getattr(model.generation_config, name, None)) and value != neutral:
             warnings.warn(f"hf.generate does not apply the model's generation_config.{name}={value}", stacklevel=3)
+
+
+def _context(config: Any, rope: dict[str, Any]) -> int:
+    """The positions that a model has, or 0 if it does not say. A config may count them before they are scaled."""
+    stated = getattr(config, "max_position_embeddings", None) or 0
+    if rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
+        return stated
+    return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
+
+
+def rope_grows(config: Any, tokens: int) -> bool:
+    """Whether a text gets to where each step has frequencies of its own, which no table made beforehand holds."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("rope_type") == "dynamic" and tokens >= config.max_position_embeddings
 
 
 def check_attention(

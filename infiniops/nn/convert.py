@@ -49,7 +49,7 @@ def quantize_(
         join_with_siblings(model, names[0], swapped)
         if progress:
             progress(done, len(plan))
-    mark_quantized(model, config.kv_cache)
+    mark_quantized(model, config, config.kv_cache)
     return model
 
 
@@ -58,8 +58,8 @@ def quantize_linear(linear: nn.Linear, config: QuantizationConfig, device: Devic
     return _LAYERS[config.scheme]._from_checked(linear, config, device)
 
 
-def mark_quantized(model: nn.Module, kv_cache: str | None) -> None:
-    vars(model)["infiniops_kv_cache"] = kv_cache
+def mark_quantized(model: nn.Module, config: QuantizationConfig, kv_cache: str | None) -> None:
+    vars(model).update(infiniops_config=config, infiniops_kv_cache=kv_cache)
     if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse_to_save
 

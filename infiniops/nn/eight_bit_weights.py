@@ -1,4 +1,4 @@
-"""Rounding float weights [..., N, K] to 8 bits, and back; and slicing them."""
+"""Rounding float weights [..., N, K] to 8 bits, and back."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,6 @@ from torch.nn.functional import pad
 from ..ops.block_scales import BLOCK, count_blocks, spread
 from ..ops.checks import FP8
 from ..ops.quantize import LARGEST_CODE, SMALLEST_SCALE
-from .slices import Layer, begin_shard, own, take
 
 
 def quantize_weight(weight: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
@@ -31,20 +30,6 @@ def dequantize_weight(codes: Tensor, scale: Tensor) -> Tensor:
 def has_block_scales(layer: nn.Module) -> bool:
     codes, scale = (layer._buffers.get(name) for name in ("weight_packed", "weight_scale"))
     return codes is not None and scale is not None and scale.ndim == codes.ndim
-
-
-def shard_8bit(layer: Layer, dim: int, rank: int, world_size: int) -> Layer:
-    """Any buffer besides the codes and their scales describes the input as a whole."""
-    shard, part = begin_shard(layer, dim, rank, world_size, has_block_scales(layer))
-    scale = layer.get_buffer("weight_scale")
-    if has_block_scales(layer):
-        scale = take(scale, dim, slice(part.start // BLOCK, count_blocks(part.stop)))
-    elif dim == 0:
-        scale = scale[..., part]
-    sliced = {"weight_packed": take(layer.get_buffer("weight_packed"), dim, part), "weight_scale": scale}
-    for name, tensor in (layer._buffers | sliced).items():
-        shard.register_buffer(name, None if tensor is None else own(tensor))
-    return shard
 
 
 def _for_each_element(scale: Tensor, weight: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from ..ops.checks import FLOATS, Checks
 from ..ops.grouped_scaled_mm import grouped_scaled_mm
 from ..ops.quantize import quantize_fp8, quantize_int8
 from ..w4_weight import check_finite
-from .eight_bit_weights import dequantize_weight, quantize_weight, shard_8bit
+from .eight_bit_slices import shard_8bit
+from .eight_bit_weights import dequantize_weight, quantize_weight
 from .quantized_module import QuantizedModule
 
 

@@ -13,7 +13,8 @@ from ..ops.checks import FLOATS, FP8, INTEGERS, SCALES, Checks, fits
 from ..ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ..ops.quantize import quantize_int8
 from ..ops.scaled_mm import scaled_mm
-from .eight_bit_weights import dequantize_weight, quantize_weight, shard_8bit
+from .eight_bit_slices import shard_8bit
+from .eight_bit_weights import dequantize_weight, quantize_weight
 from .quantized_linear import QuantizedLinear
 from .slices import own
 
@@ -31,14 +32,22 @@ class _Linear8Bit(QuantizedLinear):
         return shard_8bit(self, dim, rank, world_size)
 
     @classmethod
-    def _from_codes(
-        cls, check: Checks, codes: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None
+    def from_codes(
+        cls, codes: Tensor, scale: Tensor, bias: Tensor | None = None, *, input_scale: Tensor | None = None, **more: Any
     ) -> Self:
+        """A layer with its own copies of `codes` [N, K], `scale` (as its operator takes it) and `bias` [N].
+
+        Args:
+            input_scale: one element, used in place of each token's own scale.
+            more: the constructor's `symmetric_input` or `input_limit`.
+        """
+        check = Checks(f"{cls.__name__}.from_codes")
+        check.tensor("codes", codes, (torch.int8 if "w8a8" in cls.schemes else FP8,), ("N", "K"))
         n, k = codes.shape
         blocks = [(count_blocks(n), count_blocks(k))] * (codes.dtype == FP8)
         check.tensor("scale", scale, SCALES)
         scale = scale.float() if fits(scale, *blocks) else check.scale("scale", scale, n, (n,), (n, 1), *blocks)
-        layer = cls(k, n, bias=False, device="meta")  # type: ignore[arg-type, call-arg]
+        layer = cls(k, n, bias=False, device="meta", **more)  # type: ignore[arg-type, call-arg]
         layer.weight_packed, layer.weight_scale = own(codes), own(scale)
         if input_scale is not None:
             layer.input_scale = own(check.scale("input_scale", input_scale, 1))
@@ -54,6 +63,14 @@ class _Linear8Bit(QuantizedLinear):
         self.register_buffer("input_scale", None)
         self.register_buffer("input_zero_point", None)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A buffer that was added here would not be seen by a captured graph."""
+        for name, option in (("input_scale", ""), ("input_zero_point", " and symmetric_input=False")):
+            if prefix + name in state_dict and self._buffers[name] is None:
+                args[-1].append(f"{prefix}{name} needs a layer built with static_input=True{option}")
+                return
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for name in ("input_scale", "input_zero_point"):  # Older pickles lack them.
@@ -63,8 +80,9 @@ class _Linear8Bit(QuantizedLinear):
 class LinearW8A8(_Linear8Bit):
     """int8 weights with a scale for each output; activations are quantized to int8 for each token.
 
-    Its state is `weight_packed` (int8 [N, K]), `weight_scale` (float32 [N]) and `bias`; with static activations, also
-    `input_scale` (float32 [1]) and any `input_zero_point` (int32 [1]).
+    Its state is `weight_packed` (int8 [N, K]), `weight_scale` (float32 [N]) and `bias`; with `static_input`, also
+    `input_scale` (float32 [1]). With `symmetric_input=False` activations have a zero point: each token's own, or with
+    `static_input` the state's `input_zero_point` (int32 [1]).
     """
 
     schemes = ("w8a8",)
@@ -77,34 +95,25 @@ class LinearW8A8(_Linear8Bit):
         bias: bool = True,
         device: DeviceLike | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        static_input: bool = False,
+        symmetric_input: bool = True,
     ) -> None:
         super().__init__(nn.Linear(in_features, out_features, bias, device, dtype), QuantizationConfig("w8a8"))
+        self.symmetric_input = symmetric_input
+        if static_input:
+            self.input_scale = self.weight_scale.new_ones(1)
+            self.input_zero_point = None if symmetric_input else self.weight_scale.new_zeros(1, dtype=torch.int32)
 
     @classmethod
-    def from_codes(
-        cls,
-        codes: Tensor,
-        scale: Tensor,
-        bias: Tensor | None = None,
-        *,
-        input_scale: Tensor | None = None,
-        input_zero_point: Tensor | None = None,
-        symmetric_input: bool = True,
-    ) -> Self:
-        """A layer with its own copies of int8 `codes` [N, K], `scale` (one element, [N] or [N, 1]) and `bias` [N].
-
-        Args:
-            input_scale: one element, used in place of each token's own scale.
-            input_zero_point: one integer, which goes with `input_scale` and `symmetric_input=False`.
-            symmetric_input: if False, activations have a zero point: that one, or else each token's own.
-        """
-        check = Checks("LinearW8A8.from_codes")
-        check.tensor("codes", codes, (torch.int8,), ("N", "K"))
-        if (input_zero_point is not None) != (input_scale is not None and not symmetric_input):
+    def from_codes(cls, codes: Tensor, scale: Tensor, bias: Tensor | None = None, **more: Any) -> Self:
+        """As `LinearFP8`'s. `input_scale` with `symmetric_input=False` needs `input_zero_point`, one integer."""
+        input_zero_point = more.pop("input_zero_point", None)
+        layer, check = super().from_codes(codes, scale, bias, **more), Checks("LinearW8A8.from_codes")
+        if (input_zero_point is not None) != (layer.input_scale is not None and not layer.symmetric_input):
             raise ValueError(f"{check.operator}: input_zero_point goes with input_scale and symmetric_input=False")
-        layer = cls._from_codes(check, codes, scale, bias, input_scale)
-        layer.symmetric_input = symmetric_input
         if input_zero_point is not None:
+            check.on_device("codes", codes.device)
             layer.input_zero_point = own(check.vector("input_zero_point", input_zero_point, INTEGERS, torch.int32, 1))
         return layer
 
@@ -125,7 +134,8 @@ class LinearFP8(_Linear8Bit):
     """fp8 weights and activations, with scales for each output and token or, with `block_scales`, for each block.
 
     Its state is `weight_packed` (fp8 [N, K]), `weight_scale` (float32 [N], or [ceil(N/128), ceil(K/128)]) and `bias`;
-    with static activations, also `input_scale` (float32 [1]).
+    with `static_input`, also `input_scale` (float32 [1]). Activations saturate at any `input_limit`, so that no outlier
+    sets a token's scale.
     """
 
     schemes = ("fp8", "fp8_block")
@@ -140,33 +150,14 @@ class LinearFP8(_Linear8Bit):
         dtype: torch.dtype | None = None,
         *,
         block_scales: bool = False,
-    ) -> None:
-        config = QuantizationConfig("fp8_block" if block_scales else "fp8")
-        super().__init__(nn.Linear(in_features, out_features, bias, device, dtype), config)
-
-    @classmethod
-    def from_codes(
-        cls,
-        codes: Tensor,
-        scale: Tensor,
-        bias: Tensor | None = None,
-        *,
-        input_scale: Tensor | None = None,
+        static_input: bool = False,
         input_limit: float | None = None,
-    ) -> Self:
-        """A layer with its own copies of fp8 `codes` [N, K], `scale` (as `linear_fp8` takes it) and `bias` [N].
-
-        Args:
-            input_scale: one element, used in place of the tokens' own scales.
-            input_limit: the size at which activations saturate, so that no outlier sets a token's scale.
-        """
-        check = Checks("LinearFP8.from_codes")
-        check.tensor("codes", codes, (FP8,), ("N", "K"))
-        layer = cls._from_codes(check, codes, scale, bias, input_scale)
+    ) -> None:
+        config, check = QuantizationConfig("fp8_block" if block_scales else "fp8"), Checks("LinearFP8")
         if input_limit is not None and not check.number("input_limit", input_limit) > 0:
             raise ValueError(check.wrong("input_limit", "positive", input_limit))
-        layer.input_limit = input_limit
-        return layer
+        super().__init__(nn.Linear(in_features, out_features, bias, device, dtype), config)
+        self.input_scale, self.input_limit = self.weight_scale.new_ones(1) if static_input else None, input_limit
 
     def forward(self, input: Tensor) -> Tensor:
         if self.input_limit is not None:

@@ -1,0 +1,31 @@
+"""The progress bar of a command that loads a model."""
+
+import sys
+from typing import Self
+
+from rich.console import Console
+from rich.progress import Progress
+
+
+class Stages:
+    def __init__(self, model: str, quiet: bool = False) -> None:
+        self._bar = Progress(console=Console(stderr=True, quiet=quiet), transient=True)
+        self._task = self._bar.add_task(f"Loading {model}", total=None)
+        if not quiet and not self._bar.console.is_terminal:
+            print(f"Loading {model}", file=sys.stderr)
+
+    def __enter__(self) -> Self:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.stop()
+
+    def quantizing(self, done: int, total: int) -> None:
+        self._bar.update(self._task, description="Quantizing", completed=done, total=total)
+
+    def begin(self, description: str) -> None:
+        self._bar.reset(self._task, description=description, total=None)

@@ -1,0 +1,50 @@
+"""Whether a config describes layers that are quantized already."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from ..checkpoints import Settings
+from ..config import QuantizationConfig
+from ..nn import LinearFP8, LinearW4, LinearW8A8
+from ..nn.eight_bit_weights import has_block_scales
+from .assembly import Assembly
+from .skeleton import linear_shapes
+
+
+def check_agrees(config: QuantizationConfig, settings: Settings, assembly: Assembly, device: torch.device) -> None:
+    """Quantizing twice would add the two errors, and passing over a config would mislead."""
+    own, weights = settings.config, replace(config, kv_cache=None)
+    assert own
+    only_cache = config.kv_cache and weights == QuantizationConfig()
+    if only_cache or weights in (replace(own, kv_cache=None), QuantizationConfig(own.scheme)):
+        return
+    for name in linear_shapes(assembly.model):
+        if not describes(
+            config, name, settings.read(assembly.stored[name], device) if name in assembly.stored else None
+        ):
+            raise ValueError(
+                f"hf.load: {settings.source} is already quantized, as {own.scheme}, and cannot be quantized again by "
+                f"{config}, which differs on {name}; give no config, or one that sets only kv_cache"
+            )
+
+
+def describes(config: QuantizationConfig, name: str, layer: nn.Module | None) -> bool:
+    """Whether quantizing by `config` gives a layer of this kind. None is one in floating point."""
+    wanted = config.for_layer(name)
+    if wanted is None or wanted.scheme != _scheme(layer):
+        return wanted is None and _scheme(layer) is None
+    if not isinstance(layer, LinearW4):
+        return True
+    weight, k = layer.quantized_weight.unpack(), layer.in_features
+    widths = {k if size == -1 else min(size, k) for size in (wanted.group_size, weight.group_size)}
+    return len(widths) == 1 and wanted.symmetric == bool((weight.zeros == 8).all())
+
+
+def _scheme(layer: nn.Module | None) -> str | None:
+    if isinstance(layer, LinearW4):
+        return "w4a8" if layer.activation else "w4a16"
+    if isinstance(layer, LinearFP8):
+        return "fp8_block" if has_block_scales(layer) else "fp8"
+    return "w8a8" if isinstance(layer, LinearW8A8) else None
