@@ -97,11 +97,14 @@ def test_fp8_as_a_gpu_without_fp8_instructions_handles_it(device):
     ):
         encoded = infiniops.quantize_fp8(x, torch.ones(1, device=device))[0]
         decoded = product(codes, filled((1, 1), 1, FP8, device))
+        cache, one = codes.view(1, 1, 1, 256), torch.ones(1, dtype=torch.int32, device=device)
+        attended = infiniops.attention_decode(x.new_zeros(1, 1, 256), torch.zeros_like(cache), cache, one)
         for seed in range(8):
             for operator in ("linear_fp8", "attention_decode", "write_kv_cache"):
                 check_case(operator, seed, forced_backend(), device)
     torch.testing.assert_close(encoded.float(), x.clamp(-448, 448).to(FP8).float(), rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(decoded, codes.float(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(attended.view(256, 1), codes.half(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_int8_zero_points_do_not_overflow(device):

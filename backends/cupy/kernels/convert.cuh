@@ -82,7 +82,7 @@ WIDEN_RANGE(Half, "f16x2")
 WIDEN_RANGE(BFloat, "bf16x2")
 WIDEN_RANGE(float, "f32")
 
-// Two of a Pack's four fp8 numbers, exactly.
+// The first or the last two of a Pack's four fp8 numbers, exactly.
 __device__ inline Pack<Half> widen(Pack<Fp8> codes, int half) {
   u16 pairs[2];
   u32 bits;
@@ -91,7 +91,7 @@ __device__ inline Pack<Half> widen(Pack<Fp8> codes, int half) {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(pairs[half]));
   } else {
     // Moved into fp16's fields, a number is 256 times too small. Only NaN, all ones, carries out when 1 is added.
-    const u32 high = (half ? codes.bits : codes.bits << 8) & 0xff00ff00, magnitude = high >> 1 & 0x3f803f80;
+    const u32 high = __byte_perm(codes.bits, 0, half ? 0x3424 : 0x1404), magnitude = high >> 1 & 0x3f803f80;
     bits = (high & 0x80008000) | magnitude | ((magnitude + 0x00800080) & 0x40004000);
     asm("mul.f16x2 %0, %0, %1;" : "+r"(bits) : "r"(0x5c005c00));
   }
