@@ -68,6 +68,10 @@ class QuantizationConfig:
         """
         if isinstance(source, QuantizationConfig):
             return source
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(
+                f"config must be a QuantizationConfig, a preset's name or a file, got {type(source).__name__}"
+            )
         if _text(source) in SCHEMES and isinstance(source, str):
             preset = files("infiniops_configs.presets") / f"{_text(source)}.yaml"
             return _from_mapping(read_settings_file(preset))

@@ -81,6 +81,17 @@ def model(tmp_path):
     return tmp_path
 
 
+def test_a_models_config_may_start_with_a_byte_order_mark(model):
+    (model / "config.json").write_text((model / "config.json").read_text(), encoding="utf-8-sig")
+    assert not run("generate", model, "--prompt", "word", "--max-new-tokens", 2, "--device", "cpu")
+
+
+def test_a_stop_id_in_quotes_is_named(model):
+    (model / "generation_config.json").write_text('{"eos_token_id": "3"}')
+    sentence = run("generate", model, "--prompt", "word", "--max-new-tokens", 2, "--device", "cpu")
+    assert "generation_config.eos_token_id must be integers, got '3'" in sentence
+
+
 @pytest.mark.parametrize(("words", "new"), [(40, 1), (30, 3)])
 def test_a_prompt_past_the_context_is_refused_with_the_sizes(model, capsys, words, new):
     sentence = run("generate", model, "--prompt", "word " * words, "--max-new-tokens", new, "--device", "cpu")

@@ -162,7 +162,7 @@ def test_an_argument_of_the_wrong_type_is_named(tmp_path):
     for name, value in {"temperature": None, "top_k": 2.0, "top_p": "a", "seed": 1.5, "max_new_tokens": True}.items():
         with pytest.raises(TypeError, match=f"hf.generate: {name} must be"):
             hf.generate(model, PROMPTS, **{name: value})
-    with pytest.raises(TypeError, match=r"hf.load: config must be a QuantizationConfig.*got dict"):
+    with pytest.raises(TypeError, match=r"config must be a QuantizationConfig.*got dict"):
         hf.load(tmp_path, {"scheme": "w8a8"})
     with pytest.raises(TypeError, match=r"hf.load: dtype must be .*torch.bfloat16.*got 'bfloat16'"):
         hf.load(tmp_path, dtype="bfloat16")

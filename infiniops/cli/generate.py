@@ -50,7 +50,9 @@ def _answer(
             config = "w8a8"
         quantized = hf.load(model, config, device=place.device, mesh=place.mesh, progress=stages.quantizing)
         with hf.skeleton.reading(f"the tokenizer of {model}"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                model, config=quantized.config, trust_remote_code=False
+            )
         input_ids = _encode(tokenizer, prompt)
         stages.begin("Building kernels")
         hf.generate(quantized, input_ids, min(2, max_new_tokens))

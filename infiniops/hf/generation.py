@@ -91,7 +91,11 @@ def _until_stopped(outcomes: Iterator[list[list[int]]], config: Any, dtype: torc
 
 
 def _stop_ids(config: Any) -> list[int]:
-    return torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
+    try:
+        return torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
+    except (TypeError, ValueError):
+        got = repr(config.eos_token_id)
+        raise ValueError(Checks("hf.generate").wrong("generation_config.eos_token_id", "integers", got)) from None
 
 
 def _implied_mask(config: Any, input_ids: Tensor) -> Tensor:

@@ -50,8 +50,6 @@ def load(
     dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
     if dtype not in (*ACTIVATIONS, "auto"):
         raise TypeError(check.wrong("dtype", f"{', '.join(map(str, ACTIVATIONS))} or 'auto'", repr(dtype)))
-    if not isinstance(config, QuantizationConfig | str | os.PathLike | None):
-        raise TypeError(check.wrong("config", "a QuantizationConfig, a preset's name or a file", type(config).__name__))
     config = None if config is None else QuantizationConfig.load(config)
     files = ModelFiles(name_or_path)
     settings = read_settings(files.source, files.find)
