@@ -49,7 +49,7 @@ def _write_8bit(name: str, layer: LinearW8A8 | LinearFP8) -> Written:
             f"hf.save: compressed-tensors cannot hold the cap on {name}'s activations (activation_scale_ub); "
             "set each layer's input_limit to None to do without it"
         )
-    blocks, static = layer.weight_scale.ndim == 2, layer.input_scale is not None
+    static = layer.input_scale is not None
     tensors = {"weight": layer.weight_packed, "weight_scale": layer.weight_scale.view(len(layer.weight_scale), -1)}
     if layer.input_scale is not None:
         tensors["input_scale"] = layer.input_scale
@@ -57,7 +57,7 @@ def _write_8bit(name: str, layer: LinearW8A8 | LinearFP8) -> Written:
         tensors["input_zero_point"] = layer.input_zero_point.to(torch.int8)
     if isinstance(layer, LinearW8A8):
         return Scheme("w8a8", "channel", static_input=static, symmetric_input=layer.symmetric_input), tensors
-    if not blocks:
+    if layer.scheme == "fp8":
         return Scheme("fp8", "channel", static_input=static), tensors
     return Scheme("fp8_block", "block", static_input=static, input_group=math.gcd(layer.in_features, BLOCK)), tensors
 
@@ -82,5 +82,4 @@ def _write_4bit(name: str, layer: LinearW4) -> Written:
         if size < k:
             tensors["weight_g_idx"] = (weight.order.argsort() // size).int()
     strategy, group_size = ("channel", -1) if whole_rows else ("group", size)
-    scheme = "w4a8" if layer.activation else "w4a16"
-    return Scheme(scheme, strategy, group_size, bool(symmetric), "weight_g_idx" in tensors), tensors
+    return Scheme(layer.scheme, strategy, group_size, bool(symmetric), "weight_g_idx" in tensors), tensors

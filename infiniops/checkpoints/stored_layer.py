@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ops.checks import SCALES, Shape, fits
+from ..ops.checks import SCALES, Shape, fits, spell_shapes
 
 ONE_ELEMENT: tuple[Shape, ...] = ((), (1,), (1, 1))
 WORDS = (torch.int32,)
@@ -51,8 +51,7 @@ class StoredLayer:
         if tensor.dtype not in dtypes:
             raise ValueError(f"{self.name}.{part} is {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
         if not fits(tensor, *shapes):
-            wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
-            raise ValueError(f"{self.name}.{part} is {list(tensor.shape)}, but the config says {wanted}")
+            raise ValueError(f"{self.name}.{part} is {list(tensor.shape)}, but the config says {spell_shapes(shapes)}")
         return tensor.to(self.device)
 
     def take_scale(self, part: str, *shapes: Shape) -> Tensor:

@@ -24,6 +24,7 @@ from ..bench.workloads import Case
 from ..device import describe_device, resolve_device
 from ..dispatch import forced_backend
 from .cases import Names, Sizes, chosen_cases, split
+from .options import DeviceName
 
 
 def bench(
@@ -41,7 +42,7 @@ def bench(
     groups: Sizes = None,
     context: Sizes = None,
     head_dim: Sizes = None,
-    device: Annotated[str | None, typer.Option(help="By default, the GPU where there is one.")] = None,
+    device: DeviceName = None,
     csv: Annotated[Path | None, typer.Option(help="Write each row here as it is measured.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot time against M, as .png or .svg.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="The timed replays of each contender.")] = ROUNDS,

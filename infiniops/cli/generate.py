@@ -9,12 +9,13 @@ import typer
 from torch import Tensor
 
 from ..nn import QuantizedLinear
+from .options import DeviceName, Model
 from .ranks import Place, run_in_place
 from .stages import Stages
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="A model on the Hugging Face Hub, or a folder.")],
+    model: Model,
     config: Annotated[
         str | None,
         typer.Option(
@@ -26,7 +27,7 @@ def generate(
         "What is the capital of France?"
     ),
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
-    device: Annotated[str | None, typer.Option(help="By default, the GPU where there is one.")] = None,
+    device: DeviceName = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     top_k: Annotated[int | None, typer.Option(min=1, help="Sample from this many of the likeliest tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from the likeliest tokens, up to this mass.")] = None,

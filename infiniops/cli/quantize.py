@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
+from .options import DeviceName, Model
 from .stages import Stages
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(help="A model on the Hugging Face Hub, or a folder.")],
+    model: Model,
     output: Annotated[Path, typer.Option(help="The folder to write. A checkpoint that is in it is replaced.")],
     config: Annotated[
         str | None,
@@ -18,7 +19,7 @@ def quantize(
             "A checkpoint that is quantized already needs none, and is converted."
         ),
     ] = None,
-    device: Annotated[str | None, typer.Option(help="By default, the GPU where there is one.")] = None,
+    device: DeviceName = None,
     portable: Annotated[bool, typer.Option(help="Refuse what current compressed-tensors cannot open.")] = True,
 ) -> None:
     """Quantize a model and save it as compressed-tensors, with its tokenizer."""

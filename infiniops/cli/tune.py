@@ -10,6 +10,7 @@ from ..bench.tuner import tune_case
 from ..device import describe_device, resolve_device
 from ..tuning import Table, read_table, table_path
 from .cases import Names, Sizes, chosen_cases
+from .options import DeviceName
 
 
 def tune(
@@ -19,7 +20,7 @@ def tune(
     n: Sizes = None,
     k: Sizes = None,
     groups: Sizes = None,
-    device: Annotated[str | None, typer.Option(help="By default, the GPU where there is one.")] = None,
+    device: DeviceName = None,
 ) -> None:
     """Time other tiles for these shapes, and write those that beat the built-in rules to the GPU's tuning table."""
     where, cases = resolve_device(device), chosen_cases(suite, workloads, None, groups=groups, n=n, k=k, m=m)

@@ -90,9 +90,7 @@ def cache_write_case(
         new, given = (draw.integers(-1000, 1000, *new.shape) / 8).to(dtype), torch.full_like(given, 0.25)
     elif dtype != torch.float16 and draw.sometimes("far", 0.15):  # Outside float16's range, as are their scales.
         new = new * draw.pick("by", 2.0**-30, 2.0**30)
-    slots = draw.permutation(shape[0] * page_size)[:tokens]
-    if draw.sometimes("skipped", 0.4):
-        slots = slots.where(draw.normal(tokens) > 0, draw.integers(-3, -1, tokens))
+    slots = draw_slots(draw, tokens, shape[0] * page_size)
 
     caches = saturate(9 * draw.normal(2, *shape, head_dim), stored)
     scales = [_scale(draw, "k_scale", given[0]), _scale(draw, "v_scale", given[1])]
@@ -114,6 +112,13 @@ def cache_write_case(
         return tuple(targets)
 
     return draw.case(run, *expected)
+
+
+def draw_slots(draw: Draw, tokens: int, capacity: int) -> Tensor:
+    slots = draw.permutation(capacity)[:tokens]
+    if draw.sometimes("skipped", 0.4):
+        slots = slots.where(draw.normal(tokens) > 0, draw.integers(-3, -1, tokens))
+    return slots
 
 
 def _head_dim(draw: Draw) -> int:

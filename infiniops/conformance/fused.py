@@ -9,7 +9,7 @@ from torch import Tensor
 from ..nn import functional
 from ..ops.checks import ACTIVATIONS, INDICES
 from ..planning import ceil_div
-from .attention import cache_write_case
+from .attention import cache_write_case, draw_slots
 from .case import Case, Expected
 from .draw import Draw
 
@@ -69,9 +69,7 @@ def rotate_and_cache(draw: Draw) -> Case:
     page_size = draw.size("page_size", (16, 64), (1, 3, 50))
     pages = ceil_div(tokens, page_size) + 2
     before = draw.normal(2, pages, page_size, kv_heads, head_dim).to(dtype)
-    slots = draw.permutation(pages * page_size)[:tokens]
-    if draw.sometimes("skipped", 0.4):
-        slots = slots.where(draw.normal(tokens) > 0, draw.integers(-3, -1, tokens))
+    slots = draw_slots(draw, tokens, pages * page_size)
     after, allowed, kept = before.double(), torch.zeros(before.shape[1:], dtype=torch.float64), slots >= 0
     after.flatten(1, 2)[:, slots[kept]] = torch.stack([rotated_key.exact, value.double()])[:, kept]
     allowed.flatten(0, 1)[slots[kept]] = torch.as_tensor(rotated_key.allowed)[kept]

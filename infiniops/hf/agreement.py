@@ -7,8 +7,7 @@ from torch import nn
 
 from ..checkpoints import Settings
 from ..config import QuantizationConfig
-from ..nn import LinearFP8, LinearW4, LinearW8A8
-from ..nn.eight_bit_weights import has_block_scales
+from ..nn import LinearW4, QuantizedLinear
 from .assembly import Assembly
 from .skeleton import linear_shapes
 
@@ -32,19 +31,11 @@ def check_agrees(config: QuantizationConfig, settings: Settings, assembly: Assem
 
 def describes(config: QuantizationConfig, name: str, layer: nn.Module | None) -> bool:
     """Whether quantizing by `config` gives a layer of this kind. None is one in floating point."""
-    wanted = config.for_layer(name)
-    if wanted is None or wanted.scheme != _scheme(layer):
-        return wanted is None and _scheme(layer) is None
+    wanted, scheme = config.for_layer(name), layer.scheme if isinstance(layer, QuantizedLinear) else None
+    if wanted is None or wanted.scheme != scheme:
+        return wanted is None and scheme is None
     if not isinstance(layer, LinearW4):
         return True
     weight, k = layer.quantized_weight.unpack(), layer.in_features
     widths = {k if size == -1 else min(size, k) for size in (wanted.group_size, weight.group_size)}
     return len(widths) == 1 and wanted.symmetric == bool((weight.zeros == 8).all())
-
-
-def _scheme(layer: nn.Module | None) -> str | None:
-    if isinstance(layer, LinearW4):
-        return "w4a8" if layer.activation else "w4a16"
-    if isinstance(layer, LinearFP8):
-        return "fp8_block" if has_block_scales(layer) else "fp8"
-    return "w8a8" if isinstance(layer, LinearW8A8) else None

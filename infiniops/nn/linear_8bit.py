@@ -14,7 +14,7 @@ from ..ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ..ops.quantize import quantize_int8
 from ..ops.scaled_mm import scaled_mm
 from .eight_bit_slices import shard_8bit
-from .eight_bit_weights import dequantize_weight, quantize_weight
+from .eight_bit_weights import dequantize_weight, has_block_scales, quantize_weight
 from .quantized_linear import QuantizedLinear
 from .slices import own
 
@@ -24,6 +24,10 @@ class _Linear8Bit(QuantizedLinear):
     weight_scale: Tensor
     input_scale: Tensor | None
     input_zero_point: Tensor | None
+
+    @property
+    def scheme(self) -> str:
+        return "fp8_block" if has_block_scales(self) else self.schemes[0]
 
     def dequantize(self) -> Tensor:
         return dequantize_weight(self.weight_packed, self.weight_scale)

@@ -82,6 +82,10 @@ class LinearW4(QuantizedLinear):
     def dequantize(self) -> Tensor:
         return self.quantized_weight.dequantize()
 
+    @property
+    def scheme(self) -> str:
+        return "w4a8" if self.activation else "w4a16"
+
     def shard(self, dim: int, rank: int, world_size: int) -> Self:
         shard, part = begin_shard(self, dim, rank, world_size)
         shard._hold(deepcopy((take_rows if dim == 0 else take_inputs)(self.quantized_weight, part).prepack()))

@@ -54,6 +54,11 @@ class QuantizedLinear(QuantizedModule):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
+    @property
+    def scheme(self) -> str:
+        """Which of `schemes` it has."""
+        raise NotImplementedError
+
     def _quantize(self, slabs: Iterable[Tensor], config: QuantizationConfig) -> None:
         """Register the buffers that hold a weight, which comes in slabs of whole blocks of rows."""
         raise NotImplementedError

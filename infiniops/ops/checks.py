@@ -47,7 +47,7 @@ class Checks:
         self.dtype(name, value.dtype, dtypes)
         self.on_device(name, value.device)
         if shapes and not fits(value, *shapes):
-            raise ValueError(self.wrong(name, f"of shape {_spell(shapes)}", list(value.shape)))
+            raise ValueError(self.wrong(name, f"of shape {spell_shapes(shapes)}", list(value.shape)))
 
     def number(self, name: str, value: float, expected: str = "a float") -> float:
         return float(self._scalar(name, value, Real, expected))
@@ -86,7 +86,7 @@ class Checks:
     ) -> Tensor:
         self.tensor(name, value, dtypes)
         if value.numel() != 1 and not fits(value, *shapes):
-            expected = f"one element or of shape {_spell(shapes)}" if shapes else "one element"
+            expected = f"one element or of shape {spell_shapes(shapes)}" if shapes else "one element"
             raise ValueError(self.wrong(name, expected, list(value.shape)))
         value = value if value.dtype == dtype else value.to(dtype)
         return value if value.shape == (count,) else value.reshape(-1).expand(count)
@@ -121,5 +121,5 @@ def fits(value: Tensor, *shapes: Shape) -> bool:
     return False
 
 
-def _spell(shapes: Sequence[Shape]) -> str:
+def spell_shapes(shapes: Sequence[Shape]) -> str:
     return " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)

@@ -11,7 +11,7 @@ from .add_rms_norm import check_eps, rms_norm
 from .checks import ACTIVATIONS, Checks
 from .kv_cache import CacheScale
 from .operator import Operands, Operator
-from .write_kv_cache import WriteKVCache, check_write, run_write
+from .write_kv_cache import WriteKVCache, check_slots, check_write, run_write
 
 
 def rotate_and_cache(
@@ -95,8 +95,7 @@ class RotateAndCache(Operands):
         return (self.query.new_empty(self.query.shape),)
 
     def check_indices(self) -> None:
-        if (last := self.write.slots.numpy().max(initial=-1)) >= self.write.capacity:
-            raise ValueError(Checks("rotate_and_cache").wrong("slots", f"below {self.write.capacity}", last))
+        check_slots("rotate_and_cache", self.write.slots, self.write.capacity)
 
     def rotate(self) -> tuple[Tensor, WriteKVCache]:
         """The operator's definition: the rotated query, and the write that is left to do."""

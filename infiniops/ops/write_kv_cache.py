@@ -94,7 +94,7 @@ class WriteKVCache(Operands):
         return cache_options(self.key_cache, scaled)
 
     def check_indices(self) -> None:
-        _check_slots(self.slots, self.capacity)
+        check_slots("write_kv_cache", self.slots, self.capacity)
 
     def targets(self) -> list[Tensor]:
         """What the call writes: the caches, then the scales that it computes."""
@@ -194,15 +194,15 @@ _write_to_new_page = define(
 )
 
 
-def _check_slots(slots: Tensor, capacity: int) -> Tensor:
+def check_slots(operator: str, slots: Tensor, capacity: int) -> Tensor:
     if (last := slots.numpy().max(initial=-1)) >= capacity:
-        raise ValueError(Checks("write_kv_cache").wrong("slots", f"below {capacity}", last))
+        raise ValueError(Checks(operator).wrong("slots", f"below {capacity}", last))
     return slots
 
 
 _checked_slots = define(
     "_checked_slots(Tensor slots, SymInt capacity) -> Tensor",
-    lambda slots, capacity: _check_slots(slots, capacity).clone(),
+    lambda slots, capacity: check_slots("write_kv_cache", slots, capacity).clone(),
     lambda slots, capacity: slots.clone(),
 )
 
