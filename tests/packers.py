@@ -8,11 +8,12 @@ from functools import partial
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from support import FP8
 from transformers.pytorch_utils import Conv1D
 
 IDS = torch.tensor([[5, 17, 80, 3, 44, 9, 61, 2]])
+DOWN = "model.layers.0.mlp.down_proj"
 
 
 def float_model(model_type="llama", **settings):
@@ -50,6 +51,12 @@ def write(folder, model, tensors, settings):
     (folder / "config.json").write_text(json.dumps(keys, indent=1))
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def change_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
 
 
 def words(codes, order=range(8)):

@@ -12,17 +12,26 @@ from unittest.mock import patch
 import packers
 import pytest
 import torch
-from packers import AWQ, FLOAT8, FORMATS, GPTQ, IDS, INT4, INT8, NATIVE_FP8, STATIC, TOKEN, checkpoint, compressed
+from packers import (
+    AWQ,
+    DOWN,
+    FLOAT8,
+    FORMATS,
+    GPTQ,
+    IDS,
+    INT4,
+    STATIC,
+    change_tensors,
+    checkpoint,
+    compressed,
+)
 from safetensors.torch import load_file, save_file
 from support import DEFAULT_DISPATCH, FP8, relative_error
-from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from infiniops import QuantizationConfig, W4Weight, hf
-from infiniops.nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
-from infiniops.nn.eight_bit_weights import dequantize_weight, quantize_weight
+from infiniops import QuantizationConfig, hf
+from infiniops.nn import LinearW4, LinearW8A8, QuantizedLinear
 
-DOWN = "model.layers.0.mlp.down_proj"
 LOGIT_ERRORS = {"w4a16": 0.002, "w4a8": 0.02, "w8a8": 0.02, "fp8": 0.06, "fp8_block": 0.06}
 """In float32, where a GPU multiplies in tf32."""
 GIVEN = os.environ.get("INFINIOPS_TEST_CHECKPOINTS")
@@ -35,12 +44,6 @@ def assert_same_model(model, expected, error=0.002):
         original = expected.get_submodule(name)
         assert torch.equal(layer.dequantize().cpu(), original.weight.T if type(original) is Conv1D else original.weight)
     assert relative_error(model(IDS.to(model.device)).logits, expected(IDS).logits) < error
-
-
-def change_tensors(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 @DEFAULT_DISPATCH
@@ -206,120 +209,6 @@ def test_a_name_on_the_hub(tmp_path):
     assert model.name_or_path == "someone/model"
 
 
-def test_a_models_own_code_is_never_run(tmp_path):
-    checkpoint(tmp_path, "awq")
-    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | own))
-    with pytest.raises(ValueError, match="custom code"):
-        hf.load(tmp_path)
-    assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize(
-    ("settings", "says"),
-    [
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"bits": 4, "group_size": 64}, "quant_method"),
-        (AWQ | {"version": "gemv"}, "gemv"),
-        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
-        (AWQ | {"zero_point": False}, "zero_point"),
-        (GPTQ | {"bits": 3}, "bits = 3"),
-        (GPTQ | {"group_size": 24}, "group_size = 24"),
-        (GPTQ | {"format": "marlin"}, "marlin"),
-        (GPTQ | {"is_marlin_format": True}, "marlin"),
-        (GPTQ | {"pack_dtype": "int16"}, "int16"),
-        (NATIVE_FP8 | {"weight_block_size": [64, 64]}, r"\[64, 64\]"),
-        (NATIVE_FP8 | {"fmt": "e5m2"}, "e5m2"),
-        (compressed("nvfp4-pack-quantized", INT4 | {"type": "float"}), "nvfp4"),
-        (compressed("dense", INT4), "dense"),
-        (compressed("int-quantized", None, INT8 | TOKEN), "only the activations"),
-        (compressed("pack-quantized", INT4 | {"num_bits": 2}), "int2"),
-        (compressed("pack-quantized", INT8), "weight-only int8"),
-        (compressed("naive-quantized", FLOAT8), "weight-only float8"),
-        (compressed("int-quantized", INT8 | {"symmetric": False}, INT8 | TOKEN), "symmetric"),
-        (compressed("int-quantized", INT4 | {"num_bits": 8}, INT8 | TOKEN), '"group"'),
-        (compressed("pack-quantized", INT4, FLOAT8 | TOKEN), "input_activations' type"),
-        (compressed("pack-quantized", INT4, INT8 | STATIC), "input_activations' dynamic"),
-        (compressed("pack-quantized", INT4, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
-        (compressed("pack-quantized", INT4, transform_config={"config_groups": {"r": {}}}), "transform_config"),
-        (compressed("pack-quantized", INT4, kv_cache_scheme=INT4), "kv_cache_scheme"),
-    ],
-)
-def test_a_setting_that_we_do_not_serve_is_named(tmp_path, settings, says):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": settings}))
-    for read in (hf.load, QuantizationConfig.load):
-        with pytest.raises(NotImplementedError, match=says):
-            read(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("format", "changes", "says"),
-    [
-        ("awq", {"group_size": 32}, r"scales is \[\d, \d+\], but the config says"),
-        ("awq", {"quant_method": "gptq"}, r"qweight is \[\d+, \d+\], but the config says"),
-        ("gptq-old", {"checkpoint_format": "gptq_v2"}, "is in checkpoint_format gptq, not gptq_v2"),
-        ("gptq", {"dynamic": [3]}, "malformed"),
-        ("gptq", {"dynamic": {"(": {}}}, "not a regular expression"),
-        ("ct-int4", {"ignore": [DOWN]}, f"{DOWN} is stored quantized"),
-        ("fp8-block", {"weight_block_size": None}, "weight_scale_inv is"),
-        ("fp8-tensor", {"activation_scheme": "static"}, "input_scale is missing"),
-        ("gptq-v2", {"format": "gptq"}, "disagree on checkpoint_format"),
-        ("gptq-old", {"desc_act": True}, "g_idx is missing"),
-    ],
-)
-def test_settings_that_do_not_fit_the_tensors(tmp_path, format, changes, says):
-    _, packer, settings = FORMATS[format]
-    with pytest.raises(ValueError, match=says):
-        hf.load(packers.write(tmp_path, *packers.packed(packer), settings | changes), device="cpu")
-
-
-@pytest.mark.parametrize(
-    "format", ["awq", "gptq-act-order", "ct-int4-act-order", "ct-int8-static-asymmetric", "fp8-block", "fbgemm"]
-)
-def test_any_tensor_that_is_missing_or_misshapen_or_of_another_dtype_is_named(tmp_path, format):
-    _, packer, settings = FORMATS[format]
-    model, tensors = packers.packed(packer)
-    for name in (name for name in tensors if name.startswith((DOWN, "model.norm")) and "_shape" not in name):
-        others, tensor = {key: each for key, each in tensors.items() if key != name}, tensors[name]
-        cast = tensor.float().int() if tensor.is_floating_point() and tensor.itemsize > 1 else tensor.half()
-        for damaged in ({}, {name: torch.stack([tensor, tensor])}, {name: cast}):
-            with pytest.raises((ValueError, NotImplementedError), match=name.removesuffix(".weight")):
-                hf.load(packers.write(tmp_path, model, others | damaged, settings), device="cpu")
-
-
-@pytest.mark.parametrize(
-    ("format", "name", "tensor", "says"),
-    [
-        ("gptq", f"{DOWN}.bias", torch.ones(128), "bias, for which its config leaves no place"),
-        ("gptq", f"{DOWN}.g_idx", torch.full((320,), 3), f"{DOWN}: .*g_idx must be from 0 to 2"),
-        ("gptq", f"{DOWN}.scales", torch.full((3, 128), torch.nan), "scales holds NaN"),
-        ("awq", "model.layers.1.input_layernorm.weight", torch.ones(128), "layers.1.input_layernorm.weight, for which"),
-        ("awq", f"{DOWN}.weight", torch.ones(128, 320), "weight has no meaning"),
-        ("ct-int4", f"{DOWN}.weight_shape", torch.tensor([128, 316]), r"holds \[128, 316\]"),
-        ("ct-int8", f"{DOWN}.weight_zero_point", torch.ones(128, 1, dtype=torch.int8), "is not zero"),
-        ("ct-int8-static", f"{DOWN}.input_scale", torch.zeros(1), "must be positive"),
-    ],
-)
-def test_a_tensor_that_would_change_the_result_is_never_passed_over(tmp_path, format, name, tensor, says):
-    checkpoint(tmp_path, format)
-    change_tensors(tmp_path, lambda tensors: tensors.update({name: tensor}))
-    with pytest.raises(ValueError, match=says):
-        hf.load(tmp_path, device="cpu")
-
-
-def test_quantized_tensors_with_no_settings_or_no_linear_layer(tmp_path):
-    model, tensors = packers.packed(packers.gptq)
-    with pytest.raises(NotImplementedError, match=r"qweight.*no settings"):
-        hf.load(packers.write(tmp_path, model, tensors, None))
-    with pytest.raises(ValueError, match="not a quantized model"):
-        QuantizationConfig.load(tmp_path)
-    model, tensors = packers.packed(packers.gptq, "mixtral")
-    tensors["model.layers.0.block_sparse_moe.experts.0.w1.qweight"] = torch.zeros(16, 320, dtype=torch.int32)
-    with pytest.raises(NotImplementedError, match=r"experts\.0\.w1 is quantized, but is not a linear layer"):
-        hf.load(packers.write(tmp_path, model, tensors, GPTQ))
-
-
 def test_a_checkpoints_cache_format_is_taken_and_its_cache_scales_are_not(tmp_path):
     model, tensors = packers.packed(packers.compressed_int4)
     tensors |= {f"model.layers.0.self_attn.{name}": torch.ones(1) for name in ("k_scale", "v_proj.output_scale")}
@@ -336,14 +225,6 @@ def test_a_config_may_change_only_the_cache_of_a_quantized_checkpoint(tmp_path):
     for config in ("w4a16", QuantizationConfig("fp8", kv_cache="fp8"), QuantizationConfig("w8a8", ignore=())):
         with pytest.raises(ValueError, match="already quantized, as w8a8"):
             hf.load(tmp_path, config)
-
-
-@pytest.mark.parametrize(("format", "part"), [("gptq-act-order", "g_idx"), ("ct-int4-act-order", "weight_g_idx")])
-def test_a_layer_needs_an_order_if_others_have_one(tmp_path, format, part):
-    model, tensors = packers.packed(FORMATS[format][1])
-    del tensors[f"{DOWN}.{part}"]
-    with pytest.raises(ValueError, match=f"{DOWN}.{part} is missing, although"):
-        hf.load(packers.write(tmp_path, model, tensors, FORMATS[format.removesuffix("-act-order")][2]))
 
 
 def test_only_some_config_groups_may_be_in_act_order(tmp_path):
@@ -374,13 +255,6 @@ def test_float_weights_under_settings_that_quantize_none_can_be_quantized(tmp_pa
     assert hf.load(tmp_path, device="cpu").infiniops_kv_cache == (cache and "fp8")
     for config, kind in ((None, torch.nn.Linear), ("w4a16", LinearW4), ("w8a8", LinearW8A8)):
         assert type(hf.load(tmp_path, config, device="cpu").get_submodule(DOWN)) is kind
-
-
-@pytest.mark.parametrize("format", ["awq", "gptq", "ct-int4", "fp8-block", "fbgemm"])
-def test_float_weights_under_settings_that_quantize_them_are_refused(tmp_path, format):
-    model = packers.float_model()
-    with pytest.raises(ValueError, match="every layer is stored in floating point"):
-        hf.load(packers.write(tmp_path, model, model.state_dict(), FORMATS[format][2]))
 
 
 def test_a_config_that_describes_the_layers_is_the_checkpoints_own(tmp_path):
@@ -425,14 +299,6 @@ def test_dynamic_activations_pass_over_a_leftover_input_scale(tmp_path, format):
     assert hf.load(tmp_path, device="cpu").get_submodule(DOWN).input_scale is None
 
 
-@pytest.mark.parametrize(("model_type", "block"), [("falcon", "transformer.h.0"), ("gpt_neox", "gpt_neox.layers.0")])
-def test_awqs_scaled_activations_are_refused_by_name(tmp_path, model_type, block):
-    checkpoint(tmp_path, "awq", model_type)
-    change_tensors(tmp_path, lambda tensors: tensors.update({f"{block}.mlp.act.scales": torch.ones(320)}))
-    with pytest.raises(NotImplementedError, match=rf"AWQ's scaled activations \({block}.mlp.act.scales"):
-        hf.load(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("format", "options"),
     [
@@ -465,58 +331,6 @@ def test_loading_to_the_meta_device(tmp_path, format):
     meta, real = (hf.load(tmp_path, None if format in FORMATS else "w4a16", device=each) for each in ("meta", "cpu"))
     assert all(each.is_meta for each in chain(meta.parameters(), meta.buffers()))
     assert [each.shape for each in meta.state_dict().values()] == [each.shape for each in real.state_dict().values()]
-
-
-class FloatSizes(TorchFunctionMode):
-    """The number of elements in each float tensor's storage."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and result.is_floating_point() and not result.is_meta:
-            self.seen.add(result.untyped_storage().nbytes() // result.itemsize)
-        return result
-
-
-def test_the_host_never_holds_a_quantized_layer_in_floating_point(tmp_path):
-    checkpoint(tmp_path, "awq", intermediate_size=2048)
-    with FloatSizes() as sizes:
-        hf.load(tmp_path, device="cpu")
-    assert 0 < max(sizes.seen) < 2048 * 128
-
-
-@pytest.mark.parametrize("scheme", ["w8a8", "fp8_block", "w4a16"])
-def test_quantizing_in_slabs_changes_nothing(monkeypatch, scheme):
-    monkeypatch.setattr("infiniops.nn.quantized_linear._SLAB", 1)
-    linear = torch.nn.Linear(200, 300).requires_grad_(False)
-    layer = {"w8a8": LinearW8A8, "fp8_block": LinearFP8, "w4a16": LinearW4}[scheme].from_float(linear, scheme)
-    if scheme == "w4a16":
-        assert torch.equal(layer.dequantize(), W4Weight.quantize(linear.weight).dequantize())
-    else:
-        assert torch.equal(layer.dequantize(), dequantize_weight(*quantize_weight(linear.weight, scheme)))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("scheme", ["w4a16", "fp8_block"])
-def test_the_gpu_holds_at_most_the_quantized_model_and_2_gb(tmp_path, scheme):
-    """Llama-3-8B's widths, with its head quantized too. The float layers alone would pass the bound."""
-    sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
-    with torch.device("cuda"):
-        packers.float_model(**sizes, num_hidden_layers=8, dtype="bfloat16").save_pretrained(tmp_path / "float")
-    for source, config in ((tmp_path / "float", QuantizationConfig(scheme, ignore=())), (tmp_path / "saved", None)):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        model = hf.load(source, config, device="cuda")
-        size = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
-        assert torch.cuda.max_memory_allocated() - before <= size + 2e9
-        if config:
-            hf.save(model, tmp_path / "saved")
-        del model
-    for path in tmp_path.glob("*/*.safetensors"):  # pytest keeps its folders, and these are large.
-        path.unlink()
 
 
 @DEFAULT_DISPATCH
