@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from infiniops import dispatch
+from infiniops.backend import Layout
 from infiniops.conformance import FAR_SEEDS, OPERATORS, SEEDS, ConformanceError, check_case, make_case
 from infiniops.planning import ceil_div
-from infiniops_backends.cpu import reference, registry
+from infiniops_backends.cpu import reference
 
 PRODUCTS = ("scaled_mm", "grouped_scaled_mm", "linear_w8a8i8", "linear_fp8", "linear_w4")
 TILE = 16
@@ -19,23 +20,23 @@ TILE = 16
 def seed_fault(monkeypatch):
     """`fault(run, operands, *outputs)` takes an operator's place, where `run(operands, *outputs)` is right."""
 
-    def install(operator, fault):
+    def install(operator, fault, **changes):
         right = reference.REGISTRY.implementations[operator]
 
         def run(call, *arguments):
             fault(lambda *changed: right.run(call, *changed), *arguments)
 
-        monkeypatch.setitem(reference.REGISTRY.implementations, operator, replace(right, run=run))
+        monkeypatch.setitem(reference.REGISTRY.implementations, operator, replace(right, run=run, **changes))
         dispatch.choose.cache_clear()
 
     yield install
     dispatch.choose.cache_clear()
 
 
-def first_failure(operator, backend="reference"):
+def first_failure(operator):
     with pytest.raises(ConformanceError) as failure:
         for seed in SEEDS:
-            check_case(operator, seed, backend, "cpu")
+            check_case(operator, seed, "reference", "cpu")
     return str(failure.value)
 
 
@@ -135,11 +136,36 @@ def test_a_32_bit_offset_is_caught_in_each_large_operand(seed_fault, operator):
     assert caught == spread != set()
 
 
-def test_a_layout_that_unpacks_wrongly_is_caught(monkeypatch):
-    (panels,) = registry.REGISTRY.layouts
-    broken = replace(panels, unpack=lambda weight: [each.flip(0) for each in panels.unpack(weight)])
+def flipped(weight):
+    return weight.codes.flip(0), weight.scales, weight.zeros
+
+
+def unchanged(weight):
+    return weight.codes, weight.scales, weight.zeros
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack", "message"),
+    [
+        (flipped, unchanged, "unpack does not give back the codes"),  # Packing twice would hide this one.
+        (lambda each: (each.codes, each.scales.half(), each.zeros), unchanged, "unpack does not give back the scales"),
+        (lambda codes, scales, zeros: (codes, scales, zeros), unchanged, "raised TypeError"),
+        (flipped, lambda weight: weight.codes.view(-1, 3), "raised "),
+    ],
+)
+def test_a_layout_that_loses_its_weight_is_caught(monkeypatch, pack, unpack, message):
+    broken = Layout("broken", pack, unpack)
+    monkeypatch.setattr("infiniops.w4_weight.choose_layout", lambda call, forced: broken)
     monkeypatch.setattr("infiniops.w4_weight.find_layout", lambda name, device: broken)
-    assert "elements are off" in first_failure("linear_w4", backend="cpu")
+    assert re.search(f"its layout.*{message}.*\nrerun: ", first_failure("linear_w4"))
+
+
+@pytest.mark.parametrize(
+    ("rank", "message"), [(lambda call: None, "its rank must be a number"), (lambda call: call.m, "AttributeError")]
+)
+def test_a_rank_that_would_break_dispatch_is_caught(seed_fault, rank, message):
+    seed_fault("silu_mul", lambda run, *arguments: run(*arguments), rank=rank)
+    assert message in first_failure("silu_mul")
 
 
 def test_a_failure_says_what_is_off_and_how_to_rerun_it(seed_fault):

@@ -14,6 +14,10 @@ RMS_SHARE = 0.6
 """Errors spread evenly up to their bounds have an RMS of 0.58 of them. A bias, such as truncation, has more."""
 
 
+class LayoutError(AssertionError):
+    """A case cannot be made, as the backend's layout loses its weight."""
+
+
 @dataclass(frozen=True)
 class Expected:
     """One result: its exact values in float64, and how far each element may lie from them."""

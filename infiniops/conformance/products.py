@@ -12,7 +12,7 @@ from ..ops.checks import FP8, INDICES
 from ..ops.quantize import LARGEST_CODE, SMALLEST_SCALE
 from ..planning import ceil_div
 from ..w4_weight import W4Weight
-from .case import OPERAND_ROUNDING, Case, Expected
+from .case import OPERAND_ROUNDING, Case, Expected, LayoutError
 from .draw import Draw
 from .quantizers import absmax
 
@@ -137,9 +137,23 @@ def linear_w4(draw: Draw) -> Case:
     weight = W4Weight.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx).to(draw.device)
     x = draw.place("x", x.view(shape))
     if draw.sometimes("prepacked", 0.6):
-        weight = weight.prepack().unpack().prepack()  # State dicts depend on the way back.
+        weight = _prepacked(weight)
     run = draw.into(lambda out: functional.linear_w4(x, weight, placed_bias, out, activation=activation), expected)
     return draw.case(run, expected)
+
+
+def _prepacked(plain: W4Weight) -> W4Weight:
+    """No product shows the way back, on which state dicts and other backends depend."""
+    try:
+        packed = plain.prepack()
+        back = packed.unpack()
+    except Exception as error:
+        raise LayoutError(f"packing or unpacking {plain} raised {type(error).__name__}: {error}") from error
+    for name in ("codes", "scales", "zeros"):
+        before, after = getattr(plain, name), getattr(back, name)
+        if before.dtype != after.dtype or not torch.equal(before, after):
+            raise LayoutError(f"unpack does not give back the {name} of {packed}")
+    return packed
 
 
 def _sizes(draw: Draw) -> tuple[int, int, int]:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from ..device import DeviceLike, resolve_device
-from ..dispatch import BackendError, use_backend
+from ..dispatch import BackendError, choose, use_backend
 from ..graph import capture
+from ..ops.operator import describe_call
 from ..spelling import unknown
 from . import attention, fused, products, quantizers
-from .case import Case, Expected
+from .case import Case, Expected, LayoutError
 from .draw import Draw
 
 
@@ -64,26 +65,33 @@ def check_case(operator: str, seed: int, backend: str, device: DeviceLike) -> No
 
     Raises `ConformanceError`, or `BackendError` if the backend declines the case.
     """
+
+    def failure(description: str, fault: object) -> ConformanceError:
+        return ConformanceError(
+            f"{operator} on {backend}, seed {seed} ({description}): {fault}\n"
+            f"rerun: infiniops check --backend {backend} --device {device} --operator {operator} --seed {seed}"
+        )
+
     with use_backend(backend):
-        case = make_case(operator, seed, device)
-
-        def failure(fault: str) -> ConformanceError:
-            return ConformanceError(
-                f"{operator} on {backend}, seed {seed} ({case.description}): {fault}\n"
-                f"rerun: infiniops check --backend {backend} --device {device} --operator {operator} --seed {seed}"
-            )
-
         try:
-            fault = next(_faults(case), None)
+            case = make_case(operator, seed, device)
+        except LayoutError as error:
+            raise failure("its layout", error) from error
+        try:
+            fault = next(_faults(case, backend), None)
         except BackendError:
             raise
         except Exception as error:
-            raise failure(f"raised {type(error).__name__}: {error}") from error
+            raise failure(case.description, f"raised {type(error).__name__}: {error}") from error
     if fault:
-        raise failure(fault)
+        raise failure(case.description, fault)
 
 
-def _faults(case: Case) -> Iterator[str]:
+def _faults(case: Case, backend: str) -> Iterator[str]:
+    call = describe_call(case.run)
+    rank = choose(call, backend).implementation.rank(call)  # Dispatch never asks a forced backend for it.
+    if not isinstance(rank, int | float):
+        yield f"its rank must be a number, got {rank!r}"
     results = [result.clone() for result in case.run()]
     for expected, result in zip(case.expected, results, strict=True):
         if fault := expected.fault(result):
