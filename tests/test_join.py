@@ -13,6 +13,7 @@ from support import DEFAULT_DISPATCH, FP8, H100, relative_error
 from torch import nn
 
 from infiniops import QuantizationConfig, W4Weight, quantize_
+from infiniops.backend import Layout
 from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
 from infiniops.nn.join import find_joined, join_linears
 
@@ -150,3 +151,15 @@ def test_the_gpu_layout_joins_whole_tiles(monkeypatch, sizes, joins):
     weight, joined = torch.cat([layer.dequantize() for layer in layers]), join_linears(layers)
     assert layers[0].layout == "mma_fragments"
     assert torch.equal(joined.dequantize(), weight) if joins else joined is None
+
+
+@pytest.mark.parametrize("words", [16, 64])
+def test_a_layout_in_slabs_of_columns_is_left_alone(monkeypatch, words):
+    """In a weight no wider than one slab, its rows do lie end to end."""
+
+    def pack(weight):
+        return torch.cat(weight.codes.split(words, dim=1)).view_as(weight.codes), weight.scales, weight.zeros
+
+    monkeypatch.setattr("infiniops.w4_weight.find_layout", lambda name, device: Layout(name, pack, unpack=None))
+    monkeypatch.setattr("infiniops.w4_weight.choose_layout", lambda call, forced: Layout(f"slabs_{words}", None, None))
+    assert join_linears([LinearW4(1024, 64), LinearW4(1024, 64)]) is None

@@ -99,7 +99,10 @@ def _can_join(layers: Sequence[nn.Module]) -> bool:
     if any(_form(layer) != _form(first) for layer in layers) or not take_the_same_input(layers):
         return False
     if isinstance(first, LinearW4):
-        return _packs_end_to_end(first.layout, first.weight_codes.device, _sizes(layers))
+        weight, sizes = first.quantized_weight.stored, _sizes(layers)
+        # At their full size the trial would take more memory than the layers, so each dimension gets one of its own.
+        trials = ((sizes, 128), (tuple(min(size, 256) for size in sizes), weight.shape[1]))
+        return all(_packs_end_to_end(weight.layout, weight.device, weight.group_size, *trial) for trial in trials)
     if isinstance(first, nn.Linear):
         return True
     scales = [layer.get_buffer("weight_scale").shape for layer in layers]
@@ -108,16 +111,16 @@ def _can_join(layers: Sequence[nn.Module]) -> bool:
 
 
 @cache
-def _packs_end_to_end(layout: str, device: torch.device, sizes: tuple[int, ...]) -> bool:
-    """A layout may pad or mix rows in any way, so it is tried on weights of these heights."""
-    seeded = torch.Generator(device).manual_seed(0)
-    rows = torch.randint(16, (sum(sizes), 128), generator=seeded, device=device, dtype=torch.uint8)
+def _packs_end_to_end(layout: str, device: torch.device, group_size: int, sizes: tuple[int, ...], k: int) -> bool:
+    """A layout may pad or mix rows in any way, so it is tried on weights of these heights and this width."""
+    seeded, step = torch.Generator(device).manual_seed(0), k if group_size == -1 else group_size
+    rows = torch.randint(16, (sum(sizes), k), generator=seeded, device=device, dtype=torch.uint8)
     whole, *parts = (
-        W4Weight.from_codes(each, each[:, :2].float(), each[:, 2:4], group_size=64).repack(layout)
+        W4Weight.from_codes(each, each[:, ::step].float(), each[:, ::step], group_size=group_size).repack(layout)
         for each in (rows, *rows.split(list(sizes)))
     )
     return all(
-        torch.equal(getattr(whole, name).flatten(), torch.cat([getattr(part, name).flatten() for part in parts]))
+        torch.equal(getattr(whole, name), torch.cat([getattr(part, name) for part in parts]))
         for name in ("codes", "scales", "zeros")
     )
 
