@@ -8,8 +8,6 @@ from typing import Any
 
 import yaml
 
-from .unique_keys import UniqueKeyLoader, without_duplicates
-
 MOST_YAML_BYTES = 2**20
 MOST_JSON_BYTES = 64 * 2**20
 """The index of a large model's shards takes megabytes."""
@@ -30,7 +28,7 @@ def read_settings_file(file: Traversable) -> Any:
 
 def parse_json(file: Traversable) -> Any:
     try:
-        value = json.loads(_read(file, MOST_JSON_BYTES), object_pairs_hook=without_duplicates)
+        value = json.loads(_read(file, MOST_JSON_BYTES), object_pairs_hook=_without_duplicates)
     except (json.JSONDecodeError, UnicodeError) as error:
         raise ValueError(f"it is not valid JSON: {error}") from None
     except RecursionError:
@@ -41,7 +39,7 @@ def parse_json(file: Traversable) -> Any:
 
 def _parse_yaml(file: Traversable) -> Any:
     try:
-        loader = UniqueKeyLoader(_read(file, MOST_YAML_BYTES))
+        loader = _UniqueKeyLoader(_read(file, MOST_YAML_BYTES))
         if (root := loader.get_single_node()) is None:
             return None
         _check_tree(root, _inside_node)  # Before `<<` has copied anything.
@@ -59,6 +57,24 @@ def _read(file: Traversable, most: int) -> bytes:
     if len(content) > most:
         raise ValueError(f"it is larger than {most // 2**20} MiB")
     return content
+
+
+def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """PyYAML and `json` would keep the last, and say nothing."""
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} appears twice")
+        mapping[key] = value
+    return mapping
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """It sees a mapping as it was written, before `<<` merges others into it."""
+        node = super().compose_mapping_node(anchor)
+        _without_duplicates((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return node
 
 
 def _check_tree(root: Any, inside: Callable[[Any], Iterable[Any]]) -> None:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -6,21 +8,22 @@ from infiniops.nn import LinearW8A8
 
 
 def test_a_tape_follows_its_inputs_through_views_copies_and_writes():
-    layer, total = LinearW8A8(8, 6), torch.zeros(2, 3)
+    layer, x, total = LinearW8A8(8, 6), torch.randn(2, 8), torch.zeros(2, 3)
 
-    def step(x):
+    def step():
         y = layer(x).T.reshape(2, 3, 2)[..., 0].to(torch.float32, copy=True)  # reshape copies here, but need not.
         largest, where = y.max(dim=1)
         total.add_(y)
         return torch.zeros(2).add_(largest) + y[torch.arange(2), where]
 
     with torch.inference_mode():
-        tape = Tape(step, torch.randn(2, 8))
+        tape = Tape(step)
         assert tape.repeatable
-        for x in torch.randn(3, 2, 8):
+        for _ in range(3):
+            x.normal_()
             total.zero_()
-            replayed, added = tape(x), total.clone()
-            assert torch.equal(replayed, step(x))
+            replayed, added = tape(), total.clone()
+            assert torch.equal(replayed, step())
             assert torch.equal(2 * added, total)
 
 
@@ -38,4 +41,4 @@ def test_a_tape_follows_its_inputs_through_views_copies_and_writes():
 )
 def test_a_step_that_a_recording_cannot_follow_is_not_repeatable(step):
     with torch.inference_mode():
-        assert not Tape(step, torch.ones(3)).repeatable
+        assert not Tape(partial(step, torch.ones(3))).repeatable

@@ -3,11 +3,11 @@
 from ..config import QuantizationConfig
 from ..nn import LinearW4
 from ..w4_weight import W4Weight
-from .format import Keys, count_groups, group_size_of, names, require, setting, skip_list
+from .format import Format, Keys, count_groups, group_size_of, names, require, setting, skip_list
 from .stored_layer import WORDS, StoredLayer
 
 
-class AWQ:
+class AWQ(Format):
     def __init__(self, keys: Keys) -> None:
         require("bits", setting(keys, "bits", "w_bit", default=4), [4])
         require("zero_point", setting(keys, "zero_point", default=True), [True])

@@ -15,13 +15,13 @@ from ..ops.checks import FLOATS, FP8, INDICES, INTEGERS, Shape
 from ..planning import ceil_div
 from ..w4_weight import W4Weight
 from .compressed_scheme import CONFIG_KEY, Scheme, cache_format
-from .format import Keys, count_groups, names, require, require_group_size, setting
+from .format import Format, Keys, count_groups, names, require, require_group_size, setting
 from .stored_layer import ONE_ELEMENT, WORDS, StoredLayer
 
 _ATTENTION = re.compile(r"(attention|self_attn|\.attn)\$?$", re.IGNORECASE)
 
 
-class CompressedTensors:
+class CompressedTensors(Format):
     def __init__(self, keys: Keys) -> None:
         sparsity = setting(keys.get("sparsity_config") or {}, "format", default="dense")
         require("sparsity_config's format", sparsity, ["dense"])

@@ -3,11 +3,11 @@
 from ..config import QuantizationConfig
 from ..nn import LinearFP8
 from ..ops.checks import FP8
-from .format import Keys, names, setting, skip_list
+from .format import Format, Keys, names, setting, skip_list
 from .stored_layer import StoredLayer
 
 
-class FBGEMM:
+class FBGEMM(Format):
     def __init__(self, keys: Keys) -> None:
         self._limit = float(setting(keys, "activation_scale_ub", default=1200))
         if not self._limit > 0:

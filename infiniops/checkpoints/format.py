@@ -1,8 +1,9 @@
 """What the formats share."""
 
 import json
-from collections.abc import Sequence
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from ..config import QuantizationConfig
 from ..nn import QuantizedLinear
@@ -14,11 +15,18 @@ Keys = dict[str, Any]
 """A JSON object."""
 
 
-class Format(Protocol):
+class Format(ABC):
     """Made from a checkpoint's settings, and refuses there any that our layers cannot serve."""
 
     config: QuantizationConfig
+    base_name = "model"
+    """What the file of weights is called, if not model.safetensors."""
 
+    def scheme_of(self, layer: StoredLayer) -> Hashable:
+        """Equal for the layers that share their settings, and so are all in act-order or all not."""
+        return None
+
+    @abstractmethod
     def read(self, layer: StoredLayer) -> QuantizedLinear: ...
 
 

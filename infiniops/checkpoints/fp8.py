@@ -6,11 +6,11 @@ from ..config import QuantizationConfig
 from ..nn import LinearFP8
 from ..ops.block_scales import BLOCK, count_blocks
 from ..ops.checks import FP8
-from .format import Keys, names, require, setting, skip_list
+from .format import Format, Keys, names, require, setting, skip_list
 from .stored_layer import ONE_ELEMENT, StoredLayer
 
 
-class NativeFP8:
+class NativeFP8(Format):
     def __init__(self, keys: Keys) -> None:
         blocks, activations = keys.get("weight_block_size"), setting(keys, "activation_scheme", default="dynamic")
         scale_format = setting(keys, "scale_fmt", default="float")

@@ -9,14 +9,14 @@ from ..nn import LinearW4
 from ..ops.checks import INDICES
 from ..planning import ceil_div
 from ..w4_weight import W4Weight
-from .format import Keys, count_groups, flag, group_size_of, require, setting, skip_list
+from .format import Format, Keys, count_groups, flag, group_size_of, require, setting, skip_list
 from .stored_layer import WORDS, StoredLayer
 
 _WORDS_OF_EIGHTS = {"gptq": 0x77777777, "gptq_v2": 0x88888888 - 2**32}
 """The `qzeros` of a symmetric layer, by version."""
 
 
-class GPTQ:
+class GPTQ(Format):
     def __init__(self, keys: Keys) -> None:
         self._version = setting(keys, "checkpoint_format", "format", default="gptq").lower()
         require("checkpoint_format", self._version, list(_WORDS_OF_EIGHTS))
@@ -27,6 +27,7 @@ class GPTQ:
         dynamic = keys.get("dynamic") or {}
         skipped = [f"re:{rule.removeprefix('-:')}" for rule in dynamic if rule.startswith("-:")]
         self._keys = keys
+        self.base_name = keys.get("model_file_base_name") or f"gptq_model-4bit-{keys.get('group_size')}g"
         self._rules = {rule.removeprefix("+:"): keys | dynamic[rule] for rule in dynamic if not rule.startswith("-:")}
         overrides = {}
         for rule, each in self._rules.items():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..config import QuantizationConfig
+from ..config import KV_CACHES, QuantizationConfig
 from ..nn import QuantizedLinear
 from ..settings_file import parse_json
 from .awq import AWQ
@@ -42,8 +42,10 @@ class Settings(NamedTuple):
     """config.json, without its quantization settings."""
     format: Format | None
     kv_cache: str | None
-    base_name: str | None
-    """What AutoGPTQ called the file of weights."""
+
+    @property
+    def base_name(self) -> str:
+        return (self.format or Format).base_name
 
     @property
     def config(self) -> QuantizationConfig | None:
@@ -56,14 +58,15 @@ class Settings(NamedTuple):
 
     def check(self, layers: list[StoredLayer]) -> None:
         """What no one of the quantized layers shows. Without its g_idx, one in act-order looks like a plain one."""
+        if self.format is None:
+            return
         with _blaming(self.source):
             if self.quantizes_weights and not layers:
                 raise ValueError("its settings say that it is quantized, but every layer is stored in floating point")
-            scheme_of = self.format.scheme_of if isinstance(self.format, CompressedTensors) else lambda _: None
             for part in ("g_idx", "weight_g_idx"):
-                ordered = {scheme_of(layer): layer.name for layer in layers if part in layer}
+                ordered = {self.format.scheme_of(layer): layer.name for layer in layers if part in layer}
                 for layer in layers:
-                    if ordered and part not in layer and (other := ordered.get(scheme_of(layer))):
+                    if ordered and part not in layer and (other := ordered.get(self.format.scheme_of(layer))):
                         raise ValueError(f"{layer.name}.{part} is missing, although {other} has one")
 
     def read(self, stored: StoredLayer, device: torch.device) -> QuantizedLinear:
@@ -96,9 +99,8 @@ def read_settings(source: str, find: Find) -> Settings:
                 _check_one_layout(inline, separate)
             format = _FORMATS[method](keys)
         kv_cache = model.pop(CACHE_KEY, format and format.config.kv_cache)
-        require(CACHE_KEY, kv_cache, ["fp8", "int8", None])
-        base_name = keys.get("model_file_base_name") or f"gptq_model-4bit-{keys.get('group_size')}g"
-    return Settings(source, model, format, kv_cache, base_name if isinstance(format, GPTQ) else None)
+        require(CACHE_KEY, kv_cache, [*KV_CACHES, None])
+    return Settings(source, model, format, kv_cache)
 
 
 def read_json(path: Path | None) -> Keys:

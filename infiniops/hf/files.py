@@ -39,9 +39,9 @@ class ModelFiles:
         )
         return None if found is None else Path(found)
 
-    def tensors(self, base_name: str | None = None) -> dict[str, Tensor]:
+    def tensors(self, base_name: str) -> dict[str, Tensor]:
         """All of them, memory-mapped: from the one file of weights, or the shards that its index lists."""
-        for name in dict.fromkeys(["model.safetensors", f"{base_name or 'model'}.safetensors"]):
+        for name in dict.fromkeys(["model.safetensors", f"{base_name}.safetensors"]):
             if path := self.find(name):
                 return self._map(path)
             if path := self.find(f"{name}.index.json"):
@@ -75,7 +75,7 @@ def weight_files(folder: Path) -> Iterator[str]:
     with suppress(FileNotFoundError, ValueError, NotImplementedError):
         find = ModelFiles(folder).find
         stems.append("gptq_model-.*")
-        stems.append(re.escape(read_settings(str(folder), find).base_name or "model"))
+        stems.append(re.escape(read_settings(str(folder), find).base_name))
     for path in folder.iterdir():
         if found := re.fullmatch(rf"(?:{'|'.join(stems)})\.safetensors(\.index\.json)?", path.name):
             yield from (path.name, *(_read_index(path).values() if found[1] else ()))

@@ -19,17 +19,14 @@ from ..ops.operator import bind_call
 class Tape:
     """One run of `fn`, to be repeated in the same memory: every tensor of the run is kept, so views stay valid."""
 
-    def __init__(self, fn: Callable[..., Tensor], *example_inputs: Tensor) -> None:
-        self._inputs = [tensor.clone() for tensor in example_inputs]
+    def __init__(self, fn: Callable[[], Tensor]) -> None:
         with _Recorder() as recorder, _ValueWatch() as watch:
-            self._output = fn(*self._inputs)
+            self._output = fn()
         self._steps = recorder.steps
         self.repeatable = recorder.repeatable and watch.repeatable
         """False if values passed between tensors and Python, as in some mixtures of experts: no recording sees that."""
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        for recorded, given in zip(self._inputs, inputs, strict=True):
-            recorded.copy_(given)
+    def __call__(self) -> Tensor:
         for step in self._steps:
             step()
         return self._output
