@@ -5,23 +5,34 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from torch import Tensor
+
+Places = Sequence[tuple[int, int]]
+"""Pairs of a place among a launch's integers, and the place among a call's addresses of what belongs there."""
+
 
 class Launch(NamedTuple):
     integers: Sequence[int]
-    """Its arguments, addresses among them."""
-    repeat: Callable[[list[tuple[int, int]]], None] | None
-    """Launches again on the current stream, with some integers changed: (place, value). None if it cannot."""
+    """Its arguments, with every address that it uses."""
+    repeat: Callable[[Places, list[int]], None]
+    """Launches again on the current stream, with other addresses."""
 
 
-launches: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)
-"""While this holds a list, a backend that wants shortcuts adds all of its launches to it."""
+steps: ContextVar[list[Launch | Tensor] | None] = ContextVar("steps", default=None)
+"""While this holds a list, a call's launches and the tensors between them are added to it."""
+
+
+def show(*shown: Launch | Tensor) -> None:
+    """A backend that wants shortcuts shows each launch, and before it any new tensor that only launches touch."""
+    if (listed := steps.get()) is not None:
+        listed += shown
 
 
 @contextmanager
-def the_long_way() -> Iterator[list[Launch]]:
-    """Calls take no shortcut meanwhile, and their launches are listed."""
-    token = launches.set(listed := list[Launch]())
+def the_long_way() -> Iterator[list[Launch | Tensor]]:
+    """Calls take no shortcut meanwhile, and their steps are listed."""
+    token = steps.set(listed := list[Launch | Tensor]())
     try:
         yield listed
     finally:
-        launches.reset(token)
+        steps.reset(token)

@@ -1,47 +1,55 @@
-"""Times what a call costs the host outside a graph, at M = 1 on a GPU: python scripts/benchmark_host.py
+"""Times what a call costs the host outside a graph, on a GPU: python scripts/benchmark_host.py
 
-The figure is the median time to issue a call, in bursts short enough that the GPU's queue never fills.
+The figure is the median time to issue a call, in bursts short enough that the GPU's queue never fills. The calls take
+turns, as the host's speed drifts.
 """
 
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
+from torch.nn.functional import linear
 
 import infiniops
-from infiniops.bench import make_problem
 from infiniops.launches import the_long_way
 
-BURST = 200
-PRODUCT = {"m": 1, "n": 4096, "k": 4096}
-CASES = {
-    "scaled_mm": ("int8", PRODUCT),
-    "linear_w8a8i8": ("linear_int8", PRODUCT),
-    "linear_w4": ("w4", PRODUCT),
-    "attention_decode": ("decode_bf16", {"m": 1, "context": 1024, "head_dim": 128}),
+BURST, ROUNDS, SIZE = 100, 21, 4096
+WAYS: dict[str, tuple[int, Callable[[], AbstractContextManager[object]]]] = {
+    "M = 1": (1, nullcontext),
+    "M = 64": (64, nullcontext),
+    "M = 1, no shortcut": (1, the_long_way),
+    "M = 1, Triton": (1, partial(infiniops.use_backend, "nvidia")),
 }
-WAYS = {"default": nullcontext, "no shortcut": the_long_way, "Triton": partial(infiniops.use_backend, "nvidia")}
+
+
+def make_calls(m: int) -> dict[str, Callable[[], object]]:
+    x, weight = (torch.randn(rows, SIZE, device="cuda", dtype=torch.bfloat16) for rows in (m, SIZE))
+    (a, scale_a, _), (b, scale_b, _) = infiniops.quantize_int8(x), infiniops.quantize_int8(weight)
+    keys, values = x.new_zeros(2, 64 * m, 16, 8, 128)
+    lengths, table = torch.full((m,), 1024, device="cuda"), torch.arange(64 * m, device="cuda").view(m, 64)
+    return {
+        "F.linear": partial(linear, x, weight),
+        "scaled_mm": partial(infiniops.scaled_mm, a, b.T, scale_a, scale_b.T),
+        "linear_w8a8i8": partial(infiniops.linear_w8a8i8, x, b, scale_b),
+        "linear_w4": partial(infiniops.linear_w4, x, infiniops.W4Weight.quantize(weight).prepack()),
+        "attention_decode": partial(infiniops.attention_decode, x.view(m, 32, 128), keys, values, lengths, table),
+    }
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    bursts = []
-    for _ in range(15):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(BURST):
-            call()
-        bursts.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(bursts) / BURST
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(BURST):
+        call()
+    return 1e6 * (time.perf_counter() - start) / BURST
 
 
 if __name__ == "__main__":
-    x, weight = (torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16) for rows in (1, 4096))
-    print(f"F.linear: {microseconds(partial(torch.nn.functional.linear, x, weight)):.1f} µs")
-    for operator, (workload, sizes) in CASES.items():
-        for way, context in WAYS.items():
-            with context():
-                entry = make_problem(workload, "cuda", **sizes).entry()
-                print(f"{operator}, {way}: {microseconds(partial(entry.function, *entry.operands)):.1f} µs")
+    for way, (m, context) in WAYS.items():
+        with context():
+            calls = make_calls(m)
+            rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+        print(f"{way}:", ", ".join(f"{name} {statistics.median(r[name] for r in rounds):.1f} µs" for name in calls))

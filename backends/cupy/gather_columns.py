@@ -6,6 +6,7 @@ from torch import Tensor
 
 from infiniops.backend import Call
 from infiniops.device import Device
+from infiniops.launches import show
 from infiniops.planning import ceil_div
 
 from .kernel import Kernel, copy_bytes, view
@@ -19,6 +20,7 @@ def gather_columns(call: Call, x: Tensor, order: Tensor) -> Tensor:
     (m, k), size, columns = x.shape, x.element_size(), len(order)
     runs = ceil_div(columns * size, 16)
     out = x.new_empty((m, 16 * runs // size))
+    show(out)
     staged = copy_bytes(x) == 16 and 0 < k * size <= _STAGED_BYTES
     # A few rows are bound by latency, so each thread takes one run. Many are bound by memory, and share their indices.
     held = 1 if call.rows <= 64 else min(ceil_div(runs, _THREADS), 4)

@@ -11,11 +11,11 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from infiniops.device import Device
-from infiniops.launches import Launch, launches
+from infiniops.launches import Launch, Places, show
 from infiniops.planning import ceil_div, strides
 
 from .compiler import Setting, build, checked
-from .tensor_map import TensorMap, encode
+from .tensor_map import Geometry, TensorMap, encode
 
 
 class _Loaded(NamedTuple):
@@ -43,39 +43,38 @@ class Kernel:
         blocks: int,
         *integers: int,
         floats: tuple[float, ...] = (),
-        maps: tuple[TensorMap | None, ...] = (),
+        maps: tuple[TensorMap, ...] = (),
         scratch_bytes: int = 0,
     ) -> None:
         """Launch on the current device. The struct holds the integers and pointers, then the floats as doubles, then
         the address of any scratch."""
+        integers, geometries = (*(each.address for each in maps), *integers), [each.geometry for each in maps]
         fields = array("q", struct.pack(f"{len(integers)}q{len(floats)}d", *integers, *floats))
-        run = partial(self._run, torch.cuda.current_device(), blocks, fields, maps, scratch_bytes)
-        run([])
-        if (listed := launches.get()) is not None:
-            listed.append(Launch(integers, None if maps else run))  # A map hides an address.
+        run = partial(self._run, torch.cuda.current_device(), blocks, fields, geometries, scratch_bytes)
+        run((), [])
+        show(Launch(integers, run))
 
     def _run(
         self,
         index: int,
         blocks: int,
         fields: "array[int]",
-        maps: tuple[TensorMap | None, ...],
+        geometries: list[Geometry | None],
         scratch_bytes: int,
-        changes: list[tuple[int, int]],
+        places: Places,
+        addresses: list[int],
     ) -> None:
+        """`fields` holds the maps' addresses, and then the struct."""
         loaded, fields = self._loaded.get(index) or self._load(index), fields[:]
-        for place, value in changes:
-            fields[place] = value
+        for place, tensor in places:
+            fields[place] = addresses[tensor]
         if not int(driver.cuCtxGetCurrent()[1]):  # A new thread has none until PyTorch has launched something in it.
             driver.cuCtxSetCurrent(loaded.context)
-        stream, parameters = torch._C._cuda_getCurrentRawStream(index), array("Q")
-        config = _launch_config(self, blocks, stream)
-        if maps:
-            encoded = [encode(each) for each in maps]
-            parameters.extend(each.getPtr() for each in encoded)
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        config, maps = _launch_config(self, blocks, stream), [*map(encode, fields, geometries)] if geometries else ()
         if scratch_bytes:  # As a tensor would be allocated and dropped, but sooner.
             fields.append(torch._C._cuda_cudaCachingAllocator_raw_alloc(scratch_bytes, stream))
-        parameters.append(fields.buffer_info()[0])
+        parameters = array("Q", [*map(driver.CUtensorMap.getPtr, maps), fields.buffer_info()[0] + 8 * len(maps)])
         # A RawKernel's own call cannot pass launch attributes.
         status = driver.cuLaunchKernelEx(config, loaded.function, parameters.buffer_info()[0], 0)
         if scratch_bytes:

@@ -11,10 +11,9 @@ from infiniops.planning import ceil_div, strides
 from .compiler import checked
 
 
-class TensorMap(NamedTuple):
+class Geometry(NamedTuple):
     """A stack of matrices, and the size of the boxes that are copied. All count elements."""
 
-    address: int
     element_size: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -23,23 +22,30 @@ class TensorMap(NamedTuple):
     reordered: bool = True
     """Whether a box lies in shared memory in the order that avoids bank conflicts: for rows of 32, 64 or 128 bytes."""
 
+
+class TensorMap(NamedTuple):
+    address: int
+    geometry: Geometry | None
+    """None for a map that the kernel does not use."""
+
     @classmethod
     def of_lines(cls, tensor: Tensor, rows: int) -> "TensorMap":
         """For a `BoxTile`."""
         size, shape = tensor.element_size(), (1, *tensor.shape)[-3:]
-        return cls(tensor.data_ptr(), size, shape, strides(tensor, 3)[:2], (1, rows, 128 // size))
+        return cls(tensor.data_ptr(), Geometry(size, shape, strides(tensor, 3)[:2], (1, rows, 128 // size)))
 
     @classmethod
     def of_pieces(cls, matrix: Tensor, piece: int, rows: int, pieces: int) -> "TensorMap":
         """A contiguous matrix as [row, piece, element], copied as it lies."""
         shape = (len(matrix), matrix.shape[1] // piece, piece)
-        box = (rows, pieces, piece)
-        return cls(matrix.data_ptr(), matrix.element_size(), shape, (matrix.shape[1], piece), box, reordered=False)
+        geometry = Geometry(matrix.itemsize, shape, (matrix.shape[1], piece), (rows, pieces, piece), reordered=False)
+        return cls(matrix.data_ptr(), geometry)
 
     @classmethod
     def of_result(cls, out: Tensor, rows: int, columns: int) -> "TensorMap":
-        """For an `Outbox`."""
-        return cls(out.data_ptr(), out.element_size(), (1, *out.shape), (0, out.shape[1]), (1, rows, columns))
+        """For an `Outbox`, which writes by itself what the copy engine cannot."""
+        geometry = Geometry(out.itemsize, (1, *out.shape), (0, out.shape[1]), (1, rows, columns))
+        return cls(out.data_ptr(), geometry if cls.can_write(out) else None)
 
     @staticmethod
     def can_write(out: Tensor) -> bool:
@@ -61,19 +67,19 @@ def with_aligned_rows(tensor: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=4096)
-def encode(described: TensorMap | None) -> Any:
-    """The driver's form of it, which needs a current context. A kernel gets a blank for one that it does not use."""
-    if described is None:
+def encode(address: int, geometry: Geometry | None) -> Any:
+    """The driver's form of a `TensorMap`, which needs a current context."""
+    if geometry is None:
         return driver.CUtensorMap()
-    size, box = described.element_size, described.box
-    order = f"{box[-1] * size}B" if described.reordered else "NONE"
+    size, box = geometry.element_size, geometry.box
+    order = f"{box[-1] * size}B" if geometry.reordered else "NONE"
     (encoded,) = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
             3,
-            described.address,
-            [driver.cuuint64_t(each) for each in reversed(described.shape)],
-            [driver.cuuint64_t(each * size) for each in reversed(described.strides)],
+            address,
+            [driver.cuuint64_t(each) for each in reversed(geometry.shape)],
+            [driver.cuuint64_t(each * size) for each in reversed(geometry.strides)],
             [driver.cuuint32_t(each) for each in reversed(box)],
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -8,8 +8,10 @@ from torch import Tensor
 from ..backend import PLAIN
 from .checks import ACTIVATIONS, Checks
 from .operator import Operands, Operator
+from .shortcut import with_shortcuts
 
 
+@with_shortcuts
 def add_rms_norm(
     residual: Tensor, addend: Tensor | None, weight: Tensor, *, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:

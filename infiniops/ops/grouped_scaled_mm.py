@@ -10,8 +10,10 @@ from .block_scales import count_blocks
 from .checks import ACTIVATIONS, FP8, INDICES, SCALES, Checks
 from .operator import Operands, Operator
 from .scaled_mm import ScaledMM
+from .shortcut import with_shortcuts
 
 
+@with_shortcuts
 def grouped_scaled_mm(
     a: Tensor,
     b: Tensor,

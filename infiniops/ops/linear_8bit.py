@@ -10,7 +10,7 @@ from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, Call
 from .block_scales import BLOCK, count_blocks
 from .checks import FP8, SCALES, Checks, fits
 from .operator import Operands, Operator
-from .quantize import Quantize
+from .quantize import Quantize, Quantizer
 from .scaled_mm import ScaledMM
 from .shortcut import with_shortcuts
 
@@ -114,16 +114,14 @@ class Linear8Bit(Operands):
 
 
 def quantize_then_multiply(
-    quantize: Callable[[Call, Quantize, Tensor, Tensor], None], multiply: Callable[[Call, ScaledMM, Tensor], None]
+    quantize: Quantizer, multiply: Callable[[Call, ScaledMM, Tensor], None]
 ) -> Callable[[Call, Linear8Bit, Tensor], None]:
     """A backend's `linear_w8a8i8` or `linear_fp8`, made of its own quantizer and its own `scaled_mm`."""
 
     def run(call: Call, operands: Linear8Bit, out: Tensor) -> None:
         weight, blocked = operands.weight, operands.weight_scale.ndim == 2
         tokens = Quantize(operands.input, operands.input_scale, BLOCK if blocked else None, weight.dtype)
-        q, scale = tokens.allocate()
-        if scale.numel():
-            quantize(call, tokens, q, scale)
+        q, scale = tokens.for_product(call, quantize)
         weight_scale = operands.weight_scale.T if blocked else operands.weight_scale
         multiply(call, ScaledMM(q, weight.T, scale, weight_scale, out.dtype, operands.fast_accum, operands.bias), out)
 

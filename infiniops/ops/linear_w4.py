@@ -1,6 +1,5 @@
 """The linear layer with 4-bit weights."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,7 +10,7 @@ from ..backend import ACT_ORDER, INT8_ACTIVATIONS, NO_OPTIONS, Call
 from ..w4_weight import W4Weight
 from .checks import Checks
 from .operator import Operands, Operator
-from .quantize import Quantize
+from .quantize import Quantize, Quantizer
 from .shortcut import with_shortcuts
 
 
@@ -74,17 +73,10 @@ class LinearW4A16(Operands):
     def unpacked(self) -> Self:
         return replace(self, weight=self.weight.unpack())
 
-    def tokens(
-        self, call: Call, quantize: Callable[[Call, Quantize, Tensor, Tensor], None]
-    ) -> tuple[Tensor, Tensor | None]:
+    def tokens(self, call: Call, quantize: Quantizer) -> tuple[Tensor, Tensor | None]:
         """What multiplies `weight.stored`: [M, K'], and None; or int8 from a backend's `quantize`, and scales [M]."""
         x = self.input if self.weight.order is None else take_columns(self.input, self.weight.order)
-        if not self.activation:
-            return x, None
-        floats = Quantize(x)
-        q, scale = floats.allocate()
-        quantize(call, floats, q, scale)
-        return q, scale
+        return Quantize(x).for_product(call, quantize) if self.activation else (x, None)
 
 
 def _gather(

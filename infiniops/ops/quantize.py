@@ -1,22 +1,28 @@
 """Quantizing activations to 8 bits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS
+from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS, Call
+from ..launches import show
 from .block_scales import BLOCK, count_blocks
 from .checks import FP8, Checks
 from .operator import Operands, Operator
+from .shortcut import with_shortcuts
 
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 """The scale of a row of zeros."""
 
 LARGEST_CODE = {torch.int8: 127.0, FP8: 448.0}
 
+Quantizer = Callable[[Call, "Quantize", Tensor, Tensor], None]
 
+
+@with_shortcuts
 def quantize_int8(
     x: Tensor, scale: Tensor | None = None, *, symmetric: bool = True
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -37,6 +43,7 @@ def quantize_int8(
     return q.view(x.shape), scale.view(*x.shape[:-1], 1), zero_point.view(*x.shape[:-1], 1)
 
 
+@with_shortcuts
 def quantize_fp8(x: Tensor, scale: Tensor | None = None, *, block: int | None = None) -> tuple[Tensor, Tensor]:
     """Return `(q, scale)` with `x ≈ q * scale` and q in `torch.float8_e4m3fn`. Rounding is half to even, and saturates.
 
@@ -85,6 +92,14 @@ class Quantize(Operands):
         q = self.x.new_empty((m, k), dtype=self.dtype)
         scale = self.x.new_empty((m, count_blocks(k)) if self.block else (m,), dtype=torch.float32)
         return (q, scale) if self.symmetric else (q, scale, self.x.new_empty((m,), dtype=torch.int32))
+
+    def for_product(self, call: Call, quantize: Quantizer) -> tuple[Tensor, Tensor]:
+        """The codes and scales from a backend's quantizer, for its next kernel to multiply."""
+        q, scale = self.allocate()
+        show(q, scale)
+        if scale.numel():
+            quantize(call, self, q, scale)
+        return q, scale
 
 
 _PARAMETERS = "Tensor x, Tensor? scale, int? block"

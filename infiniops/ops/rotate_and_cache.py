@@ -11,9 +11,11 @@ from .add_rms_norm import check_eps, rms_norm
 from .checks import ACTIVATIONS, Checks
 from .kv_cache import CacheScale
 from .operator import Operands, Operator
+from .shortcut import with_shortcuts
 from .write_kv_cache import WriteKVCache, check_slots, check_write, run_write
 
 
+@with_shortcuts
 def rotate_and_cache(
     query: Tensor,
     key: Tensor,

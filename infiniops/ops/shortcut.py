@@ -1,19 +1,20 @@
-"""Repeating a call's launch without the Python that led to it, which takes several times as long as a small kernel.
+"""Repeating a call's launches without the Python that led to them, which takes several times as long as a small kernel.
 
 Checks, dispatch and launchers look at all of a call but its tensors' contents and addresses. So where a call came down
-to one launch, on nothing but its own tensors and results, the next one like it is that launch with other addresses.
+to launches on nothing but its own tensors and new ones, the next one like it is those launches with other addresses.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
+from torch.utils._device import DeviceContext
 
 from ..dispatch import forced_backend
-from ..launches import Launch, launches, the_long_way
-from ..w4_weight import W4Weight
+from ..launches import Launch, Places, steps, the_long_way
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -22,18 +23,26 @@ _MOST_KEPT = 4096
 _ALIGNMENT = 16
 """No launcher tells addresses apart that differ by a multiple of this."""
 _LOWEST_ADDRESS = 2**32
-"""An integer this large that is not a known tensor's address may be a temporary's, and rules the shortcut out."""
+"""An integer this large that is not a known tensor's address may be that of a copy, and rules the shortcut out."""
 _TENSORS = frozenset({Tensor, nn.Parameter})
-_CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype})
+_CONSTANTS = frozenset({tuple, bool, int, float, str, torch.dtype})
+_new_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+"""How Inductor's code allocates, which skips the dispatcher."""
 
 
 def with_shortcuts(operator: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """For a public operator whose results are new tensors, or its `out`."""
+    """For a public operator. If it returns one of its arguments alone, that is its `out`."""
     known: dict[tuple[Any, ...], _Shortcut | None] = {}
 
-    @wraps(operator)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-        if torch.compiler.is_compiling() or not (found := _likeness(args, kwargs)):
+        if torch.compiler.is_compiling():
+            return operator(*args, **kwargs)
+        if torch._C._is_torch_function_mode_enabled():
+            if [*map(type, _get_current_function_mode_stack())] != [DeviceContext]:
+                return operator(*args, **kwargs)
+            with _pop_mode_temporarily():  # A default device means nothing to an operator, and slows it down.
+                return call(*args, **kwargs)
+        if not (found := _likeness(args, kwargs)):
             return operator(*args, **kwargs)
         key, tensors, addresses = found
         shortcut = known.get(key)
@@ -48,7 +57,9 @@ def with_shortcuts(operator: Callable[Parameters, Result]) -> Callable[Parameter
         known[key] = _Shortcut.find(listed, tensors, result)
         return result
 
-    return call
+    # torch.compile limits how often it compiles one code object, so each operator needs its own.
+    call.__code__ = call.__code__.replace(co_name=operator.__name__)
+    return wraps(operator)(call)
 
 
 def _likeness(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor], list[int]] | None:
@@ -60,7 +71,9 @@ def _likeness(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any,
     tracks_gradients = torch.is_grad_enabled()
     for value in values:
         kind = type(value)
-        if kind in _TENSORS:
+        if value is None:
+            key.append(None)
+        elif kind in _TENSORS:
             if (tracks_gradients and value.requires_grad) or value.is_neg():
                 return None
             tensors.append(value)
@@ -68,12 +81,13 @@ def _likeness(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any,
             key += value.shape, value.stride(), value.dtype, value.device, address % _ALIGNMENT
         elif kind in _CONSTANTS:
             key += kind, value
-        elif kind is W4Weight:
-            key += value.shape, value.group_size, value.layout
-            values += value.codes, value.scales, value.zeros, value.order
+        elif hasattr(kind, "__dataclass_fields__"):  # A W4Weight.
+            key.append(kind)
+            values += vars(value).values()
         else:
             return None
-    return (*key, *map(addresses.index, addresses)), tensors, addresses  # Last, which tensors start together.
+    key += map(addresses.index, addresses)  # Which tensors start together.
+    return tuple(key), tensors, addresses
 
 
 def _on_current_gpu(value: Any) -> bool:
@@ -84,34 +98,42 @@ def _is_watched() -> bool:
     """Whether a mode, a tracer, a transform, the profiler or one of our own tools has to see the call."""
     return (
         torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch._C._autograd._profiler_enabled()
-        or launches.get() is not None
+        or steps.get() is not None
     )
 
 
 class _Shortcut(NamedTuple):
-    repeat: Callable[[list[tuple[int, int]]], None]
-    places: list[tuple[int, int]]
-    """Which integer is the address of which tensor. New results are counted after the call's own tensors."""
-    new_results: list[tuple[tuple[int, ...], torch.dtype]]
+    """Tensors are counted from the call's own, through its new results, to those between its launches."""
+
+    new: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
+    launches: Sequence[tuple[Callable[[Places, list[int]], None], Places]]
+    returned: int | list[int | None] | None
     out: int | None
-    """Which of the call's tensors is its result."""
 
     @classmethod
-    def find(cls, listed: list[Launch], tensors: list[Tensor], result: Any) -> "_Shortcut | None":
-        if len(listed) != 1 or not (repeat := listed[0].repeat):
+    def find(cls, listed: list[Launch | Tensor], own: list[Tensor], result: Any) -> Self | None:
+        parts = result if isinstance(result, tuple) else (result,)
+        results = [part for part in parts if part is not None and id(part) not in map(id, own)]
+        tensors, launches = [*own, *results], []
+        for step in listed:
+            if isinstance(step, Tensor):
+                tensors.append(step)
+                continue
+            addresses = [tensor.data_ptr() for tensor in tensors]
+            large = [(place, each) for place, each in enumerate(step.integers) if each >= _LOWEST_ADDRESS]
+            if any(0 < each < _LOWEST_ADDRESS for each in addresses) or any(each not in addresses for _, each in large):
+                return None
+            launches.append((step.repeat, [(place, addresses.index(each)) for place, each in large]))
+        used = {tensor for _, places in launches for _, tensor in places}
+        if not launches or not used.issuperset(range(len(own), len(tensors))):  # Something else filled a result.
             return None
-        out = next((index for index, tensor in enumerate(tensors) if tensor is result), None)
-        new = [] if result is None or out is not None else list(result) if isinstance(result, tuple) else [result]
-        addresses = [tensor.data_ptr() for tensor in (*tensors, *new)]
-        large = [(place, each) for place, each in enumerate(listed[0].integers) if each >= _LOWEST_ADDRESS]
-        if any(0 < each < _LOWEST_ADDRESS for each in addresses) or any(each not in addresses for _, each in large):
-            return None
-        places = [(place, addresses.index(each)) for place, each in large]
-        return cls(repeat, places, [(tuple(each.shape), each.dtype) for each in new], out)
+        indices = [None if part is None else [*map(id, tensors)].index(id(part)) for part in parts]
+        returned = indices if isinstance(result, tuple) else indices[0]
+        new = [(tuple(each.shape), each.stride(), each.dtype) for each in tensors[len(own) :]]
+        return cls(new, launches, returned, indices[0] if isinstance(result, Tensor) and not results else None)
 
     def overwrites_an_operand(self, tensors: list[Tensor]) -> bool:
         if self.out is None:
@@ -120,10 +142,14 @@ class _Shortcut(NamedTuple):
         return storages.count(storages[self.out]) > 1
 
     def take(self, tensors: list[Tensor], addresses: list[int]) -> Any:
-        results = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in self.new_results]
-        addresses += map(Tensor.data_ptr, results)
-        self.repeat([(place, addresses[tensor]) for place, tensor in self.places])
-        if self.out is not None:
-            torch.autograd.graph.increment_version(tensors[self.out])
-            return tensors[self.out]
-        return results[0] if len(results) == 1 else tuple(results) or None
+        new, launches, returned, out = self
+        for shape, strides, dtype in new:
+            tensors.append(tensor := _new_on_current_gpu(shape, strides, dtype))
+            addresses.append(tensor.data_ptr())
+        for repeat, places in launches:
+            repeat(places, addresses)
+        if out is not None:
+            torch.autograd.graph.increment_version(tensors[out])
+        if isinstance(returned, int):
+            return tensors[returned]
+        return returned and tuple(None if index is None else tensors[index] for index in returned)

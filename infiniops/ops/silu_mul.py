@@ -7,8 +7,10 @@ from torch import Tensor
 from ..backend import PLAIN
 from .checks import Checks
 from .operator import Operands, Operator
+from .shortcut import with_shortcuts
 
 
+@with_shortcuts
 def silu_mul(gate: Tensor, up: Tensor, out: Tensor | None = None) -> Tensor:
     """`gate * sigmoid(gate) * up`, computed in float32 and rounded once.
 

@@ -114,7 +114,7 @@ def launch(device: Device, factors: Factors, out: Tensor, tilings: list[W4Tiling
             TensorMap.of_pieces(weight.codes, 128, tiles, columns // 64),
             TensorMap.of_pieces(weight.scales, 16, tiles, groups),
             TensorMap.of_pieces(weight.zeros, 16, tiles, groups),
-            TensorMap.of_result(out, gcd(tiling.tokens, 64), 16) if aligned else None,
+            TensorMap.of_result(out, gcd(tiling.tokens, 64), 16),
         ),
     )
 

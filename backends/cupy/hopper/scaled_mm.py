@@ -50,7 +50,7 @@ def launch(choices: list[tuple[Call, Tiling]], stack: Stack, out: Tensor, weight
             TensorMap.of_lines(stack.tokens, tiling.tokens),
             TensorMap.of_lines(stack.tokens, m % tiling.tokens or 1),
             TensorMap.of_lines(stack.weights, tiling.outputs // tiling.cluster),
-            TensorMap.of_result(out, 16, tiling.parcel_row_bytes(size) // size) if aligned else None,
+            TensorMap.of_result(out, 16, tiling.parcel_row_bytes(size) // size),
         ),
     )
 
