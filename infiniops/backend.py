@@ -98,3 +98,9 @@ def needs_ampere(device: Device) -> str | None:
     if device.vendor != "nvidia":
         return "runs only on an NVIDIA GPU"
     return None if device.architecture >= 80 else f"needs sm_80 or later, not sm_{device.architecture}"
+
+
+def needs_a_block_a_row(call: Call) -> str | None:
+    """An `Implementation.declines` for kernels that launch a block for each token, or for each of its heads."""
+    heads = call.sizes[0] if call.operator in ("attention_decode", "write_kv_cache", "rotate_and_cache") else 1
+    return "more than 2^30 rows or heads could outgrow the grid" if call.rows * heads > 2**30 else None

@@ -76,6 +76,20 @@ def test_falling_to_the_reference_on_a_gpu_warns_once_with_the_reason():
         assert chosen("scaled_mm", T4, FP8, rows=2) == "reference"
 
 
+@pytest.mark.parametrize(
+    ("operator", "sizes", "rows", "backends"),
+    [
+        ("quantize_int8", (1,), 2**30, ["cupy", "nvidia", "reference"]),
+        ("quantize_int8", (1,), 2**31, ["cupy", "reference"]),
+        ("add_rms_norm", (1,), 2**31, ["reference"]),
+        ("write_kv_cache", (8, 1), 2**28, ["reference"]),
+    ],
+)
+def test_a_batch_that_could_outgrow_a_grid_goes_to_another_backend(operator, sizes, rows, backends):
+    accepted, _ = dispatch.survey(Call(operator, H100, torch.float16, rows, sizes))
+    assert [each.backend for each in accepted] == backends
+
+
 def test_available_backends():
     assert {"cpu", "reference"} <= set(infiniops.available_backends("cpu")) - {"cupy"}
     assert ("cupy" in infiniops.available_backends()) == torch.cuda.is_available()

@@ -134,3 +134,11 @@ def test_scratch_memory_stays_under_64_mb(device, m, n, k):
     before = torch.cuda.memory_allocated()
     infiniops.linear_w8a8i8(x, weight, scale, out=out)
     assert torch.cuda.max_memory_allocated() - before < m * k + 64e6
+
+
+@on([target("cupy", "cuda")])
+def test_quantizing_more_rows_than_a_grid_has_blocks(device):
+    q, scale, _ = infiniops.quantize_int8(torch.full((1, 1), 254.0, device=device).expand(2**31 + 1, 1))
+    assert (q.min(), q.max(), scale.min(), scale.max()) == (127, 127, 2, 2)
+    del q, scale
+    torch.cuda.empty_cache()

@@ -17,7 +17,7 @@ def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_poin
     x, symmetric, spans = operands.x, zero_point is None, scale.numel()
     m, k = x.shape
     aligned, width = copy_bytes(x) == 16, operands.block or k
-    team = 8 if operands.block else 256
+    team = 8 if width <= 128 else 256  # Short rows share a block, so no tensor that fits a GPU outgrows the grid.
     held = min(next_power_of_two(ceil_div(width, team * (16 // x.element_size() if aligned else 1))), 8)
     kernel = _kernel(call.device, x.dtype, q.dtype, aligned, team, held, symmetric)
     kernel.launch(

@@ -12,6 +12,7 @@ from infiniops.backend import (
     Call,
     Implementation,
     Registry,
+    needs_a_block_a_row,
 )
 
 from . import compiler
@@ -53,9 +54,9 @@ REGISTRY = Registry(
         "linear_fp8": _LINEAR_8BIT,
         "linear_w4": Implementation(linear_w4, _tuned, _declines_product, layouts=(FRAGMENTS.name, PLAIN)),
         "attention_decode": Implementation(attention_decode, _tuned),
-        "write_kv_cache": Implementation(write_kv_cache, _tuned),
-        "rotate_and_cache": Implementation(rotate_and_cache, _tuned),
-        "add_rms_norm": Implementation(add_rms_norm, _tuned),
+        "write_kv_cache": Implementation(write_kv_cache, _tuned, needs_a_block_a_row),
+        "rotate_and_cache": Implementation(rotate_and_cache, _tuned, needs_a_block_a_row),
+        "add_rms_norm": Implementation(add_rms_norm, _tuned, needs_a_block_a_row),
         "silu_mul": Implementation(silu_mul, _tuned),
     },
     layouts=(FRAGMENTS,),

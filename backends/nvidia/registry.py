@@ -11,6 +11,7 @@ from infiniops.backend import (
     Call,
     Implementation,
     Registry,
+    needs_a_block_a_row,
 )
 from infiniops.ops.linear_8bit import quantize_then_multiply
 
@@ -26,17 +27,18 @@ def _rank(call: Call) -> int:
     return BASELINE - 1 if call.device.kind == "cpu" else GENERAL
 
 
+_LINEAR_8BIT = Implementation(quantize_then_multiply(quantize, scaled_mm), _rank, needs_a_block_a_row)
 REGISTRY = Registry(
     {
-        "quantize_int8": Implementation(quantize, _rank),
-        "quantize_fp8": Implementation(quantize, _rank),
+        "quantize_int8": Implementation(quantize, _rank, needs_a_block_a_row),
+        "quantize_fp8": Implementation(quantize, _rank, needs_a_block_a_row),
         "scaled_mm": Implementation(scaled_mm, _rank),
-        "linear_w8a8i8": Implementation(quantize_then_multiply(quantize, scaled_mm), _rank),
-        "linear_fp8": Implementation(quantize_then_multiply(quantize, scaled_mm), _rank),
+        "linear_w8a8i8": _LINEAR_8BIT,
+        "linear_fp8": _LINEAR_8BIT,
         "grouped_scaled_mm": Implementation(scaled_mm, _rank),
-        "linear_w4": Implementation(linear_w4, _rank),
-        "attention_decode": Implementation(attention_decode, _rank),
-        "write_kv_cache": Implementation(write_kv_cache, _rank),
+        "linear_w4": Implementation(linear_w4, _rank, needs_a_block_a_row),
+        "attention_decode": Implementation(attention_decode, _rank, needs_a_block_a_row),
+        "write_kv_cache": Implementation(write_kv_cache, _rank, needs_a_block_a_row),
     },
     options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS,
 )
