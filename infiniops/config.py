@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
@@ -14,6 +15,7 @@ from typing import Any
 import yaml
 
 from .expressions import check_expression
+from .paths import expand_path
 from .settings_file import is_json, read_settings_file
 from .spelling import brief, unknown
 from .w4_weight import check_group_size
@@ -75,7 +77,7 @@ class QuantizationConfig:
         if _text(source) in SCHEMES and isinstance(source, str):
             preset = files("infiniops_configs.presets") / f"{_text(source)}.yaml"
             return _from_mapping(read_settings_file(preset))
-        path = Path(source).expanduser()
+        path = Path(expand_path("the config", source))
         if path.is_dir():
             from .checkpoints import config_of_folder  # The formats are built on this module.
 
@@ -91,7 +93,7 @@ class QuantizationConfig:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON if the name ends in .json, and YAML otherwise."""
-        path, keys = Path(path).expanduser(), self.to_dict()
+        path, keys = Path(expand_path("the config's path", path)), self.to_dict()
         text = json.dumps(keys, indent=2) + "\n" if is_json(path.name) else yaml.safe_dump(keys, sort_keys=False)
         path.write_text(text, encoding="utf-8")
 
@@ -124,6 +126,8 @@ def matches(pattern: str, name: str) -> bool:
 def _from_mapping(keys: object) -> QuantizationConfig:
     if not isinstance(keys, Mapping):
         raise ValueError(f"expected keys with values, such as 'scheme: w4a16', got {brief(keys)}")
+    if "model_type" in keys:
+        raise ValueError("it is a model's config; for a quantized model's settings, give its folder")
     valid = [each.name for each in fields(QuantizationConfig)]
     for key in keys:
         if key not in valid:
@@ -166,7 +170,7 @@ def _overrides(value: Any, inherited: dict[str, Any]) -> Mapping[str, Quantizati
         raise TypeError(f"overrides must map patterns to configs, got {brief(value)}")
     if not value:
         return None
-    configs = {}
+    configs = OrderedDict()  # The first match wins, so configs that differ in order are not equal.
     for pattern in _patterns("overrides", list(value)):
         try:
             configs[pattern] = _override(value[pattern], inherited)

@@ -15,6 +15,7 @@ MOST_LEVELS = 32
 MOST_VALUES = 1_000_000
 
 _TOO_DEEP = f"it is nested more than {MOST_LEVELS} levels deep"
+_NOT_TEXT = "it is not plain text in UTF-8, or in UTF-16 with a byte-order mark"
 
 
 def is_json(name: str) -> bool:
@@ -29,7 +30,9 @@ def read_settings_file(file: Traversable) -> Any:
 def parse_json(file: Traversable) -> Any:
     try:
         value = json.loads(_read(file, MOST_JSON_BYTES), object_pairs_hook=_without_duplicates)
-    except (json.JSONDecodeError, UnicodeError) as error:
+    except UnicodeError:
+        raise ValueError(_NOT_TEXT) from None
+    except json.JSONDecodeError as error:
         raise ValueError(f"it is not valid JSON: {error}") from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
@@ -44,6 +47,8 @@ def _parse_yaml(file: Traversable) -> Any:
             return None
         _check_tree(root, _inside_node)  # Before `<<` has copied anything.
         return loader.construct_document(root)
+    except yaml.reader.ReaderError:
+        raise ValueError(_NOT_TEXT) from None
     except yaml.YAMLError as error:
         hint = "; put quotes round a value that starts with *" * ("alias" in str(error))
         raise ValueError(" ".join(str(error).replace('in "<byte string>", ', "at ").split()) + hint) from None

@@ -251,7 +251,7 @@ def test_float_weights_under_settings_that_quantize_none_can_be_quantized(tmp_pa
     packers.write(
         tmp_path, model, model.state_dict(), compressed("dense", None, config_groups={}, kv_cache_scheme=cache)
     )
-    assert not hf.loading.is_quantized(tmp_path)
+    assert not hf.files.ModelFiles(tmp_path).settings.quantizes_weights
     assert hf.load(tmp_path, device="cpu").infiniops_kv_cache == (cache and "fp8")
     for config, kind in ((None, torch.nn.Linear), ("w4a16", LinearW4), ("w8a8", LinearW8A8)):
         assert type(hf.load(tmp_path, config, device="cpu").get_submodule(DOWN)) is kind

@@ -1,3 +1,7 @@
+import io
+import re
+import shutil
+import signal
 import sys
 from unittest.mock import patch
 
@@ -53,7 +57,11 @@ def test_quantize_writes_a_checkpoint_in_the_models_dtype(tmp_path):
         (["generate", "."], "has no config.json"),
         (["generate", ".", "--config", "w8a9"], "did you mean 'w8a8'"),
         (["generate", ".", "--config", "w8a8", "--device", "cuda:99"], "needs a GPU that is not there"),
-        (["quantize", ".", "--config", "w8a8", "--output", "."], "own source"),
+        (["generate", ".", "--top-p", "2", "--temperature", "1"], "top_p must be"),
+        (["generate", __file__], "is a file; a model is a folder"),
+        (["generate", ""], "the model's name or folder is an empty string"),
+        (["generate", ".", "--config", ""], "the config is an empty string"),
+        (["quantize", ".", "--output", ""], "--output is an empty string"),
         (["check", "--backend", "cupy", "--device", "cpu"], "only on an NVIDIA GPU"),
         (["check", "--operator", "linear_w5"], "did you mean 'linear_w4'"),
     ],
@@ -74,32 +82,106 @@ def test_a_missing_extra_gets_one_sentence(monkeypatch):
 @pytest.fixture
 def model(tmp_path):
     """A folder whose model has 32 positions, and a token for each word."""
-    float_model(max_position_embeddings=32).save_pretrained(tmp_path)
+    float_model(max_position_embeddings=32, tie_word_embeddings=True).save_pretrained(tmp_path)
     words = Tokenizer(models.WordLevel({"word": 1}, unk_token="word"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     return tmp_path
 
 
+def generate(model, *arguments):
+    return run("generate", model, "--prompt", "word", "--max-new-tokens", 2, "--device", "cpu", *arguments)
+
+
+def quantize(model, output, *arguments):
+    return run("quantize", model, "--output", output, "--config", "w8a8", "--device", "cpu", *arguments)
+
+
+@pytest.fixture
+def before_the_weights():
+    with patch("infiniops.hf.files.ModelFiles.tensors", side_effect=AssertionError("the weights were fetched")):
+        yield
+
+
+def test_a_folder_may_have_any_name(model, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.setenv("FORCE_COLOR", "1")  # The progress bar is drawn.
+    monkeypatch.setattr(sys, "stdout", printed := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert not quantize(model, name := "~/my [/modèle]")
+    assert not generate(name)
+    assert rb"my [/mod\xe8le]" in printed.buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "says"),
+    [
+        ("chat_template.jinja", "{{ raise_exception('no system') }}", "chat template of .*no system"),
+        ("tokenizer_config.json", "\ufeff{}", r"tokenizer_config\.json, which must be JSON .* no byte-order mark"),
+        ("tokenizer.json", "{", r"tokenizer\.json, which must be JSON"),
+        ("config.json", '{"model_type": "llama9"}', "does not know config.json's model_type, 'llama9'"),
+    ],
+)
+def test_a_faulty_file_is_named(model, before_the_weights, name, content, says):
+    (model / name).write_text(content, encoding="utf-8")
+    assert re.search(says, generate(model))
+
+
+def test_what_cannot_be_tokenized_is_named(model, before_the_weights):
+    assert "not text in the locale's encoding" in generate(model, "--prompt", "caf\udce9")
+    assert "the prompt has no tokens" in generate(model, "--prompt", "")
+    for path in model.glob("tokenizer*"):
+        path.unlink()
+    assert "has no tokenizer" in generate(model)
+
+
+def test_a_warning_is_one_line_and_a_tied_head_is_counted_once(model, capsys):
+    (model / "mine.yaml").write_text("ignore: lm_haed")
+    assert not generate(model, "--config", model / "mine.yaml", "--top-k", 5)
+    printed = capsys.readouterr()
+    assert "infiniops: warning: --top-k and --top-p have no effect without" in printed.err
+    assert printed.err.endswith("warning: quantize_: the ignored pattern 'lm_haed' matches no module of the model\n")
+    assert f"weights {(model / 'model.safetensors').stat().st_size / 1e6:.1f} MB before" in printed.out
+
+
+def test_a_bad_output_is_refused_at_once(model, before_the_weights, monkeypatch):
+    monkeypatch.setenv("HOME", str(model))
+    assert "own source" in quantize("~", model)
+    assert f"cannot write to {model}/config.json/out: Not a directory" in quantize(model, model / "config.json/out")
+
+
+def test_a_float_model_is_replaced_only_on_request(model, tmp_path_factory):
+    other = shutil.copytree(model, tmp_path_factory.mktemp("other"), dirs_exist_ok=True)
+    assert "--overwrite" in quantize(model, other)
+    assert (other / "model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
+    assert not quantize(model, other, "--overwrite")
+    assert not quantize(model, other)
+
+
+def test_a_terminated_save_leaves_nothing(model):
+    with patch("infiniops.hf.saving.save_torch_state_dict", lambda *_: signal.raise_signal(signal.SIGTERM)):
+        assert quantize(model, model / "out") == 130
+    assert not (model / "out").exists()
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
 def test_a_models_config_may_start_with_a_byte_order_mark(model):
     (model / "config.json").write_text((model / "config.json").read_text(), encoding="utf-8-sig")
-    assert not run("generate", model, "--prompt", "word", "--max-new-tokens", 2, "--device", "cpu")
+    assert not generate(model)
 
 
 def test_a_stop_id_in_quotes_is_named(model):
     (model / "generation_config.json").write_text('{"eos_token_id": "3"}')
-    sentence = run("generate", model, "--prompt", "word", "--max-new-tokens", 2, "--device", "cpu")
-    assert "generation_config.eos_token_id must be integers, got '3'" in sentence
+    assert "generation_config.eos_token_id must be integers, got '3'" in generate(model)
 
 
-@pytest.mark.parametrize(("words", "new"), [(40, 1), (30, 3)])
-def test_a_prompt_past_the_context_is_refused_with_the_sizes(model, capsys, words, new):
-    sentence = run("generate", model, "--prompt", "word " * words, "--max-new-tokens", new, "--device", "cpu")
+@pytest.mark.parametrize(("words", "new"), [(40, 100), (30, 3)])
+def test_a_prompt_past_the_context_is_refused_with_the_sizes(model, before_the_weights, capsys, words, new):
+    sentence = generate(model, "--prompt", "word " * words, "--max-new-tokens", new)
     assert f"take {words + new} positions, but LlamaForCausalLM has 32" in sentence
     assert capsys.readouterr().out == ""
 
 
-@pytest.mark.parametrize("command", [["generate"], ["quantize", "--output", "out"]])
+@pytest.mark.parametrize("command", [["generate", "--max-new-tokens", 2], ["quantize", "--output", "out"]])
 def test_a_gpu_out_of_memory_gets_one_sentence_with_the_sizes(model, monkeypatch, command):
     error = torch.OutOfMemoryError(
         "CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has a total capacity of 79.11 GiB of which 512.00 KiB "

@@ -52,6 +52,7 @@ def test_a_file_as_people_save_it(tmp_path, name, text, encoding):
         ("scheme: w8a8\nscheme: w4a16", "'scheme' appears twice"),
         ("ignore: ['re:(']", "not a regular expression"),
         ("overrides: {up: {kv_cache: fp8}}", "overrides, 'up': .*belong at the top"),
+        ("model_type: llama", "a model's config.*give its folder"),
         ("- w8a8", "expected keys with values"),
         ("", "expected keys with values"),
         ("scheme: !!python/name:os.getcwd", "could not determine a constructor"),
@@ -66,6 +67,18 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, text, says):
 def test_an_override_keeps_the_keys_that_it_leaves_out():
     config = QuantizationConfig(group_size=32, symmetric=True, overrides={"up": {"group_size": 64}})
     assert config.for_layer("up") == QuantizationConfig(group_size=64, symmetric=True)
+
+
+def test_the_order_of_overrides_tells_configs_apart():
+    pairs = [("up", "w8a8"), ("*", "fp8")]
+    assert QuantizationConfig(overrides=dict(pairs)) != QuantizationConfig(overrides=dict(reversed(pairs)))
+
+
+@pytest.mark.parametrize("name", ["a.yaml", "a.json"])
+def test_a_file_in_a_windows_code_page_is_refused_as_such(tmp_path, name):
+    (tmp_path / name).write_text('{"ignore": "café"}', encoding="cp1252")
+    with pytest.raises(ValueError, match=f"{name}: it is not plain text in UTF-8"):
+        QuantizationConfig.load(tmp_path / name)
 
 
 def test_a_source_that_does_not_exist():

@@ -162,6 +162,10 @@ def test_an_argument_of_the_wrong_type_is_named(tmp_path):
     for name, value in {"temperature": None, "top_k": 2.0, "top_p": "a", "seed": 1.5, "max_new_tokens": True}.items():
         with pytest.raises(TypeError, match=f"hf.generate: {name} must be"):
             hf.generate(model, PROMPTS, **{name: value})
+    with pytest.raises(TypeError, match="model must be a causal language model, got str"):
+        hf.generate(str(tmp_path), PROMPTS)
+    with pytest.raises(TypeError, match="name or folder must be a string or a path, got LlamaForCausalLM"):
+        hf.load(model)
     with pytest.raises(TypeError, match=r"config must be a QuantizationConfig.*got dict"):
         hf.load(tmp_path, {"scheme": "w8a8"})
     with pytest.raises(TypeError, match=r"hf.load: dtype must be .*torch.bfloat16.*got 'bfloat16'"):
@@ -209,6 +213,25 @@ def test_a_cut_off_file_is_named(tmp_path):
     weights.write_bytes(weights.read_bytes()[:5000])
     with pytest.raises(ValueError, match=f"cannot read the model {tmp_path}"):
         hf.load(tmp_path)
+    weights.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="git lfs pull"):
+        hf.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("download", "says"),
+    [
+        (Mock(return_value=None), "Hub cannot be reached"),
+        (Mock(side_effect=EOFError), "cannot fetch model.safetensors"),
+    ],
+)
+def test_weights_that_do_not_arrive_are_blamed_on_the_network(tmp_path, download, says):
+    def fetch(source, name, **options):
+        return download() if "safetensors" in name else tmp_path / name if name == "config.json" else None
+
+    save(tmp_path)
+    with patch("infiniops.hf.files.cached_file", fetch), pytest.raises(OSError, match=says):
+        hf.load("someone/model")
 
 
 def test_save_pretrained_of_a_quantized_model_names_what_works(tmp_path):

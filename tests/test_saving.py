@@ -1,6 +1,7 @@
 """Saving as compressed-tensors: what we write is read by us, and by `transformers` with that package."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from unittest.mock import patch
@@ -163,6 +164,15 @@ def test_the_tokenizer_and_generation_config_come_along(tmp_path):
         hf.save(model, tmp_path / "other")
 
 
+def test_the_folder_may_have_the_models_name_on_the_hub(tmp_path, monkeypatch):
+    (source(tmp_path) / "tokenizer.json").write_text("a tokenizer")
+    on_hub = {path.name: path for path in (tmp_path / "source").iterdir()}
+    monkeypatch.chdir(tmp_path)
+    with patch("infiniops.hf.files.cached_file", lambda _, name, **options: on_hub.get(name)):
+        hf.save(hf.load("someone/model", "w8a8", device="cpu"), "someone/model")
+    assert (tmp_path / "someone/model/tokenizer.json").read_text() == "a tokenizer"
+
+
 @pytest.fixture
 def occupied(tmp_path):
     """A model, and a folder with another checkpoint and files of the user's."""
@@ -216,11 +226,28 @@ def test_a_failed_move_leaves_what_was_there(occupied, monkeypatch, failing):
     assert contents(occupied[1]) == before
 
 
+def test_what_a_killed_save_left_is_kept_and_named(tmp_path):
+    (tmp_path / ".saving-abc").mkdir()
+    with pytest.warns(UserWarning, match="saving-abc is from a save that was killed"):
+        hf.save(float_model(), tmp_path)
+    assert (tmp_path / ".saving-abc").exists()
+
+
+def test_the_folder_that_a_sources_weights_link_to_is_refused(tmp_path):
+    shutil.copytree(source(tmp_path), tmp_path / "links", copy_function=os.symlink)
+    with pytest.raises(ValueError, match="own source"):
+        hf.save(hf.load(tmp_path / "links", "w8a8", device="cpu"), tmp_path / "source")
+
+
 def test_a_folder_that_saving_would_harm_is_refused(tmp_path):
     model = hf.load(source(tmp_path), "w8a8", device="cpu")
     (tmp_path / "link").symlink_to(tmp_path / "source")
     (tmp_path / "config.json").write_text(json.dumps({"theme": "dark"}))
     before = contents(tmp_path)
+    with pytest.raises(ValueError, match="folder is an empty string"):
+        hf.save(model, "")
+    with pytest.raises(TypeError, match="tokenizer must be"):
+        hf.save(model, tmp_path / "saved", tokenizer="source")
     for target, says in (("link", "own source"), (".", "not a model's"), ("config.json", "is a file")):
         with pytest.raises((OSError, ValueError), match=says):
             hf.save(model, tmp_path / target)

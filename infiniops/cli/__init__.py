@@ -1,7 +1,9 @@
 """The `infiniops` command."""
 
+import io
 import re
 import sys
+import warnings
 
 import torch
 import typer
@@ -13,19 +15,32 @@ from .info import info
 from .quantize import quantize
 from .tune import tune
 
-app = typer.Typer(help="Quantized LLM inference.", no_args_is_help=True, add_completion=False)
+app = typer.Typer(
+    help="Quantized LLM inference.",
+    no_args_is_help=True,
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (generate, quantize, info, check, bench, tune):
     app.command()(command)
 
 
 def main() -> None:
     """The library's errors name their cause, so a user gets that sentence and no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack characters of an answer, a path or a unit.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="infiniops")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="infiniops")
     except torch.OutOfMemoryError as error:
         sys.exit(f"infiniops: {_out_of_memory(str(error))}")
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"infiniops: {' '.join(str(error).split())}")
+
+
+def _show_warning(message: Warning | str, *source: object, **more: object) -> None:
+    print(f"infiniops: warning: {message}", file=sys.stderr)
 
 
 def _out_of_memory(message: str) -> str:

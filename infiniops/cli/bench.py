@@ -58,6 +58,7 @@ def bench(
     entrants = select_contenders(split(contenders), where)
     if floor and not (0 <= floor[0] < math.inf and 0 < floor[1] < math.inf):
         raise ValueError(f"--floor takes a latency in µs from 0 up and a bandwidth in GB/s above 0, got {floor}")
+    csv, plot = (path and path.expanduser() for path in (csv, plot))
     _prepare_outputs(csv, plot)
 
     title = f"{describe_device(where)}, PyTorch {torch.__version__}"

@@ -1,6 +1,7 @@
 """`infiniops generate`."""
 
 import time
+import warnings
 from functools import partial
 from itertools import chain
 from typing import Annotated, Any
@@ -8,8 +9,8 @@ from typing import Annotated, Any
 import typer
 from torch import Tensor
 
-from ..nn import QuantizedLinear
-from .options import DeviceName, Model
+from ..config import QuantizationConfig
+from .options import CONFIG_HELP, DeviceName, Model
 from .ranks import Place, run_in_place
 from .stages import Stages
 
@@ -17,11 +18,7 @@ from .stages import Stages
 def generate(
     model: Model,
     config: Annotated[
-        str | None,
-        typer.Option(
-            help="A preset (w8a8, fp8, fp8_block, w4a16, w4a8), or a YAML or JSON file. "
-            "By default w8a8, unless the checkpoint is quantized already."
-        ),
+        str | None, typer.Option(help=f"{CONFIG_HELP} By default w8a8, unless the checkpoint is quantized already.")
     ] = None,
     prompt: Annotated[str, typer.Option(help="Sent as a chat message if the model has a chat template.")] = (
         "What is the capital of France?"
@@ -34,6 +31,8 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Quantize a model and stream its answer to a prompt. Under torchrun, the model is sharded over the ranks."""
+    if not temperature and (top_k or top_p):
+        warnings.warn("--top-k and --top-p have no effect without a --temperature above 0", stacklevel=1)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     run_in_place(device, partial(_answer, model, config, prompt, max_new_tokens, sampling))
 
@@ -41,41 +40,33 @@ def generate(
 def _answer(
     model: str, config: str | None, prompt: str, max_new_tokens: int, sampling: dict[str, Any], place: Place
 ) -> None:
+    """All that can be refused without the weights is, before they are fetched."""
     from .. import hf  # First, as it says so if the extra is missing.
 
     # isort: split
     import transformers
 
+    chosen = None if config is None else QuantizationConfig.load(config)
+    hf.sampling.Sampler(**sampling, device=place.device)
     with Stages(model, quiet=not place.speaks) as stages:
-        if config is None and not hf.loading.is_quantized(model):
-            config = "w8a8"
-        quantized = hf.load(model, config, device=place.device, mesh=place.mesh, progress=stages.quantizing)
-        with hf.skeleton.reading(f"the tokenizer of {model}"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                model, config=quantized.config, trust_remote_code=False
-            )
-        input_ids = _encode(tokenizer, prompt)
+        files = hf.files.ModelFiles(model)
+        weightless = hf.skeleton.read_skeleton(files).model
+        tokenizer = hf.tokenizer.load_tokenizer(files, weightless.config)
+        input_ids = hf.tokenizer.encode_prompt(tokenizer, prompt)
+        hf.support.check_model(weightless, input_ids.numel() + max_new_tokens)
+        default = None if files.settings.quantizes_weights else "w8a8"
+        quantized = hf.load(model, chosen or default, device=place.device, mesh=place.mesh, progress=stages.quantizing)
         stages.begin("Building kernels")
         hf.generate(quantized, input_ids, min(2, max_new_tokens))
 
     clock = _Clock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
     hf.generate(quantized, input_ids, max_new_tokens, streamer=clock if place.speaks else None, **sampling)
     if place.speaks:
-        before, after = _weight_bytes(quantized)
-        weights = "weights" if place.mesh is None else f"rank 0 of {place.mesh.size()} has weights"
-        print(f"\n{clock.report()} on {quantized.device}; {weights} {_size(before)} before, {_size(after)} after")
-
-
-def _encode(tokenizer: Any, prompt: str) -> Tensor:
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": prompt}]
-        encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    else:
-        encoded = tokenizer(prompt, return_tensors="pt")
-    input_ids: Tensor = encoded["input_ids"]
-    if not input_ids.numel():
-        raise ValueError("the prompt has no tokens: it is empty, or the model comes without a tokenizer")
-    return input_ids
+        before = weightless.num_parameters() * quantized.dtype.itemsize
+        after = sum(tensor.nbytes for tensor in chain(quantized.parameters(), quantized.buffers()))
+        sizes = f"{_size(before)} before, {_size(after)} after"
+        share = "" if place.mesh is None else f" on rank 0 of {place.mesh.size()}"
+        print(f"\n{clock.report()} on {quantized.device}; weights {sizes}{share}")
 
 
 class _Clock:
@@ -98,17 +89,6 @@ class _Clock:
         tokens = len(self._times) - 1
         timed = self._times[min(2, tokens - 1) :]
         return f"{tokens} token{'s' * (tokens > 1)} at {(len(timed) - 1) / (timed[-1] - timed[0]):.1f} tokens/s"
-
-
-def _weight_bytes(model: Any) -> tuple[int, int]:
-    """The model's size had its layers stayed in its dtype, and its size now."""
-    after = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
-    saved = sum(
-        layer.in_features * layer.out_features * model.dtype.itemsize - sum(part.nbytes for part in layer.buffers())
-        for layer in model.modules()
-        if isinstance(layer, QuantizedLinear)
-    )
-    return after + saved, after
 
 
 def _size(count: int) -> str:

@@ -4,14 +4,16 @@ import sys
 from typing import Self
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import Progress
 
 
 class Stages:
     def __init__(self, model: str, quiet: bool = False) -> None:
-        self._bar = Progress(console=Console(stderr=True, quiet=quiet), transient=True)
-        self._task = self._bar.add_task(f"Loading {model}", total=None)
-        if not quiet and not self._bar.console.is_terminal:
+        console = Console(stderr=True)
+        self._bar = Progress(console=console, transient=True, disable=quiet or not console.is_terminal)
+        self._task = self._bar.add_task(f"Loading {escape(model)}", total=None)
+        if not quiet and not console.is_terminal:
             print(f"Loading {model}", file=sys.stderr)
 
     def __enter__(self) -> Self:

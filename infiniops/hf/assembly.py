@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from ..checkpoints import Settings, StoredLayer, read_json
+from ..checkpoints import StoredLayer, read_json
 from ..checkpoints.stored_layer import is_quantized_part
 from ..ops.checks import ACTIVATIONS, FLOATS
 from .files import ModelFiles
-from .skeleton import Skeleton, parse_config, reading
+from .skeleton import Skeleton, read_skeleton, reading
 
 _UNUSED = re.compile(
     r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.output_(scale|zero_point)"  # Our caches find their own scales.
@@ -29,13 +29,10 @@ class Assembly(NamedTuple):
     """Of each linear layer that is not yet cast."""
 
 
-def assemble(files: ModelFiles, settings: Settings, dtype: torch.dtype | None) -> Assembly:
+def assemble(files: ModelFiles, dtype: torch.dtype | None) -> Assembly:
     """`transformers` renames, ties and checks the tensors. It gets stand-ins for the weights that we keep from it."""
-    source, tensors = files.source, files.tensors(settings.base_name)
-    with reading(f"the config of {source}"):
-        config = parse_config(settings.model)
-        skeleton = Skeleton(config)
-    tensors = {key: tensor for key, tensor in tensors.items() if not _is_unused(skeleton, key, tensor)}
+    source, settings, skeleton = files.source, files.settings, read_skeleton(files)
+    tensors = {key: tensor for key, tensor in files.tensors().items() if not _is_unused(skeleton, key, tensor)}
     stored = _take_quantized(source, skeleton, tensors)
     if stored and settings.format is None:
         layer = next(iter(stored.values()))
@@ -44,7 +41,7 @@ def assemble(files: ModelFiles, settings: Settings, dtype: torch.dtype | None) -
             "settings that say how: no quantization_config in config.json, and no quantize_config.json"
         )
     settings.check(list(stored.values()))
-    dtype = dtype or _stored_dtype(config, tensors)
+    dtype = dtype or _stored_dtype(skeleton, tensors)
     tied = {*skeleton.model.all_tied_weights_keys, *skeleton.model.all_tied_weights_keys.values()}
     if any(f"{name}.weight" in tied for name in stored):
         skeleton.model.config.tie_word_embeddings = False
@@ -105,10 +102,10 @@ def _check_tensor(source: str, key: str, tensor: Tensor, wanted: Tensor) -> None
         raise ValueError(f"{key} in {source} is {tensor.dtype}, but must be in floating point of 16 bits or more")
 
 
-def _stored_dtype(config: Any, tensors: dict[str, Tensor]) -> torch.dtype:
+def _stored_dtype(skeleton: Skeleton, tensors: dict[str, Tensor]) -> torch.dtype:
     floats = [tensor for tensor in tensors.values() if tensor.dtype in ACTIVATIONS]
     by_tensors = max(floats, key=Tensor.numel).dtype if floats else torch.float32
-    return config.dtype if config.dtype in ACTIVATIONS else by_tensors
+    return skeleton.stated_dtype if skeleton.stated_dtype in ACTIVATIONS else by_tensors
 
 
 def _stand_in(like: Tensor, dtype: torch.dtype) -> Tensor:

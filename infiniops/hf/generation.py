@@ -46,6 +46,8 @@ def generate(
         streamer: a `transformers` streamer; it is given the prompt, then each new token.
     """
     try:
+        if not getattr(model, "generation_config", None):
+            raise TypeError(f"hf.generate: model must be a causal language model, got {type(model).__name__}")
         positions, check = _prompt_positions(model, input_ids, attention_mask), Checks("hf.generate")
         if (max_new_tokens := check.integer("max_new_tokens", max_new_tokens)) < 0:
             raise ValueError(check.wrong("max_new_tokens", "an integer from 0 up", max_new_tokens))
@@ -101,7 +103,7 @@ def _stop_ids(config: Any) -> list[int]:
 def _implied_mask(config: Any, input_ids: Tensor) -> Tensor:
     """A prompt's leading pad ids are padding, unless that id also ends texts, and so may begin one."""
     live = torch.ones_like(input_ids)
-    if getattr(config, "pad_token_id", None) is not None and config.pad_token_id not in _stop_ids(config):
+    if config.pad_token_id is not None and config.pad_token_id not in _stop_ids(config):
         live[:, :-1] = (input_ids[:, :-1] != config.pad_token_id).cumsum(dim=1)
     return live
 
@@ -115,8 +117,9 @@ def _prompt_positions(model: Any, input_ids: Tensor, attention_mask: Tensor | No
     input_ids, vocabulary = input_ids.cpu(), model.get_input_embeddings().num_embeddings
     if (bad := input_ids[(input_ids < 0) | (input_ids >= vocabulary)]).numel():
         raise ValueError(check.wrong("input_ids", f"from 0 to {vocabulary - 1}", int(bad[0])))
-    config = getattr(model, "generation_config", None)
-    live = _implied_mask(config, input_ids) if attention_mask is None else torch.as_tensor(attention_mask)
+    live = (
+        _implied_mask(model.generation_config, input_ids) if attention_mask is None else torch.as_tensor(attention_mask)
+    )
     if live.shape != input_ids.shape:
         raise ValueError(check.wrong("attention_mask", f"of shape {list(input_ids.shape)}", list(live.shape)))
     live = live.cpu() != 0

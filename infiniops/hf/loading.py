@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..checkpoints import Settings, read_settings
+from ..checkpoints import Settings
 from ..config import ConfigLike, QuantizationConfig
 from ..device import DeviceLike, resolve_device
 from ..nn import QuantizedLinear
@@ -52,8 +52,7 @@ def load(
         raise TypeError(check.wrong("dtype", f"{', '.join(map(str, ACTIVATIONS))} or 'auto'", repr(dtype)))
     config = None if config is None else QuantizationConfig.load(config)
     files = ModelFiles(name_or_path)
-    settings = read_settings(files.source, files.find)
-    assembly = assemble(files, settings, None if dtype == "auto" else dtype)
+    settings, assembly = files.settings, assemble(files, None if dtype == "auto" else dtype)
     model = assembly.model
     if config and assembly.stored:
         check_agrees(config, settings, assembly, device)
@@ -76,12 +75,6 @@ def load(
     if sharding:
         sharding.finish(model)
     return model.to(device).requires_grad_(False)
-
-
-def is_quantized(name_or_path: str | os.PathLike[str]) -> bool:
-    """Whether a checkpoint's settings say that it has quantized weights. They are not read."""
-    files = ModelFiles(name_or_path)
-    return read_settings(files.source, files.find).quantizes_weights
 
 
 def _largest_first(shapes: dict[str, tuple[int, int]]) -> list[str]:

@@ -3,10 +3,10 @@
 import json
 import os
 import shutil
-import warnings
 from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -23,16 +23,13 @@ from ..checkpoints.compressed_writer import write_layer, write_settings
 from ..config import QuantizationConfig
 from ..nn import LinearFP8, LinearW4, LinearW8A8
 from ..nn.summed import is_sharded
+from ..paths import expand_path
 from .agreement import describes
-from .files import ModelFiles, weight_files
+from .files import weight_files
 from .sharding import refuse_to_save
 from .skeleton import Skeleton, linear_shapes
 from .staging import staging
-
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "spiece.model"]
-_TOKENIZER_FILES += ["sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"]
-_TOKENIZER_FILES += ["special_tokens_map.json", "chat_template.jinja", "chat_template.json"]
-_TOKENIZER_FILES += ["preprocessor_config.json", "processor_config.json"]
+from .tokenizer import TOKENIZER_FILES, tokenizer_to_copy
 
 
 def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, portable: bool = True) -> None:
@@ -48,9 +45,11 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, p
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"hf.save: model must be a transformers model, got {type(model).__name__}")
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"hf.save: tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
     if is_sharded(model):
         refuse_to_save()
-    folder = Path(folder).expanduser()
+    folder = Path(expand_path("hf.save: folder", folder))
     check_destination(folder, model.name_or_path)
     config = deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
@@ -62,11 +61,13 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, p
     if schemes:
         floats = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
         keys["quantization_config"] = write_settings(schemes, floats, head, _made_by(model, schemes))
+    # Before the folder is made: it may have the model's name on the Hub, and would then pass for the source.
+    copied = tokenizer_to_copy(model.name_or_path) if tokenizer is None else []
     with staging(folder, lambda new: _outdated(folder, new)) as new:
-        if tokenizer is None:
-            _copy_tokenizer(model.name_or_path, new)
-        else:
+        if tokenizer is not None:
             tokenizer.save_pretrained(new)
+        for path in copied:
+            shutil.copyfile(path, new / path.name)
         # Not `save_pretrained`, which refuses settings that many published models have.
         model.generation_config.to_json_file(new / "generation_config.json")
         (new / "config.json").write_text(json.dumps(json.loads(config.to_json_string()) | keys, indent=2) + "\n")
@@ -81,10 +82,21 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, p
 def check_destination(folder: Path, source: str) -> None:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"hf.save: {folder} is a file, not a folder")
-    if source and folder.exists() and Path(source).exists() and folder.samefile(source):
+    if source and folder.exists() and any(map(folder.samefile, _homes(Path(source)))):
         raise ValueError(f"hf.save: {folder} is the model's own source, which saving would destroy; choose another")
     if (folder / "config.json").exists() and "model_type" not in read_json(folder / "config.json"):
         raise FileExistsError(f"hf.save: {folder} has a config.json that is not a model's; choose another folder")
+    try:
+        TemporaryFile(dir=next(each for each in (folder, *folder.parents) if each.exists())).close()
+    except OSError as error:
+        raise type(error)(f"hf.save: cannot write to {folder}: {error.strerror}") from None
+
+
+def _homes(source: Path) -> list[Path]:
+    """A model's folder, and those where its weights really are if they are links."""
+    return [
+        each for each in (source, *(path.resolve().parent for path in source.glob("*.safetensors"))) if each.exists()
+    ]
 
 
 def _collect(model: Any, portable: bool) -> tuple[dict[str, Tensor], dict[str, Scheme]]:
@@ -153,21 +165,8 @@ def _as_published(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def _copy_tokenizer(source: str, folder: Path) -> None:
-    if not source:
-        return
-    try:
-        files = ModelFiles(source)
-    except FileNotFoundError:
-        warnings.warn(f"hf.save: saving no tokenizer, as the model's source {source} is gone", stacklevel=3)
-        return
-    for name in _TOKENIZER_FILES:
-        if path := files.find(name):
-            shutil.copyfile(path, folder / name)
-
-
 def _outdated(folder: Path, new: Path) -> Iterator[str]:
     """The files of an earlier checkpoint that a reader would take for part of the new one."""
     yield from (*weight_files(folder), *SETTINGS_FILES)
-    if (folder / "config.json").exists() and any((new / name).exists() for name in _TOKENIZER_FILES):
-        yield from _TOKENIZER_FILES
+    if (folder / "config.json").exists() and any((new / name).exists() for name in TOKENIZER_FILES):
+        yield from TOKENIZER_FILES

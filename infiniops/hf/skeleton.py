@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from ..nn.convert import is_swappable
+from ..spelling import brief
+from .files import ModelFiles
 
 
 @contextmanager
@@ -28,15 +30,24 @@ def reading(what: str) -> Iterator[None]:
         raise ValueError(f"cannot read {what}: {shorten(f'{type(error).__name__}: {error}', 250)}") from error
 
 
-def parse_config(keys: dict[str, Any]) -> Any:
+def read_skeleton(files: ModelFiles) -> "Skeleton":
     """`AutoConfig` mends the configs of some architectures, but only those that it reads from a file."""
-    with TemporaryDirectory() as folder:
+    keys = files.settings.model
+    if str(kind := keys.get("model_type")) not in CONFIG_MAPPING:
+        raise ValueError(
+            f"{files.source}: the installed transformers does not know config.json's model_type, {brief(kind)}, and a "
+            "model's custom code is never run"
+        )
+    with reading(f"the config of {files.source}"), TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(keys))
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = files.source
+        return Skeleton(config)
 
 
 class Skeleton:
     def __init__(self, config: Any) -> None:
+        self.stated_dtype = config.dtype
         with torch.device("meta"):
             self.model = AutoModelForCausalLM.from_config(
                 deepcopy(config), dtype=torch.float32, trust_remote_code=False

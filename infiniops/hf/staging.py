@@ -1,10 +1,13 @@
 """Replacing some of a folder's files all together, or not at all."""
 
 import shutil
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import mkdtemp
+
+_PREFIX = ".saving-"
 
 
 @contextmanager
@@ -14,9 +17,11 @@ def staging(folder: Path, outdated: Callable[[Path], Iterable[str]]) -> Iterator
     Args:
         outdated: given the new files, names the old ones that go although no new one has their name.
     """
+    for other in folder.glob(f"{_PREFIX}*"):  # It may be in use, or hold the only copies of older files.
+        warnings.warn(f"{other} is from a save that was killed, or is still running", stacklevel=4)
     created = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    work = Path(mkdtemp(prefix=".saving-", dir=folder))  # Inside it, so that a move is a rename.
+    work = Path(mkdtemp(prefix=_PREFIX, dir=folder))  # Inside it, so that a move is a rename.
     new, old = work / "new", work / "old"
     try:
         new.mkdir()

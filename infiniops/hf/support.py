@@ -13,8 +13,6 @@ _LOGIT_RULES |= dict.fromkeys(["begin_suppress_tokens", "forced_bos_token_id", "
 
 def check_model(model: Any, tokens: int) -> None:
     """Raise unless the model's only memory of earlier tokens is attention over all `tokens` of them, or a window."""
-    if not getattr(model, "generation_config", None):
-        raise TypeError(f"hf.generate: model must be a causal language model, got {type(model).__name__}")
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder or not model._supports_attention_backend:
         raise refusal(model, "an attention of its own")
