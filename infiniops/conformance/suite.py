@@ -78,7 +78,7 @@ def check_case(operator: str, seed: int, backend: str, device: DeviceLike) -> No
         except LayoutError as error:
             raise failure("its layout", error) from error
         try:
-            fault = next(_faults(case, backend), None)
+            fault = _rank_fault(case, backend) or next(_faults(case), None)
         except BackendError:
             raise
         except Exception as error:
@@ -87,11 +87,17 @@ def check_case(operator: str, seed: int, backend: str, device: DeviceLike) -> No
         raise failure(case.description, fault)
 
 
-def _faults(case: Case, backend: str) -> Iterator[str]:
-    call = describe_call(case.run)
-    rank = choose(call, backend).implementation.rank(call)  # Dispatch never asks a forced backend for it.
-    if not isinstance(rank, int | float):
-        yield f"its rank must be a number, got {rank!r}"
+def _rank_fault(case: Case, backend: str) -> str | None:
+    """Dispatch never asks a forced backend for its rank."""
+    try:
+        call = describe_call(case.run)
+    except TypeError:  # A cache write with scales that no kernel takes reaches no backend.
+        return None
+    rank = choose(call, backend).implementation.rank(call)
+    return None if isinstance(rank, int | float) else f"its rank must be a number, got {rank!r}"
+
+
+def _faults(case: Case) -> Iterator[str]:
     results = [result.clone() for result in case.run()]
     for expected, result in zip(case.expected, results, strict=True):
         if fault := expected.fault(result):
