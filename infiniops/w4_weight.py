@@ -103,9 +103,8 @@ class W4Weight:
     def quantize(cls, weight: Tensor, group_size: int = 128, symmetric: bool = False) -> Self:
         """Round a float [N, K] weight to the nearest of 16 even steps over each group's range, which holds zero."""
         check = Checks("W4Weight.quantize")
-        check.tensor("weight", weight, FLOATS, ("N", "K"))
+        check_weight(check.operator, weight)
         check_group_size(check.operator, group_size)
-        check_finite(check.operator, weight)
         if symmetric not in (False, True):
             raise TypeError(check.wrong("symmetric", "True or False", repr(symmetric)))
         k = weight.shape[1]
@@ -138,6 +137,7 @@ class W4Weight:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The [N, K] weight."""
+        Checks("W4Weight.dequantize").dtype("dtype", dtype, FLOATS)
         if self.order is not None:
             return restore_columns(self.stored.dequantize(dtype), self.order, self.shape[1])
         plain, k = self.unpack(), self.shape[1]
@@ -187,14 +187,20 @@ class W4Weight:
         return replace(self, codes=codes, scales=scales, zeros=zeros, order=order)
 
 
+def is_group_size(size: object) -> bool:
+    return type(size) is int and (size == -1 or (size > 0 and size % 16 == 0))
+
+
 def check_group_size(caller: str, group_size: int) -> None:
-    if type(group_size) is not int or (group_size != -1 and (group_size <= 0 or group_size % 16)):
+    if not is_group_size(group_size):
         raise ValueError(
             f"{caller}: group_size must be an int: a multiple of 16, such as 128, or -1 for whole rows, "
             f"got {group_size!r}"
         )
 
 
-def check_finite(caller: str, weight: Tensor) -> None:
+def check_weight(caller: str, weight: Tensor) -> None:
+    """That it can be quantized."""
+    Checks(caller).tensor("weight", weight, FLOATS, ("N", "K"))
     if not weight.is_meta and not weight.isfinite().all():
         raise ValueError(f"{caller}: weight must be finite, got one that holds NaN or infinity")

@@ -101,12 +101,22 @@ def test_another_group_size_needs_assign():
     assert torch.equal(layer.dequantize(), saved.dequantize())
 
 
+@pytest.mark.parametrize("group_size", [128, torch.tensor([128, 128]), torch.tensor(24)])
+def test_a_wrong_stored_group_size_is_named(group_size):
+    with pytest.raises(RuntimeError, match=r"group_size must be a (tensor of one integer|multiple of 16)"):
+        LinearW4(64, 8).load_state_dict(LinearW4(64, 8).state_dict() | {"group_size": group_size}, assign=True)
+
+
 @LAYERS
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_state_dict_that_does_not_fit_changes_nothing(kind, assign):
     layer = kind(64, 8)
     before, floats = layer.dequantize(), {name: tensor.float() for name, tensor in kind(64, 8).state_dict().items()}
-    for state, says in ((floats, "must be torch.(int|float8)"), (kind(32, 8).state_dict(), "must be of shape")):
+    for state, says in (
+        (floats, "must be torch.(int|float8)|must be a tensor of one integer"),
+        (kind(32, 8).state_dict(), "must be of shape"),
+        (kind(64, 8).state_dict() | {"bias": torch.ones(3)}, r"bias must be of shape \[8\]"),
+    ):
         with pytest.raises(RuntimeError, match=says):
             layer.load_state_dict(state, assign=assign)
         assert torch.equal(layer.dequantize(), before)
@@ -163,6 +173,32 @@ def test_a_config_that_does_not_fit_leaves_the_model_as_it_was(config, error, sa
     with pytest.raises(error, match=says):
         infiniops.quantize_(model, config)
     assert list(model.modules()) == before
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
+@pytest.mark.parametrize("dtype", [FP8, torch.complex64])
+def test_a_weight_that_is_not_plain_floats_leaves_the_model_as_it_was(scheme, dtype):
+    model = small_model()
+    model.block.down.weight.data = model.block.down.weight.data.to(dtype)
+    with pytest.raises(TypeError, match=rf"block\.down: weight must be torch.float16.*got {dtype}"):
+        infiniops.quantize_(model, scheme)
+    assert type(model.block.up) is nn.Linear
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "says"),
+    [
+        (lambda: infiniops.quantize_("org/model", "fp8"), TypeError, "model must be a torch.nn.Module, got str"),
+        (lambda: infiniops.quantize_(small_model(), "fp8", device="cuda:99"), ValueError, "a GPU that is not there"),
+        (lambda: LinearW4.from_float(nn.Linear(8, 8), device="gpu"), ValueError, "unknown device 'gpu'"),
+        (lambda: GroupedLinear(1, 8, 4)(torch.ones(2, 5), torch.tensor([2])), ValueError, r"input .* \[M, 8\]"),
+        (lambda: DecodeAttention(torch.ones(1, 8, 2, 16)), TypeError, "cache must be a PagedKVCache, got Tensor"),
+        (lambda: LinearW4(8, 8).quantized_weight.dequantize(torch.int8), TypeError, "dtype must be torch.float16"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, error, says):
+    with pytest.raises(error, match=says):
+        call()
 
 
 def test_quantize_loses_no_hook():
@@ -224,3 +260,11 @@ def test_decode_attention_passes_on_every_option():
     assert all(map(torch.equal, attention(query, lengths, return_lse=True), expected))
     assert not attention.state_dict()
     assert attention.to("meta").sinks.is_meta
+
+
+def test_a_cast_rounds_no_slope_or_sink_and_widens_no_fp8_cache():
+    numbers = torch.rand(4)
+    attention = DecodeAttention(PagedKVCache(2, 8, 2, 16), sinks=numbers, alibi_slopes=numbers).bfloat16()
+    assert torch.equal(attention.sinks, numbers) and torch.equal(attention.alibi_slopes, numbers)
+    assert attention.cache.keys.dtype == torch.bfloat16
+    assert PagedKVCache(2, 8, 2, 16, dtype=FP8).half().keys.dtype == FP8

@@ -11,7 +11,7 @@ from ..device import DeviceLike
 from ..ops.attention_decode import attention_decode
 from ..ops.checks import FP8
 from ..ops.write_kv_cache import write_kv_cache
-from .quantized_module import QuantizedModule
+from .quantized_module import QuantizedModule, keeping_dtypes
 
 _CODES = {"fp8": FP8, "int8": torch.int8}
 
@@ -68,15 +68,15 @@ class PagedKVCache(QuantizedModule):
         return f"{sizes}, kv_cache={self.kv_cache}" if self.kv_cache else sizes
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """A floating-point cache follows the model's dtype."""
-        return super()._apply(fn, recurse) if self.kv_cache else nn.Module._apply(self, fn, recurse)
+        """A cache of more than 8 bits follows the model's dtype."""
+        return super()._apply(fn, recurse) if self.keys.itemsize == 1 else nn.Module._apply(self, fn, recurse)
 
 
 class DecodeAttention(nn.Module):
     """Attention of each sequence's newest tokens over a cache that already holds their keys and values.
 
-    The options are `attention_decode`'s. `sinks` and `alibi_slopes` move with the module but stay out of its state
-    dict.
+    The options are `attention_decode`'s. `sinks` and `alibi_slopes` move with the module, but keep their dtypes and
+    stay out of its state dict.
     """
 
     sinks: Tensor | None
@@ -93,6 +93,8 @@ class DecodeAttention(nn.Module):
         alibi_slopes: Tensor | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(cache, PagedKVCache):
+            raise TypeError(f"DecodeAttention: cache must be a PagedKVCache, got {type(cache).__name__}")
         self.cache, self.scale, self.window, self.softcap = cache, scale, window, softcap
         for name, each in (("sinks", sinks), ("alibi_slopes", alibi_slopes)):
             self.register_buffer(name, each.detach() if isinstance(each, Tensor) else each, persistent=False)
@@ -115,3 +117,7 @@ class DecodeAttention(nn.Module):
             alibi_slopes=self.alibi_slopes,
             return_lse=return_lse,
         )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The rounding of a slope would be multiplied by every distance."""
+        return super()._apply(keeping_dtypes(self, fn), recurse)

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..config import ConfigLike, QuantizationConfig, matches
 from ..device import DeviceLike
-from ..w4_weight import check_finite
+from ..w4_weight import check_weight
 from .join import join_with_siblings
 from .linear_8bit import LinearFP8, LinearW8A8
 from .linear_w4 import LinearW4
@@ -71,6 +71,8 @@ def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
 
 def plan_layers(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str], QuantizationConfig]]:
     """Each layer to swap, by all the names that it has. Holding no layer lets each be freed as it is replaced."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"quantize_: model must be a torch.nn.Module, got {type(model).__name__}")
     if isinstance(model, nn.Linear):
         raise TypeError(
             "quantize_: a lone nn.Linear cannot be swapped in place; use from_float of an infiniops.nn layer"
@@ -88,7 +90,7 @@ def plan_layers(model: nn.Module, config: QuantizationConfig) -> list[tuple[list
     plan = []
     for linear, names in names_of.items():
         if layer_config := config.for_layer(names[0]):
-            check_finite(f"quantize_: {names[0]}", linear.weight)
+            check_weight(f"quantize_: {names[0]}", linear.weight)
             if linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear):
                 raise ValueError(
                     f"quantize_: {names[0]} has hooks, which swapping would lose; remove them or ignore it"

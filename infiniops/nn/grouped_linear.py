@@ -8,10 +8,10 @@ from torch import Tensor
 from ..config import ConfigLike
 from ..device import DeviceLike
 from ..ops.block_scales import BLOCK
-from ..ops.checks import FLOATS, Checks
+from ..ops.checks import ACTIVATIONS, FLOATS, Checks
 from ..ops.grouped_scaled_mm import grouped_scaled_mm
 from ..ops.quantize import quantize_fp8, quantize_int8
-from ..w4_weight import check_finite
+from ..w4_weight import check_weight
 from .eight_bit_slices import shard_8bit
 from .eight_bit_weights import dequantize_weight, quantize_weight
 from .quantized_module import QuantizedModule
@@ -52,12 +52,13 @@ class GroupedLinear(QuantizedModule):
         groups, n, k = weights.shape
         layer = cls(groups, k, n, config, device=weights.device)
         for index, weight in enumerate(weights.detach()):
-            check_finite(check.operator, weight)
+            check_weight(check.operator, weight)
             layer.weight_packed[index], layer.weight_scale[index] = quantize_weight(weight, layer.scheme)
         return layer
 
     def forward(self, input: Tensor, m_sizes: Tensor) -> Tensor:
         """`input` is [M, K], with each expert's rows together; `m_sizes` [G] counts them."""
+        Checks("GroupedLinear").tensor("input", input, ACTIVATIONS, ("M", self.in_features))
         blocked = self.scheme == "fp8_block"
         q, scale = (
             quantize_int8(input)[:2] if self.scheme == "w8a8" else quantize_fp8(input, block=BLOCK if blocked else None)

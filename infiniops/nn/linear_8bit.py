@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..config import QuantizationConfig
 from ..device import DeviceLike
 from ..ops.block_scales import count_blocks
-from ..ops.checks import FLOATS, FP8, INTEGERS, SCALES, Checks, fits
+from ..ops.checks import FP8, INTEGERS, SCALES, Checks, fits
 from ..ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ..ops.quantize import quantize_int8
 from ..ops.scaled_mm import scaled_mm
@@ -55,9 +55,7 @@ class _Linear8Bit(QuantizedLinear):
         layer.weight_packed, layer.weight_scale = own(codes), own(scale)
         if input_scale is not None:
             layer.input_scale = own(check.scale("input_scale", input_scale, 1))
-        if bias is not None:
-            check.tensor("bias", bias, FLOATS, (n,))
-            layer.bias = nn.Parameter(own(bias), requires_grad=False)
+        layer._copy_bias(check, bias)
         return layer
 
     def _quantize(self, slabs: Iterable[Tensor], config: QuantizationConfig) -> None:

@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ..act_order import is_order
 from ..backend import PLAIN
 from ..config import QuantizationConfig
 from ..device import DeviceLike
-from ..ops.checks import FLOATS, Checks
+from ..ops.checks import Checks
 from ..ops.linear_w4 import check_activation, linear_w4
 from ..w4_weight import W4Weight
 from .quantized_linear import QuantizedLinear
 from .slices import begin_shard
 from .w4_slices import take_inputs, take_rows
+from .w4_state import blank, group_size_fault, misfit, named_tensors, order_fault
 
 
 class LinearW4(QuantizedLinear):
@@ -62,18 +61,14 @@ class LinearW4(QuantizedLinear):
         check.on_device("weight", weight.device)
         check_activation(check.operator, activation)
         layer = cls(weight.shape[1], weight.shape[0], bias=False, device="meta", activation=activation)
-        if bias is not None:
-            check.tensor("bias", bias, FLOATS, weight.shape[:1])
-            layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
+        layer._copy_bias(check, bias)
         layer._hold(deepcopy(weight.prepack()))
         return layer
 
     @property
     def quantized_weight(self) -> W4Weight:
-        tensors, shape = (
-            (self.weight_codes, self.weight_scales, self.weight_zeros),
-            (self.out_features, self.in_features),
-        )
+        tensors = self.weight_codes, self.weight_scales, self.weight_zeros
+        shape = self.out_features, self.in_features
         return W4Weight(*tensors, shape, self.group_size, self.layout, self.weight_order)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -101,7 +96,7 @@ class LinearW4(QuantizedLinear):
 
     def _hold(self, weight: W4Weight) -> None:
         self.group_size, self.layout = weight.group_size, weight.layout
-        for name, tensor in ({"weight_order": None} | _named_tensors(weight)).items():
+        for name, tensor in ({"weight_order": None} | named_tensors(weight)).items():
             self.register_buffer(name, tensor)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -114,7 +109,7 @@ class LinearW4(QuantizedLinear):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        plain = _named_tensors(self.quantized_weight.unpack())
+        plain = named_tensors(self.quantized_weight.unpack())
         plain["group_size"] = self.weight_codes.new_tensor(self.group_size, dtype=torch.int64)
         destination.update({prefix + name: tensor for name, tensor in plain.items()})
 
@@ -124,13 +119,16 @@ class LinearW4(QuantizedLinear):
         assign, resident = metadata.get("assign_to_params_buffers", False), self.quantized_weight
         if (stored := state_dict.pop(prefix + "group_size", None)) is None:
             missing.append(prefix + "group_size")
-        group_size = self.group_size if stored is None or stored.is_meta else int(stored)
         order = state_dict.get(prefix + "weight_order")
-        whole = all(prefix + name in state_dict for name in _named_tensors(resident.stored))
-        if fault := self._order_fault(order) or (None if assign and whole else self._misfit(group_size, order, whole)):
+        if fault := group_size_fault(stored) or order_fault(order, self.in_features):
             errors.append(prefix + fault)
             return
-        self._hold(_blank(resident.shape, group_size, order) if assign and whole else resident.unpack())
+        group_size = self.group_size if stored is None or stored.is_meta else int(stored)
+        whole = all(prefix + name in state_dict for name in named_tensors(resident.stored))
+        if not (assign and whole) and (fault := misfit(resident, group_size, order, whole)):
+            errors.append(prefix + fault)
+            return
+        self._hold(blank(resident.shape, group_size, order) if assign and whole else resident.unpack())
         earlier_errors = len(errors)
         super()._load_from_state_dict(state_dict, prefix, *args)
         loaded = self.quantized_weight
@@ -138,40 +136,15 @@ class LinearW4(QuantizedLinear):
         if len(errors) > earlier_errors:
             return
         if assign:  # Tensor by tensor, a weight may be left partly on the meta device, and cannot be packed yet.
-            together = all(tensor.device == loaded.device for tensor in _named_tensors(loaded).values())
+            together = all(tensor.device == loaded.device for tensor in named_tensors(loaded).values())
             self._hold(loaded.prepack() if together else loaded)
             return
-        for name, tensor in _named_tensors(loaded.repack(resident.layout)).items():
+        for name, tensor in named_tensors(loaded.repack(resident.layout)).items():
             self.get_buffer(name).copy_(tensor)
-
-    def _order_fault(self, order: Tensor | None) -> str | None:
-        if order is None:
-            return None
-        if not isinstance(order, Tensor) or order.dtype != torch.int32 or order.ndim != 1:
-            return "weight_order must be a torch.int32 tensor of one dimension"
-        if order.is_meta or is_order(order, self.in_features):
-            return None
-        return f"weight_order must hold each of 0 to {self.in_features - 1} once, and otherwise only -1"
-
-    def _misfit(self, group_size: int, order: Tensor | None, whole: bool) -> str | None:
-        """Why a state cannot go into the buffers that the layer has. Only a `whole` one tells that it has no order."""
-        or_assign = "or load all its tensors with assign=True"
-        if group_size != self.group_size:
-            return (
-                f"group_size must be the layer's {self.group_size}, got {group_size}: "
-                f"build the layer with group_size={group_size}, {or_assign}"
-            )
-        if order is None:
-            lacking = whole and self.weight_order is not None
-            return f"weight_order is missing: build the layer without act_order, {or_assign}" if lacking else None
-        if self.weight_order is not None and order.shape == self.weight_order.shape:
-            return None
-        how = "with act_order=True" if len(order) == self.in_features else "by from_weight"
-        return f"weight_order of {len(order)} columns does not fit the layer: build it {how}, {or_assign}"
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles are plain too, so that they open on any device."""
-        plain = _named_tensors(self.quantized_weight.unpack())
+        plain = named_tensors(self.quantized_weight.unpack())
         return super().__getstate__() | {"_buffers": self._buffers | plain, "layout": PLAIN}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -180,18 +153,7 @@ class LinearW4(QuantizedLinear):
         self._hold(self.quantized_weight.prepack())
 
 
-def _named_tensors(weight: W4Weight) -> dict[str, Tensor]:
-    tensors = {"weight_codes": weight.codes, "weight_scales": weight.scales, "weight_zeros": weight.zeros}
-    return tensors if weight.order is None else tensors | {"weight_order": weight.order}
-
-
 def _stack(parts: list[W4Weight]) -> W4Weight:
     """The rows of plain weights, as one."""
     codes, scales, zeros = map(torch.cat, zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True))
     return W4Weight(codes, scales, zeros, (len(codes), parts[0].shape[1]), parts[0].group_size)
-
-
-def _blank(shape: tuple[int, int], group_size: int, order: Tensor | None) -> W4Weight:
-    """A weight with no values, whose tensors have the shapes that a state must have."""
-    stored = torch.empty(shape[0], shape[1] if order is None else len(order), device="meta")
-    return replace(W4Weight.quantize(stored, group_size), shape=shape, order=order)

@@ -6,10 +6,12 @@ from typing import Self
 from torch import Tensor, nn
 
 from ..config import ConfigLike, QuantizationConfig
-from ..device import DeviceLike
+from ..device import DeviceLike, resolve_device
 from ..ops.block_scales import BLOCK
-from ..w4_weight import check_finite
+from ..ops.checks import FLOATS, Checks
+from ..w4_weight import check_weight
 from .quantized_module import QuantizedModule
+from .slices import own
 
 _SLAB = 2**24
 """How many weights are quantized at once: each takes several float32 temporaries."""
@@ -38,13 +40,13 @@ class QuantizedLinear(QuantizedModule):
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"{caller}: linear must be a torch.nn.Linear, got {type(linear).__name__}")
         config = cls._load_config(caller, config)
-        check_finite(caller, linear.weight)
+        check_weight(caller, linear.weight)
         return cls._from_checked(linear, config, device)
 
     @classmethod
     def _from_checked(cls, linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None) -> Self:
         layer = cls.__new__(cls)
-        QuantizedLinear.__init__(layer, linear, config, device)
+        QuantizedLinear.__init__(layer, linear, config, None if device is None else resolve_device(device))
         return layer
 
     def dequantize(self) -> Tensor:
@@ -58,6 +60,11 @@ class QuantizedLinear(QuantizedModule):
     def scheme(self) -> str:
         """Which of `schemes` it has."""
         raise NotImplementedError
+
+    def _copy_bias(self, check: Checks, bias: Tensor | None) -> None:
+        if bias is not None:
+            check.tensor("bias", bias, FLOATS, (self.out_features,))
+            self.bias = nn.Parameter(own(bias), requires_grad=False)
 
     def _quantize(self, slabs: Iterable[Tensor], config: QuantizationConfig) -> None:
         """Register the buffers that hold a weight, which comes in slabs of whole blocks of rows."""

@@ -33,15 +33,7 @@ class QuantizedModule(nn.Module):
         raise NotImplementedError
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        stored = [buffer for buffer in self._buffers.values() if buffer is not None]
-
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            converted = fn(tensor)
-            if converted.dtype != tensor.dtype and any(tensor is buffer for buffer in stored):
-                return tensor.to(converted.device)
-            return converted
-
-        return super()._apply(keep_dtype, recurse)
+        return super()._apply(keeping_dtypes(self, fn), recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         """PyTorch cannot unpickle an fp8 tensor, so such buffers travel as bytes."""
@@ -56,17 +48,30 @@ class QuantizedModule(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Scales of any float dtype become float32. Codes of another dtype are refused: a cast would corrupt them."""
         errors: list[str] = args[-1]
-        for name, buffer in self.named_buffers(recurse=False):
+        for name, held in (*self.named_buffers(recurse=False), *self.named_parameters(recurse=False)):
             if not isinstance(given := state_dict.get(prefix + name), Tensor):
                 continue
-            if given.is_floating_point() and buffer.dtype == torch.float32:
-                given = given.to(buffer.dtype)
-            if given.dtype != buffer.dtype:
-                errors.append(f"{prefix}{name} must be {buffer.dtype}, got {given.dtype}")
-                return
-            if given.shape != buffer.shape:
-                errors.append(f"{prefix}{name} must be of shape {list(buffer.shape)}, got {list(given.shape)}")
+            if name in self._buffers and given.dtype != held.dtype:
+                if not given.is_floating_point() or held.dtype != torch.float32:
+                    errors.append(f"{prefix}{name} must be {held.dtype}, got {given.dtype}")
+                    return
+                given = given.float()
+            if given.shape != held.shape:
+                errors.append(f"{prefix}{name} must be of shape {list(held.shape)}, got {list(given.shape)}")
                 return
             state_dict[prefix + name] = given.contiguous()
         with torch.no_grad():
             super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def keeping_dtypes(module: nn.Module, fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`fn` of `Module._apply`, which moves the module's own buffers and does not cast them."""
+    stored = [buffer for buffer in module._buffers.values() if buffer is not None]
+
+    def convert(tensor: Tensor) -> Tensor:
+        converted = fn(tensor)
+        if converted.dtype != tensor.dtype and any(tensor is buffer for buffer in stored):
+            return tensor.to(converted.device)
+        return converted
+
+    return convert
