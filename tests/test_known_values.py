@@ -12,6 +12,7 @@ from infiniops import W4Weight
 from infiniops.conformance import check_case
 from infiniops.device import Device, describe_device
 from infiniops.dispatch import forced_backend
+from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
 
 
 def product(a, b, **options):
@@ -177,6 +178,37 @@ def test_autocast_changes_nothing(device):
     expected = infiniops.linear_w4(x, weight)
     with torch.autocast(device, dtype=torch.bfloat16):
         assert torch.equal(infiniops.linear_w4(x, weight), expected)
+
+
+@on([target("cpu", "cpu")])
+def test_serving_on_a_cpu_compiles_nothing_after_one_call_at_each_power_of_two(device):
+    """test_graphs.py has the GPU's."""
+    layers, x, cache = [LinearW4(64, 70), LinearW8A8(64, 70)], torch.ones(512, 64), torch.ones(1, 16, 2, 16)
+
+    def serve(m, width):
+        table = torch.zeros(m, width, dtype=torch.int32)
+        infiniops.attention_decode(x[:m].view(m, 4, 16), cache, cache, table.sum(dim=1) + 1, table)
+        return [layer(x[:m]) for layer in layers]
+
+    for power in range(10):
+        serve(2**power, 2)
+    with patch("numba.core.dispatcher.Dispatcher.compile", side_effect=AssertionError("compiled")):
+        for m in range(1, 513):
+            assert [len(result) for result in serve(m, m % 64 + 1)] == [m, m]
+
+
+@on(CPU_TARGETS)
+def test_a_cpu_gives_the_same_bits_every_time(device):
+    """test_serving.py has the GPU's."""
+    layers, x = [kind(4096, 70) for kind in (LinearW4, LinearW8A8, LinearFP8)], torch.randn(3, 4096)
+    cache, lengths = torch.randn(3, 512, 1, 32), torch.tensor([512, 5, 301])
+
+    def run():
+        attended = infiniops.attention_decode(x[:, :64].view(3, 2, 32), cache, cache, lengths)
+        return torch.cat([attended.flatten(1), *(layer(x) for layer in layers)], dim=1)
+
+    first = run()
+    assert all(torch.equal(run(), first) for _ in range(100))
 
 
 @on(GPU_TARGETS)
