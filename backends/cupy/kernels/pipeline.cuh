@@ -20,6 +20,9 @@ template <class T> using WarpSums = T[ROW_TILES][TOKEN_TILES][4];
 __device__ inline int row_tile(int i) { return warp() % ROW_WARPS * ROW_TILES + i; }
 __device__ inline int k_part() { return warp() / ROW_WARPS; }
 
+// The token that `sums[i][j][e]` belongs to.
+__device__ inline int token_of(int j, int e) { return 8 * j + 2 * member() + e % 2; }
+
 // First the ring, then the warps' sums. `Operands` supplies the formats: a Stage, a Sum type, fill and multiply.
 template <class Operands> union Pipeline {
   __device__ void start(const Operands& operands, int first_k, int last_k) {
@@ -47,7 +50,7 @@ template <class Operands> union Pipeline {
       for (int j = 0; j < TOKEN_TILES; ++j)
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
-          const int token = 8 * j + 2 * member() + e % 2, row = 16 * row_tile(i) + quad() + e / 2 * 8;
+          const int token = token_of(j, e), row = 16 * row_tile(i) + quad() + e / 2 * 8;
           if (token < TOKENS) warp_sums[k_part()][token][row] = sums[i][j][e];
         }
     __syncthreads();

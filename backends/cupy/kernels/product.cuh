@@ -45,7 +45,7 @@ template <class Operands> struct Workspace {
       const float4& to = reinterpret_cast<float4&>(slices.mine()[token][column % OWNED]);
       slices.send(column / OWNED, to, float4{sum(0), sum(1), sum(2), sum(3)});
     }
-    slices.wait();
+    slices.wait(threadIdx.x == 0);
   }
 
   __device__ float total(int token, int owned) const {

@@ -1,4 +1,5 @@
 // The product of int8 or fp8 matrices, alone or GROUPED, with scales for each row and column or BLOCK_SCALES.
+#include "multiply_8bit.cuh"
 #include "product.cuh"
 
 static_assert(CLUSTER == 1, "a block that finds no group leaves at once");
@@ -55,7 +56,7 @@ struct EightBitOperands {
         for (int j = 0; j < TOKEN_TILES; ++j)
 #pragma unroll
           for (int e = 0; e < 4; ++e) {
-            const i64 token = share.first_token + smaller(8 * j + 2 * member() + e % 2, share.tokens - 1);
+            const i64 token = share.first_token + smaller(token_of(j, e), share.tokens - 1);
             const i64 output = share.first_output + smaller(16 * row_tile(i), share.outputs - 1);
             totals[i][j][e] += adjust(sums[i][j][e], weight_sums[i][e], (stage_start + offset) / 128, token, output);
           }
@@ -71,21 +72,9 @@ struct EightBitOperands {
   template <class T>
   __device__ void accumulate(WarpSums<T>& sums, T (&weight_sums)[ROW_TILES][4], const Stage& stage, int offset) const {
     constexpr Pack<Code> ONES{0x01010101};
-#pragma unroll
-    for (int k = 0; k < WARP_K; k += 64) {
-      Fragment<Code> b[TOKEN_TILES];
-#pragma unroll
-      for (int j = 0; j < TOKEN_TILES; ++j) b[j] = stage.tokens.b_fragments(8 * j, offset + k);
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-#pragma unroll
-        for (int i = 0; i < ROW_TILES; ++i) {
-          const Fragment<Code> a = stage.weights.a_fragment(16 * row_tile(i), offset + k + 32 * half);
-#pragma unroll
-          for (int j = 0; j < TOKEN_TILES; ++j) mma(sums[i][j], a, b[j].at[2 * half], b[j].at[2 * half + 1]);
-          if constexpr (ZERO_POINTS) mma(weight_sums[i], a, ONES, ONES);
-        }
-    }
+    multiply_8bit(sums, stage.weights, offset, stage.tokens, offset, [&](int i, Fragment<Code> a) {
+      if constexpr (ZERO_POINTS) mma(weight_sums[i], a, ONES, ONES);
+    });
   }
 
   __device__ float token_scale(i64 token) const { return BLOCK_SCALES ? 1 : scales.tokens.at(0, token); }

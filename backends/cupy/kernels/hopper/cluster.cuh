@@ -48,6 +48,12 @@ struct Barrier {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
                  ::"r"(address()), "r"(parity) : "memory");
   }
+
+  // For the first round, where another block's threads wrote the bytes.
+  __device__ void wait_for_cluster() const {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], 0;"
+                 "@!p bra again; }" ::"r"(address()) : "memory");
+  }
 };
 
 // Makes new barriers visible to the copy engine and to every thread of the cluster.

@@ -2,6 +2,7 @@
 //
 // A block quantizes the tokens into shared memory while its first weights are on their way. So that it need not do so
 // for all of K, the blocks of a cluster take a SLICE each, and tell each other the largest magnitudes that they found.
+#include "multiply_8bit.cuh"
 #include "product.cuh"
 #include "span.cuh"
 
@@ -37,21 +38,7 @@ struct ResidentTokens {
   __device__ void fill(Stage& stage, int k) const { weights.fill(stage, k); }
 
   __device__ void multiply(WarpSums<Sum>& sums, const Stage& stage, int stage_start, int offset) const {
-#pragma unroll
-    for (int k = 0; k < WARP_K; k += 64) {
-      Fragment<Code> b[TOKEN_TILES];
-#pragma unroll
-      for (int j = 0; j < TOKEN_TILES; ++j)
-        b[j] = tokens.codes.b_fragments(8 * j, stage_start - first_k + offset + k);
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-#pragma unroll
-        for (int i = 0; i < ROW_TILES; ++i) {
-          const Fragment<Code> a = stage.a_fragment(16 * row_tile(i), offset + k + 32 * half);
-#pragma unroll
-          for (int j = 0; j < TOKEN_TILES; ++j) mma(sums[i][j], a, b[j].at[2 * half], b[j].at[2 * half + 1]);
-        }
-    }
+    multiply_8bit(sums, stage, offset, tokens.codes, stage_start - first_k + offset, [](int, Fragment<Code>) {});
   }
 };
 
@@ -66,7 +53,7 @@ __device__ float agree_on_scale(Shared& shared, Span<TEAM>& span, const ScaleRul
   const Magnitude mine = largest_of<TEAM>(larger(above, below));
   const int token = threadIdx.x / TEAM, block = lane() % TEAM;
   if (block < CLUSTER) shared.magnitudes.send(block, shared.magnitudes.mine()[token][warp() % TEAM_WARPS], mine);
-  shared.magnitudes.wait();
+  shared.magnitudes.wait(threadIdx.x == 0);
   Magnitude largest = 0;
 #pragma unroll
   for (int i = 0; i < CLUSTER * TEAM_WARPS; ++i)

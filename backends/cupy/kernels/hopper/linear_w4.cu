@@ -85,7 +85,7 @@ __device__ void fetch_terms(Shared& shared, const Arguments& args) {
 __device__ bool join_halves(Shared& shared, Sums& sums, int warp) {
   auto& mailbox = shared.other_halves[warp / SPLITS];
   const bool mine = warp % SPLITS == place_in_cluster();
-  if (mine) mailbox.wait();
+  if (mine) mailbox.wait(lane() == 0);
 #pragma unroll
   for (int i = 0; i < TOKENS / 8; ++i) {
     float* four = sums + 4 * i;

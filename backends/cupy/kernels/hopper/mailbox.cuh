@@ -9,10 +9,7 @@ template <class Letter, int SENDERS = CLUSTER> struct alignas(16) Mailbox {
   Barrier landed;
 
   // By one thread, before `share_barriers`.
-  __device__ void open() {
-    landed.expect(1);
-    landed.arrive_announcing(sizeof(from));
-  }
+  __device__ void open() { landed.expect(1); }
 
   __device__ Letter& mine() { return from[place_in_cluster() % SENDERS]; }
 
@@ -30,5 +27,9 @@ template <class Letter, int SENDERS = CLUSTER> struct alignas(16) Mailbox {
 #undef SEND
   }
 
-  __device__ void wait() const { landed.wait(0); }
+  // Exactly one of the threads that wait `announces` the letters' bytes, which may have landed already.
+  __device__ void wait(bool announces) {
+    if (announces) landed.arrive_announcing(sizeof(from));
+    landed.wait_for_cluster();
+  }
 };

@@ -23,6 +23,7 @@ struct Multiplier {
 
   // The tensor cores keep the sums over all of K.
   template <class T> __device__ void accumulate(T (&sums)[OUTPUTS / 2]) {
+    static_assert(STAGES >= 2, "a stage is released during the next");
     Turn previous;
     pin(sums);
 #pragma unroll 1

@@ -8,6 +8,7 @@ template <class T> struct FloatMultiplier : StageReader {
   __device__ void multiply(Sums& sums) {
     constexpr int BATCH = DEPTH % 2 ? 2 : 4, SPANS = ceil_div(STAGE_K, SPAN);
     Fragment<T> weights[2][BATCH] = {};
+    static_assert(STAGES >= 2, "a stage is released during the next");
     Turn previous;
     pin(sums);
 #pragma unroll 1
@@ -56,6 +57,8 @@ template <class Partial> struct IntegerMultiplier : StageReader {
       shared.ring.wait_until_full(turn);
 #pragma unroll
       for (int offset = 0; offset < STAGE_K; offset += SPAN) multiply_span<SPAN / 32>(sums, partials, start, offset);
+      show_to_copy_engine();  // No wgmma waited for the last scales, which must be read before they are overwritten.
+      __syncwarp();
       shared.ring.release(turn);
     }
   }
