@@ -14,12 +14,12 @@ _NO_WINDOW = 2**31
 
 
 def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Tensor | None = None) -> None:
-    query, keys, batch = operands.query, operands.key_cache, operands.query.shape[0]
+    keys, batch = operands.key_cache, operands.query.shape[0]
     tiling = choose_tiling(call, operands.tokens, keys.itemsize)
     crews = tiling.teams * tiling.team_size
     _kernel(call, operands, tiling, out).launch(
         ceil_div(crews * tiling.crew, tiling.warps),
-        *(*view(query[:, None] if query.ndim == 3 else query), *view(keys), *view(operands.value_cache)),
+        *(*view(operands.queries), *view(keys), *view(operands.value_cache)),
         *(*view(operands.k_scale, rank=3), *view(operands.v_scale, rank=3)),
         *(*view(operands.seq_lens), *view(operands.block_table, rank=2)),
         *(*view(operands.sinks), *view(operands.alibi_slopes)),

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from infiniops.backend import Call
 from infiniops.planning import ceil_div, next_power_of_two
 
+from .kernel import tile_bytes
+
 STAGES = 2
 _REGISTERS_FOR_ROWS = 192
 
@@ -43,9 +45,9 @@ def choose_tiling(call: Call, tokens: int, cache_itemsize: int) -> Tiling:
     row_tiles, team_size = ceil_div(all_tiles, crews_for_head), kv_heads * crews_for_head
 
     keys = 32 if width * cache_itemsize <= 128 and row_tiles <= 2 else 16
-    chunk_bytes = _whole_lines(keys * _whole_lines(2 * width * cache_itemsize) + 8 * keys)
+    chunk_bytes = tile_bytes(keys, 2 * width * cache_itemsize) + tile_bytes(1, 8 * keys)
     parts_bytes = 8 * row_tiles * 4 * (width + 4)
-    warp_bytes = _whole_lines(max(STAGES * chunk_bytes, parts_bytes)) + 128
+    warp_bytes = tile_bytes(1, max(STAGES * chunk_bytes, parts_bytes)) + 128
     warps = next(count for count in (8, 4, 2, 1) if count * warp_bytes <= device.shared_memory)
 
     # The smallest crew that leaves no more teams than sequences: a large one has more ends of sequences to wait out.
@@ -53,7 +55,3 @@ def choose_tiling(call: Call, tokens: int, cache_itemsize: int) -> Tiling:
     crew = min(next_power_of_two(all_warps // (call.rows * team_size)), warps)
     teams = max(all_warps // (crew * team_size), 1)
     return Tiling(row_tiles, keys, crew, warps, warps * warp_bytes, teams, team_size, parts_bytes)
-
-
-def _whole_lines(size: int) -> int:
-    return 128 * ceil_div(size, 128)

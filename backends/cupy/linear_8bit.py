@@ -2,12 +2,11 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from infiniops.backend import Call
 from infiniops.ops.linear_8bit import Linear8Bit, quantize_then_multiply
-from infiniops.ops.stack import FP8_EXACT, FP8_FAST, INT8
+from infiniops.ops.stack import plain_form
 from infiniops.tuning import Tunable
 
 from .hopper import linear_8bit as hopper
@@ -22,8 +21,7 @@ from .scaled_mm import EitherTiling, scaled_mm
 def linear_8bit(call: Call, operands: Linear8Bit, out: Tensor) -> None:
     tiling = None
     if call.device.has_wgmma and call.rows <= MOST_ROWS and not call.options and _aligned(operands):
-        fp8 = FP8_FAST if operands.fast_accum else FP8_EXACT
-        tiling = TILINGS.choose(call, INT8 if operands.weight.dtype == torch.int8 else fp8)
+        tiling = TILINGS.choose(call, plain_form(operands.weight.dtype, operands.fast_accum))
     if isinstance(tiling, Fused):
         hopper.launch(call, operands, out, tiling)
     else:

@@ -9,6 +9,7 @@ from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.planning import next_power_of_two, strides
 
 from .codes import loadable, widen
+from .paging import locate
 from .product import float32_precision
 from .splits import ROWS, merge_parts, plan_splits, store_part, store_result
 
@@ -17,9 +18,8 @@ _LOWEST = tl.constexpr(-3.4e38)
 
 
 def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Tensor | None = None) -> None:
-    query = operands.query if operands.query.ndim == 4 else operands.query[:, None]
     (heads, kv_heads, head_dim), (pages, page_size) = call.sizes, operands.key_cache.shape[:2]
-    tensors = [loadable(each, call.device) for each in (query, operands.key_cache, operands.value_cache)]
+    tensors = [loadable(each, call.device) for each in (operands.queries, operands.key_cache, operands.value_cache)]
     scales, vectors = (operands.k_scale, operands.v_scale), (operands.seq_lens, operands.sinks, operands.alibi_slopes)
     table, capacity = operands.block_table, operands.capacity
     splits, width = plan_splits(call, operands), max(next_power_of_two(head_dim), 32)
@@ -145,12 +145,6 @@ def _attend(
         store_result(out, lse, rows, (sums, maximum, total), wanted, head_dim, v_factor)
     else:
         store_part(softmaxes + (rows * parts + part) * (head_dim + 2), (sums, maximum, total), wanted, head_dim)
-
-
-@triton.jit
-def locate(tensor: tl.tensor, stride: tl.tuple, slots: tl.tuple) -> tl.tensor:
-    page, offset, kv_head = slots
-    return tensor + page * stride[0] + offset * stride[1] + kv_head * stride[2]
 
 
 @triton.jit

@@ -11,8 +11,8 @@ from infiniops.ops.quantize import LARGEST_CODE
 from infiniops.ops.write_kv_cache import WriteKVCache
 from infiniops.planning import next_power_of_two, strides
 
-from .attention_decode import locate
 from .codes import magnitude_bits, round_to_fp8, round_to_int8
+from .paging import locate
 
 
 def write_kv_cache(call: Call, operands: WriteKVCache) -> None:

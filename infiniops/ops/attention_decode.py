@@ -130,6 +130,11 @@ class AttentionDecode(Operands):
     alibi_slopes: Tensor | None
 
     @property
+    def queries(self) -> Tensor:
+        """The query as [B, T, H, D]."""
+        return self.query[:, None] if self.query.ndim == 3 else self.query
+
+    @property
     def tokens(self) -> int:
         """T."""
         return 1 if self.query.ndim == 3 else self.query.shape[1]

@@ -45,6 +45,11 @@ class Stack(NamedTuple):
     @property
     def form(self) -> str:
         """How it is summed: one of the five names above."""
-        if self.tokens.dtype == torch.int8:
-            return INT8 if self.zero_points is None else INT8_ZERO_POINT
-        return FP8_BLOCK if self.token_scales.ndim == 2 else FP8_FAST if self.fast_accum else FP8_EXACT
+        if self.zero_points is not None:
+            return INT8_ZERO_POINT
+        return FP8_BLOCK if self.token_scales.ndim == 2 else plain_form(self.tokens.dtype, self.fast_accum)
+
+
+def plain_form(dtype: torch.dtype, fast_accum: bool) -> str:
+    """Of a product with neither zero points nor block scales."""
+    return INT8 if dtype == torch.int8 else FP8_FAST if fast_accum else FP8_EXACT

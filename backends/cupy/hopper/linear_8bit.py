@@ -20,7 +20,7 @@ MOST_ROWS = 16
 
 
 class Fused(NamedTuple):
-    """A `Tiling`, for any number of tokens."""
+    """A `Tiling` for all of the batch. By its lack of `tokens`, a tuning table tells it from a separate product's."""
 
     row_tiles: int
     row_warps: int

@@ -1,6 +1,7 @@
 // Storing heads in a KV cache, a warp for each: `WriteKVCache` of infiniops/ops/write_kv_cache.py.
 #pragma once
 #include "convert.cuh"
+#include "magnitude.cuh"
 
 // One head of one token, spread over a warp. Past the last column it holds zeros.
 struct Head {
@@ -24,11 +25,10 @@ struct Head {
       if (column(i) < HEAD_DIM) to[column(i) * stride] = from_float<Out>(at[i] / divisor);
   }
 
-  // As integers, magnitudes keep their order and put NaN on top: it must reach the scale.
   __device__ float largest_magnitude() const {
-    u32 largest = 0;
-    for (const float x : at) largest = larger(largest, __float_as_uint(x) & 0x7fffffff);
-    return __uint_as_float(__reduce_max_sync(WHOLE_WARP, largest));
+    Magnitude largest = 0;
+    for (const float x : at) largest = larger(largest, magnitude_of(x));
+    return __uint_as_float(largest_of<32>(largest));
   }
 };
 

@@ -1,6 +1,7 @@
 // The columns of a token that share a scale, as a team of threads quantizes them.
 #pragma once
 #include "convert.cuh"
+#include "magnitude.cuh"
 
 // A run is 16 bytes of the input where its rows are contiguous, and start and end on 16 bytes; otherwise one element.
 constexpr int RUN = INPUT_ALIGNED ? 16 / sizeof(In) : 1;
@@ -8,18 +9,6 @@ constexpr int RUN = INPUT_ALIGNED ? 16 / sizeof(In) : 1;
 struct alignas(RUN) CodeRun {
   Code at[RUN];
 };
-
-// Bits of a float32 magnitude. As integers they keep their order and put NaN on top: it must reach the scale.
-using Magnitude = u32;
-
-// The largest among LANES neighbouring lanes.
-template <int LANES> __device__ Magnitude largest_of(Magnitude value) {
-  if constexpr (LANES >= 32) value = __reduce_max_sync(WHOLE_WARP, value);
-#pragma unroll
-  for (int distance = 1; distance < LANES % 32; distance *= 2)
-    value = larger(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
-  return value;
-}
 
 // Spreads a range that reaches `above` and `below` zero over `steps` steps.
 struct ScaleRule {
@@ -89,8 +78,7 @@ template <int TEAM> class Span {
   __device__ int live_columns(i64 sweep) const { return smaller<i64>(length - sweep, SWEEP); }
 
   __device__ static Magnitude magnitude(u32 word) {
-    const float first = element<In>(word, 0), last = element<In>(word, PER_WORD - 1);
-    return larger(__float_as_uint(first) & 0x7fffffff, __float_as_uint(last) & 0x7fffffff);
+    return larger(magnitude_of(element<In>(word, 0)), magnitude_of(element<In>(word, PER_WORD - 1)));
   }
 
   __device__ void load(i64 sweep) {
