@@ -152,6 +152,20 @@ def test_a_model_that_we_did_not_load(tmp_path):
     assert_round_trip(model, tmp_path / "saved")
 
 
+def test_further_chat_templates_come_along_and_go_with_their_tokenizer(tmp_path):
+    folder, template = source(tmp_path), "additional_chat_templates/tool_use.jinja"
+    (folder / "tokenizer.json").write_text("a tokenizer")
+    (folder / template).parent.mkdir()
+    model = hf.load(folder, "w8a8", device="cpu")
+    for text in ("first", "second"):
+        (folder / template).write_text(text)
+        hf.save(model, tmp_path / "saved")
+        assert (tmp_path / "saved" / template).read_text() == text
+    shutil.rmtree((folder / template).parent)
+    hf.save(model, tmp_path / "saved")
+    assert not (tmp_path / "saved" / template).exists()
+
+
 def test_the_tokenizer_and_generation_config_come_along(tmp_path):
     folder = source(tmp_path)
     (folder / "tokenizer.json").write_text("a tokenizer")

@@ -29,7 +29,7 @@ from .files import weight_files
 from .sharding import refuse_to_save
 from .skeleton import Skeleton, linear_shapes
 from .staging import staging
-from .tokenizer import TOKENIZER_FILES, tokenizer_to_copy
+from .tokenizer import TEMPLATES_FOLDER, TOKENIZER_FILES, tokenizer_to_copy
 
 
 def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, portable: bool = True) -> None:
@@ -67,7 +67,7 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, p
         if tokenizer is not None:
             tokenizer.save_pretrained(new)
         for path in copied:
-            shutil.copyfile(path, new / path.name)
+            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, new / path.name)
         # Not `save_pretrained`, which refuses settings that many published models have.
         model.generation_config.to_json_file(new / "generation_config.json")
         (new / "config.json").write_text(json.dumps(json.loads(config.to_json_string()) | keys, indent=2) + "\n")
@@ -169,4 +169,4 @@ def _outdated(folder: Path, new: Path) -> Iterator[str]:
     """The files of an earlier checkpoint that a reader would take for part of the new one."""
     yield from (*weight_files(folder), *SETTINGS_FILES)
     if (folder / "config.json").exists() and any((new / name).exists() for name in TOKENIZER_FILES):
-        yield from TOKENIZER_FILES
+        yield from (*TOKENIZER_FILES, TEMPLATES_FOLDER)

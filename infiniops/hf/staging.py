@@ -42,7 +42,7 @@ def _swap(folder: Path, new: Path, old: Path, outdated: Iterable[str]) -> None:
     arriving = sorted((path.name for path in new.iterdir()), key=lambda name: name == "config.json")
     leaving = dict.fromkeys([*reversed(arriving), *outdated])
     for name in leaving:
-        if (folder / name).is_dir():
+        if (folder / name).suffix and (folder / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder, where a file has to go")
     moves = [(folder / name, old / name) for name in leaving if (folder / name).exists()]
     moves += [(new / name, folder / name) for name in arriving]

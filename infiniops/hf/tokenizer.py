@@ -15,6 +15,7 @@ TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model",
 TOKENIZER_FILES += ["sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"]
 TOKENIZER_FILES += ["special_tokens_map.json", "chat_template.jinja", "chat_template.json"]
 TOKENIZER_FILES += ["preprocessor_config.json", "processor_config.json"]
+TEMPLATES_FOLDER = "additional_chat_templates"
 
 
 def load_tokenizer(files: ModelFiles, config: Any) -> Any:
@@ -50,8 +51,10 @@ def encode_prompt(tokenizer: Any, prompt: str) -> Tensor:
 
 
 def tokenizer_to_copy(source: str) -> list[Path]:
+    """Its files, and any folder of further chat templates beside them."""
     try:
-        return _paths(ModelFiles(source)) if source else []
+        paths = _paths(ModelFiles(source)) if source else []
+        return [*paths, *paths[0].parent.glob(f"{TEMPLATES_FOLDER}/")] if paths else []
     except FileNotFoundError:
         warnings.warn(f"hf.save: saving no tokenizer, as the model's source {source} is gone", stacklevel=3)
         return []
