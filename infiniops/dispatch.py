@@ -96,7 +96,8 @@ def _consider(backend: str, call: Call) -> Implementation | str:
         return f"does not implement {call.operator}"
     if unknown_options := call.options - registry.options:
         return f"does not implement {' or '.join(sorted(unknown_options))}"
-    return implementation.declines(call) or implementation
+    reason = implementation.declines(call)
+    return str(reason) if reason else implementation
 
 
 def check_installed(name: str, source: str) -> None:

@@ -41,6 +41,14 @@ def test_check_fails_with_the_report(capsys):
     assert "the report" in capsys.readouterr().out
 
 
+def test_check_fails_an_operator_that_declines_every_case(capsys):
+    with patch.object(
+        sys.modules["infiniops.cli.check"], "check_case", side_effect=infiniops.BackendError("too small")
+    ):
+        assert run("check", "--backend", "cpu", "--operator", "linear_w4") == 1
+    assert "0 of 200 passed, 200 declined (too small)" in capsys.readouterr().out
+
+
 def test_quantize_writes_a_checkpoint_in_the_models_dtype(tmp_path):
     float_model().bfloat16().save_pretrained(tmp_path)
     command = ["quantize", tmp_path, "--output", tmp_path / "out", "--device", "cpu"]

@@ -102,3 +102,8 @@ def test_a_name_that_is_taken_hides_no_backend(install):
     for name, result in (("reference", 0), ("reference@acme", 42)):
         with infiniops.use_backend(name):
             assert infiniops.linear_w4(x, weight) == result
+
+
+def test_a_refusal_that_is_no_sentence_still_declines(install):
+    install(Registry({"linear_w4": Implementation(fill, lambda call: TUNED, lambda call: True)}))
+    assert_refused("True")

@@ -58,4 +58,4 @@ def _check_operator(backend: str, device: torch.device, operator: str, seeds: li
             failures.append(failure)
     summary = f"{label}: {len(seeds) - len(failures) - len(declined)} of {len(seeds)} passed"
     print(f"{summary}, {len(declined)} declined ({declined[0]})" if declined else summary, *failures, sep="\n")
-    return len(failures)
+    return len(declined) if len(declined) == len(SEEDS) else len(failures)  # A backend must serve what it registers.
