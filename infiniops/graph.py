@@ -1,5 +1,7 @@
 """Recording a function once and replaying it."""
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
@@ -11,6 +13,10 @@ from torch.utils._pytree import tree_leaves
 from .dispatch import forced_backend, use_backend
 
 Result = TypeVar("Result")
+
+_spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+"""Those of graphs that are gone. cuBLAS keeps a workspace for each stream that it has seen, which a live graph's
+replays may be using: so a new graph can take over only a dead one's."""
 
 
 class Graph(Generic[Result]):
@@ -31,7 +37,9 @@ class Graph(Generic[Result]):
             self._graph = self._record(gpus[0]) if gpus else None
 
     def _record(self, device: torch.device) -> torch.cuda.CUDAGraph:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+        graph, spare = torch.cuda.CUDAGraph(), _spare_streams[device]
+        stream = spare.pop() if spare else torch.cuda.Stream(device)
+        weakref.finalize(self, spare.append, stream)
         with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             self._outputs = self._fn(*self._inputs)
         return graph

@@ -190,3 +190,12 @@ def test_serving_compiles_nothing_after_one_call_at_each_power_of_two(device):
     ):
         for m in range(1, 513):
             assert [len(result) for result in serve(m, m % 64 + 1)] == [m, m]
+
+
+@pytest.mark.gpu
+def test_graphs_that_are_gone_leave_no_memory_behind():
+    x, weight, allocated = torch.ones(4, 512, device="cuda"), torch.ones(512, 512, device="cuda"), set()
+    for _ in range(6):
+        assert (infiniops.capture(lambda x: x @ weight, x)(x) == 512).all()
+        allocated.add(torch.cuda.memory_allocated())
+    assert len(allocated) == 1
