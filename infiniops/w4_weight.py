@@ -13,8 +13,8 @@ from .backend import ACT_ORDER, NO_OPTIONS, PLAIN, Call
 from .device import DeviceLike, describe_device, resolve_device
 from .dispatch import choose_layout, find_layout, forced_backend
 from .nibbles import pack_nibbles, unpack_nibbles
+from .ops.casts import SMALLEST_SCALE
 from .ops.checks import FLOATS, INTEGERS, SCALES, Checks
-from .ops.quantize import SMALLEST_SCALE
 from .planning import ceil_div
 from .w4_formats import read_awq, read_gptq
 
@@ -108,7 +108,7 @@ class W4Weight:
         if symmetric not in (False, True):
             raise TypeError(check.wrong("symmetric", "True or False", repr(symmetric)))
         k = weight.shape[1]
-        width = max(k, 1) if group_size == -1 else group_size
+        width = max(k if group_size == -1 else min(group_size, k), 1)
         groups = 1 if group_size == -1 else ceil_div(k, width)
         grouped = pad(weight.detach().float(), (0, groups * width - k)).unflatten(1, (groups, width))
         low, high = grouped.amin(2, keepdim=True).clamp(max=0), grouped.amax(2, keepdim=True).clamp(min=0)
@@ -133,7 +133,8 @@ class W4Weight:
     @property
     def group_width(self) -> int:
         """The group size as a multiple of 16 even for whole rows: stored column j is in group `j // group_width`."""
-        return 128 * ceil_div(self.stored.shape[1] or 1, 128) if self.group_size == -1 else self.group_size
+        row = 128 * ceil_div(self.stored.shape[1] or 1, 128)
+        return row if self.group_size == -1 else min(self.group_size, row)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The [N, K] weight."""
@@ -188,13 +189,13 @@ class W4Weight:
 
 
 def is_group_size(size: object) -> bool:
-    return type(size) is int and (size == -1 or (size > 0 and size % 16 == 0))
+    return type(size) is int and (size == -1 or (0 < size < 2**31 and size % 16 == 0))
 
 
 def check_group_size(caller: str, group_size: int) -> None:
     if not is_group_size(group_size):
         raise ValueError(
-            f"{caller}: group_size must be an int: a multiple of 16, such as 128, or -1 for whole rows, "
+            f"{caller}: group_size must be an int: a multiple of 16 below 2^31, such as 128, or -1 for whole rows, "
             f"got {group_size!r}"
         )
 

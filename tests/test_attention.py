@@ -268,3 +268,14 @@ def test_indices_out_of_range_stay_inside_the_tensors(device, stored, window):
     table = torch.tensor([[0, 1], [2, -1], [2**40, -(2**40)], [0, 0]], device=device)
     result = attention_decode(token, *room[:, 2:4], lengths, table, window=window, **scales)
     assert result[:, 0, 0].tolist() == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_explaining_a_write_writes_nothing(dtype):
+    new, cache, scales = (
+        torch.ones(1, 1, 8),
+        torch.zeros(1, 4, 1, 8, dtype=torch.int8),
+        torch.zeros(1, 4, 1, dtype=dtype),
+    )
+    explanation = infiniops.explain(write_kv_cache, new, new, cache, cache, torch.tensor([0]), k_scale=scales)
+    assert explanation.startswith("write_kv_cache on cpu") and not cache.any() and not scales.any()

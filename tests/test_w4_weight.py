@@ -21,6 +21,15 @@ def test_a_weight_is_code_minus_zero_times_scale(group_size, groups):
     assert torch.equal(symmetric.dequantize(), (codes - 8) * scales[:, group])
 
 
+@DEFAULT_DISPATCH
+def test_a_group_longer_than_the_row_is_the_row(device):
+    original, x = torch.randn(5, 100, device=device), torch.randn(40, 100, device=device).half()
+    rows, huge = (W4Weight.quantize(original, size).prepack() for size in (-1, 2**31 - 16))
+    assert torch.equal(infiniops.linear_w4(x, huge), infiniops.linear_w4(x, rows))
+    with pytest.raises(ValueError, match=r"below 2\^31"):
+        W4Weight.quantize(original, 2**64)
+
+
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_quantize_is_within_half_a_step(symmetric):
     original = torch.randn(9, 576) * torch.logspace(-3, 3, 9)[:, None]

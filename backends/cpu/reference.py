@@ -21,11 +21,11 @@ from infiniops.backend import (
     Registry,
 )
 from infiniops.ops.block_scales import BLOCK, spread
-from infiniops.ops.casts import saturate
+from infiniops.ops.casts import LARGEST_CODE, SMALLEST_SCALE, saturate
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
 from infiniops.ops.linear_8bit import quantize_then_multiply
 from infiniops.ops.linear_w4 import LinearW4A16
-from infiniops.ops.quantize import LARGEST_CODE, SMALLEST_SCALE, Quantize
+from infiniops.ops.quantize import Quantize
 from infiniops.ops.scaled_mm import ScaledMM
 from infiniops.ops.write_kv_cache import WriteKVCache
 

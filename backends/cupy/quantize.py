@@ -7,7 +7,8 @@ from torch import Tensor
 
 from infiniops.backend import Call
 from infiniops.device import Device
-from infiniops.ops.quantize import LARGEST_CODE, SMALLEST_SCALE, Quantize
+from infiniops.ops.casts import LARGEST_CODE, SMALLEST_SCALE
+from infiniops.ops.quantize import Quantize
 from infiniops.planning import ceil_div, next_power_of_two
 
 from .kernel import Kernel, copy_bytes, view

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from infiniops.backend import Call
-from infiniops.ops.quantize import LARGEST_CODE
+from infiniops.ops.casts import LARGEST_CODE
 from infiniops.ops.write_kv_cache import WriteKVCache
 from infiniops.planning import ceil_div
 

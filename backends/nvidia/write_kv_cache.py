@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from infiniops.backend import Call
+from infiniops.ops.casts import LARGEST_CODE
 from infiniops.ops.checks import FP8
-from infiniops.ops.quantize import LARGEST_CODE
 from infiniops.ops.write_kv_cache import WriteKVCache
 from infiniops.planning import next_power_of_two, strides
 

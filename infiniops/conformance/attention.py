@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ..nn import functional
-from ..ops.casts import saturate
+from ..ops.casts import LARGEST_CODE, SMALLEST_SCALE, saturate
 from ..ops.checks import FLOATS, FP8, INDICES
 from ..ops.kv_cache import CacheScale
-from ..ops.quantize import LARGEST_CODE, SMALLEST_SCALE
 from ..planning import ceil_div
 from .case import Case, Expected
 from .draw import Draw

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..nn import functional
 from ..ops.block_scales import count_blocks, spread
+from ..ops.casts import LARGEST_CODE, SMALLEST_SCALE
 from ..ops.checks import FP8, INDICES
-from ..ops.quantize import LARGEST_CODE, SMALLEST_SCALE
 from ..planning import ceil_div
 from ..w4_weight import W4Weight
 from .case import OPERAND_ROUNDING, Case, Expected, LayoutError

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 from ..nn import functional
 from ..ops.block_scales import BLOCK, count_blocks, spread
+from ..ops.casts import LARGEST_CODE, SMALLEST_SCALE
 from ..ops.checks import FP8
-from ..ops.quantize import LARGEST_CODE, SMALLEST_SCALE
 from .case import Case, Expected
 from .draw import Draw
 

@@ -89,10 +89,7 @@ def check_case(operator: str, seed: int, backend: str, device: DeviceLike) -> No
 
 def _rank_fault(case: Case, backend: str) -> str | None:
     """Dispatch never asks a forced backend for its rank."""
-    try:
-        call = describe_call(case.run)
-    except TypeError:  # A cache write with scales that no kernel takes reaches no backend.
-        return None
+    call = describe_call(case.run)
     rank = choose(call, backend).implementation.rank(call)
     return None if isinstance(rank, int | float) else f"its rank must be a number, got {rank!r}"
 

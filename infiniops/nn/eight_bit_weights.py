@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ..ops.block_scales import BLOCK, count_blocks, spread
+from ..ops.casts import LARGEST_CODE, SMALLEST_SCALE
 from ..ops.checks import FP8
-from ..ops.quantize import LARGEST_CODE, SMALLEST_SCALE
 
 
 def quantize_weight(weight: Tensor, scheme: str) -> tuple[Tensor, Tensor]:

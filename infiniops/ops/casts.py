@@ -4,7 +4,11 @@ import torch
 from torch import Tensor
 
 from .checks import FP8
-from .quantize import LARGEST_CODE, SMALLEST_SCALE
+
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+"""The scale of a row of zeros."""
+
+LARGEST_CODE = {torch.int8: 127.0, FP8: 448.0}
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -41,6 +41,10 @@ class Operands:
         """The same operands with a plain copy of the weight."""
         return self
 
+    def without_kernels(self) -> Callable[[], None] | None:
+        """For operands that no backend is asked to take, the call in plain PyTorch."""
+        return None
+
 
 class Operator:
     """Registers `torch.ops.infiniops.<name>` and, where there is one result, its `.out` overload.
@@ -147,7 +151,7 @@ def _bind(call: Call, first: Tensor, operands: Operands, outputs: tuple[Tensor, 
         return lambda: None
     if call.layout != PLAIN and call.layout not in implementation.layouts:
         return lambda: implementation.run(call, operands.unpacked(), *outputs)
-    return partial(implementation.run, call, operands, *outputs)
+    return operands.without_kernels() or partial(implementation.run, call, operands, *outputs)
 
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -14,11 +14,6 @@ from .checks import FP8, Checks
 from .operator import Operands, Operator
 from .shortcut import with_shortcuts
 
-SMALLEST_SCALE = torch.finfo(torch.float32).tiny
-"""The scale of a row of zeros."""
-
-LARGEST_CODE = {torch.int8: 127.0, FP8: 448.0}
-
 Quantizer = Callable[[Call, "Quantize", Tensor, Tensor], None]
 
 

@@ -62,7 +62,7 @@ def rotate_and_cache(
     rotation = (query, cos, sin, q_norm, k_norm, check_eps(check, eps))
     write = check_write(check, key, value, key_cache, value_cache, slots, k_scale, v_scale)
     with torch.no_grad():
-        if torch.compiler.is_compiling() or not write.suits_kernels():  # Such writes have ways of their own.
+        if torch.compiler.is_compiling() or write.without_kernels():  # Such writes have ways of their own.
             rotated, write = RotateAndCache(*rotation, write).rotate()
             run_write(write)
         else:

@@ -15,6 +15,7 @@ from torch.utils._device import DeviceContext
 
 from ..dispatch import forced_backend
 from ..launches import Launch, Places, steps, the_long_way
+from ..w4_weight import W4Weight
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -25,7 +26,7 @@ _ALIGNMENT = 16
 _LOWEST_ADDRESS = 2**32
 """An integer this large that is not a known tensor's address may be that of a copy, and rules the shortcut out."""
 _TENSORS = frozenset({Tensor, nn.Parameter})
-_CONSTANTS = frozenset({tuple, bool, int, float, str, torch.dtype})
+_CONSTANTS = frozenset({bool, int, float, str, torch.dtype})
 _new_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 """How Inductor's code allocates, which skips the dispatcher."""
 
@@ -81,9 +82,9 @@ def _likeness(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any,
             key += value.shape, value.stride(), value.dtype, value.device, address % _ALIGNMENT
         elif kind in _CONSTANTS:
             key += kind, value
-        elif hasattr(kind, "__dataclass_fields__"):  # A W4Weight.
-            key.append(kind)
-            values += vars(value).values()
+        elif kind is W4Weight:
+            key += value.shape, value.group_size, value.layout
+            values += value.codes, value.scales, value.zeros, value.order
         else:
             return None
     key += map(addresses.index, addresses)  # Which tensors start together.

@@ -1,5 +1,6 @@
 """Storing new tokens' keys and values in a paged cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,9 +102,9 @@ class WriteKVCache(Operands):
         computed = [scale for scale in (self.k_scale, self.v_scale) if scale is not None and scale.ndim == 3]
         return [self.key_cache, self.value_cache, *computed]
 
-    def suits_kernels(self) -> bool:
-        """Scales to compute in another dtype are left to `write_by_indexing`."""
-        return all(scale.dtype in ACTIVATIONS for scale in self.targets()[2:])
+    def without_kernels(self) -> Callable[[], None] | None:
+        """Where there are scales to compute in another dtype."""
+        return None if all(scale.dtype in ACTIVATIONS for scale in self.targets()[2:]) else self.write_by_indexing
 
     def arguments(self) -> list[Any]:
         return [getattr(self, name) for name in self.__match_args__]
@@ -145,16 +146,7 @@ def run_write(operands: WriteKVCache) -> None:
     if torch.compiler.is_compiling():
         _trace(operands)
     else:
-        _write(operands)
-
-
-def _write(operands: WriteKVCache) -> None:
-    if operands.suits_kernels():
         _OPERATOR(*operands.arguments())
-        return
-    if operands.slots.is_cpu:
-        operands.check_indices()
-    operands.write_by_indexing()
 
 
 def _trace(operands: WriteKVCache) -> None:
@@ -182,7 +174,7 @@ def _new_page(
 
 
 def _filled(page: WriteKVCache) -> list[Tensor]:
-    _write(page)
+    _OPERATOR(*page.arguments())
     return page.targets()
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from infiniops.backend import Call
 from infiniops.device import Device
+from infiniops.ops.casts import LARGEST_CODE, SMALLEST_SCALE
 from infiniops.ops.linear_8bit import Linear8Bit
-from infiniops.ops.quantize import LARGEST_CODE, SMALLEST_SCALE
 from infiniops.planning import ceil_div
 
 from ..kernel import Kernel, tile_bytes, view

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...ops.attention_decode import attention_decode
-from ...ops.quantize import LARGEST_CODE
+from ...ops.casts import LARGEST_CODE
 from ...ops.write_kv_cache import write_kv_cache
 from ...planning import ceil_div
 from ..problem import Entry, Problem
