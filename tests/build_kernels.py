@@ -72,6 +72,7 @@ def run_products():
         infiniops.linear_w4(a.bfloat16(), packed)
         infiniops.linear_w4(a.float(), packed)
         infiniops.linear_w4(a.half(), packed, activation="int8")
+    infiniops.scaled_mm(a[:, 1:], weight[:, 1:].T, scale, scale)
     shuffled = replace(packed, order=torch.randperm(128).int())
     for m in (1, 64):
         infiniops.linear_w4(torch.empty(m, 128), shuffled)

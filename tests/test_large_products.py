@@ -126,7 +126,9 @@ def test_a_weight_that_the_previous_kernel_wrote(device, m):
 
 
 @on(GPU_TARGETS)
-@pytest.mark.parametrize(("m", "n", "k"), [(4096, 14336, 4096), (4096, 8192, 3420), (512, 28672, 3420)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(4096, 14336, 4096), (4096, 8192, 3420), (512, 28672, 3420), (1, 60000, 3421)]
+)
 def test_scratch_memory_stays_under_64_mb(device, m, n, k):
     x, weight, scale = torch.randn(m, k, device=device).half(), codes("int8", n, k), scales(n)
     out = x.new_empty(m, n)
@@ -136,9 +138,36 @@ def test_scratch_memory_stays_under_64_mb(device, m, n, k):
     assert torch.cuda.max_memory_allocated() - before < m * k + 64e6
 
 
-@on([target("cupy", "cuda")])
+@CUPY
 def test_quantizing_more_rows_than_a_grid_has_blocks(device):
     q, scale, _ = infiniops.quantize_int8(torch.full((1, 1), 254.0, device=device).expand(2**31 + 1, 1))
     assert (q.min(), q.max(), scale.min(), scale.max()) == (127, 127, 2, 2)
     del q, scale
     torch.cuda.empty_cache()
+
+
+@CUPY
+@pytest.mark.parametrize("k", [3417, 3418, 3420, 3416])
+@pytest.mark.parametrize(
+    "awkward",
+    [lambda x: x, lambda x: x.mT.contiguous().mT, lambda x: x.repeat_interleave(2, -1)[..., 1::2]],
+    ids=["rows", "columns", "spaced"],
+)
+def test_operands_that_are_copied_for_the_copy_engine(device, k, awkward):
+    a, weights, one = codes("int8", 300, k), codes("int8", 3, 200, k), torch.ones(1, device=device)
+    sizes, options = torch.tensor([0, 0, 300], device=device), {"out_dtype": torch.float32}
+    exact = (a.double() @ weights[2].double().T).float()
+    for _ in range(2):  # The long way, and the short.
+        assert torch.equal(infiniops.scaled_mm(awkward(a), awkward(weights)[2].T, one, one, **options), exact)
+        grouped = infiniops.grouped_scaled_mm(a, awkward(weights).mT, one, one.expand(3, 200), sizes, **options)
+        assert torch.equal(grouped, exact)
+
+
+@CUPY
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("m", "n"), [(3, 1000), (700, 1000), (300, 1001)])
+def test_operands_too_large_to_copy_at_once(device, form, m, n, monkeypatch):
+    monkeypatch.setattr("infiniops_backends.cupy.hopper.slabs._MOST_COPIED_BYTES", 600 * 777)
+    run, exact = product(form, m, n, 777)
+    for _ in range(2):
+        assert_rows_close(run(), exact)

@@ -1,6 +1,6 @@
 """Chooses between the two kernels for 8-bit products, and launches scaled_mm.cu, the one that takes anything."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from infiniops.planning import EXACT_INT32_TERMS, rows_per_group
 from infiniops.tuning import Tunable
 
 from .hopper import scaled_mm as hopper
+from .hopper.align_rows import with_aligned_rows
+from .hopper.slabs import WHOLE, Slab, crawls_uncopied, plan_slabs
 from .hopper.tiling import Tiling as HopperTiling
 from .hopper.tiling import ranked_tilings
 from .kernel import copy_bytes, tile_bytes, view
@@ -27,17 +29,22 @@ def scaled_mm(
 ) -> None:
     stack = Stack.of(operands)
     choices = [(call, tiling)] if tiling else TILINGS.choose_finely(call, stack.form, len(out))
-    if isinstance(chosen := choices[0][1], Tiling):
-        _launch(call.device, stack, out, chosen)
-    elif fitted := hopper.fit(call, stack):
-        hopper.launch(
-            [(part, each) for part, each in choices if isinstance(each, HopperTiling)],
-            fitted,
-            out,
-            _weight_sums(call, fitted),
-        )
-    else:
-        _launch(call.device, stack, out, _general_tiling(call))
+    chosen, wgmma = choices[0][1], [(part, each) for part, each in choices if isinstance(each, HopperTiling)]
+    if not wgmma and call.device.has_wgmma and crawls_uncopied(stack):
+        wgmma = [(call, ranked_tilings(call, stack.form)[0])]
+    slabs = plan_slabs(call, stack) if wgmma and hopper.serves(stack) else []
+    if not slabs:
+        _launch(call.device, stack, out, chosen if isinstance(chosen, Tiling) else _general_tiling(call))
+    for slab in slabs:
+        _launch_slab(call, wgmma, stack, out, slab)
+
+
+def _launch_slab(call: Call, choices: list[tuple[Call, HopperTiling]], stack: Stack, out: Tensor, slab: Slab) -> None:
+    if slab is not WHOLE:
+        stack, out = stack.part(*slab), out[slab]
+    aligned = partial(with_aligned_rows, call.device, shown=slab is WHOLE)
+    stack = stack._replace(weights=aligned(stack.weights), tokens=aligned(stack.tokens))
+    hopper.launch(choices, stack, out, _weight_sums(call, stack))
 
 
 def _candidates(call: Call, form: str) -> list[EitherTiling]:
@@ -102,7 +109,7 @@ def _product(
     weight_copy: int,
 ) -> Product:
     integer = form in (INT8, INT8_ZERO_POINT)
-    partial = torch.int32 if integer else torch.float32
+    sums = torch.int32 if integer else torch.float32
     adjusted = form in (INT8_ZERO_POINT, FP8_BLOCK) or (integer and long)
     return Product(
         "scaled_mm",
@@ -110,8 +117,8 @@ def _product(
         tiling,
         lambda tiling: tiling.workspace_bytes(tile_bytes(tiling.outputs + tiling.tokens, tiling.stage_k)),
         Code=torch.int8 if integer else torch.float8_e4m3fn,
-        Partial=partial,
-        Total=torch.float32 if adjusted else partial,
+        Partial=sums,
+        Total=torch.float32 if adjusted else sums,
         Out=out,
         Bias=bias,
         Size=size or torch.int32,

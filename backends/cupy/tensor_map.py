@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver
 from torch import Tensor
 
-from infiniops.planning import ceil_div, strides
+from infiniops.planning import strides
 
 from .compiler import checked
 
@@ -44,26 +44,12 @@ class TensorMap(NamedTuple):
     @classmethod
     def of_result(cls, out: Tensor, rows: int, columns: int) -> "TensorMap":
         """For an `Outbox`, which writes by itself what the copy engine cannot."""
-        geometry = Geometry(out.itemsize, (1, *out.shape), (0, out.shape[1]), (1, rows, columns))
+        geometry = Geometry(out.itemsize, (1, *out.shape), (0, out.stride(0)), (1, rows, columns))
         return cls(out.data_ptr(), geometry if cls.can_write(out) else None)
 
     @staticmethod
     def can_write(out: Tensor) -> bool:
-        return out.data_ptr() % 16 == out.shape[1] * out.element_size() % 16 == 0
-
-
-def has_aligned_rows(tensor: Tensor) -> bool:
-    """Whether the copy engine can read it: each row is contiguous, and starts on 16 bytes."""
-    *outer, inner = tensor.stride()
-    return inner == 1 and not any(n % 16 for n in (tensor.data_ptr(), *(tensor.element_size() * s for s in outer)))
-
-
-def with_aligned_rows(tensor: Tensor) -> Tensor:
-    """Itself, or a copy."""
-    if has_aligned_rows(tensor):
-        return tensor
-    *outer, k = tensor.shape
-    return tensor.new_empty((*outer, 16 * ceil_div(k, 16)))[..., :k].copy_(tensor)
+        return not (out.data_ptr() | (out.shape[1] | out.stride(0)) * out.itemsize) % 16
 
 
 @lru_cache(maxsize=4096)

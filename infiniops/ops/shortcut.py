@@ -128,10 +128,10 @@ class _Shortcut(NamedTuple):
             if any(0 < each < _LOWEST_ADDRESS for each in addresses) or any(each not in addresses for _, each in large):
                 return None
             launches.append((step.repeat, [(place, addresses.index(each)) for place, each in large]))
-        used = {tensor for _, places in launches for _, tensor in places}
-        if not launches or not used.issuperset(range(len(own), len(tensors))):  # Something else filled a result.
-            return None
         indices = [None if part is None else [*map(id, tensors)].index(id(part)) for part in parts]
+        used = {tensor for _, places in launches for _, tensor in places}
+        if not launches or not {None, *used}.issuperset(indices):  # Something else filled a result.
+            return None
         returned = indices if isinstance(result, tuple) else indices[0]
         new = [(tuple(each.shape), each.stride(), each.dtype) for each in tensors[len(own) :]]
         return cls(new, launches, returned, indices[0] if isinstance(result, Tensor) and not results else None)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .block_scales import BLOCK
 from .grouped_scaled_mm import GroupedScaledMM
 from .scaled_mm import ScaledMM
 
@@ -35,6 +36,16 @@ class Stack(NamedTuple):
             return cls(*first, scale_b, product.fast_accum, product.bias, product.zero_point_a)
         return cls(
             *first, scale_b if scale_b.ndim == 3 else scale_b[:, None], product.fast_accum, sizes=product.m_sizes
+        )
+
+    def part(self, rows: slice, outputs: slice) -> "Stack":
+        """Of a plain product. With block scales, `outputs` starts and stops on a block's edge."""
+        blocks = slice(outputs.start // BLOCK, outputs.stop // BLOCK) if self.form == FP8_BLOCK else outputs
+        return Stack(
+            *(self.tokens[rows], self.weights[outputs], self.token_scales[..., rows], self.weight_scales[..., blocks]),
+            self.fast_accum,
+            None if self.bias is None else self.bias[outputs],
+            None if self.zero_points is None else self.zero_points[rows],
         )
 
     @property

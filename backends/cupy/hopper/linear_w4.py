@@ -15,7 +15,8 @@ from infiniops.w4_weight import W4Weight
 
 from ..fragment_layout import stage_groups
 from ..kernel import Kernel, view
-from ..tensor_map import TensorMap, with_aligned_rows
+from ..tensor_map import TensorMap
+from .align_rows import with_aligned_rows
 from .wgmma import wgmma
 
 
@@ -97,7 +98,7 @@ def serves(tokens: Tensor, weight: W4Weight, out: Tensor) -> bool:
 def launch(device: Device, factors: Factors, out: Tensor, tilings: list[W4Tiling]) -> None:
     """Builds every tiling, and runs the first."""
     tokens, token_scales, weight, bias = factors
-    tokens, (m, n), aligned = with_aligned_rows(tokens), out.shape, TensorMap.can_write(out)
+    tokens, (m, n), aligned = with_aligned_rows(device, tokens), out.shape, TensorMap.can_write(out)
     dtypes = tokens.dtype, out.dtype, (out if bias is None else bias).dtype
     kernel, *_ = [_kernel(device, each, weight.group_width, *dtypes, aligned) for each in tilings]
     tiling = tilings[0]
@@ -107,7 +108,7 @@ def launch(device: Device, factors: Factors, out: Tensor, tilings: list[W4Tiling
     resident = clusters if tiling.splits > 1 else min(clusters, device.sm_count // tiling.sharers)
     kernel.launch(
         resident * tiling.sharers * tiling.splits,
-        *(view(token_scales)[0], *view(bias), out.data_ptr(), *view(None), 0, m, n, tokens.shape[1]),
+        *(view(token_scales)[0], *view(bias), out.data_ptr(), n, *view(None), 0, m, n, tokens.shape[1]),
         maps=(
             TensorMap.of_lines(tokens, tiling.tokens // tiling.sharers),
             TensorMap.of_lines(tokens, m % tiling.tokens or 1),

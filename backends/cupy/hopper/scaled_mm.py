@@ -11,27 +11,16 @@ from infiniops.ops.stack import FP8_BLOCK, INT8, INT8_ZERO_POINT, Stack
 from infiniops.planning import EXACT_INT32_TERMS, ceil_div
 
 from ..kernel import Kernel, view
-from ..tensor_map import TensorMap, has_aligned_rows, with_aligned_rows
+from ..tensor_map import TensorMap
 from .tiling import PROMOTED, Tiling
 from .wgmma import wgmma
 
-_MOST_COPIED_BYTES = 60_000_000
 
-
-def fit(call: Call, stack: Stack) -> Stack | None:
-    """The operands as the kernel can take them, if it can. Where the batch is large enough to pay for it, those that
-    the copy engine cannot follow are copied."""
+def serves(stack: Stack) -> bool:
+    """Given operands with aligned rows."""
     (m, k), n = stack.tokens.shape, stack.weights.shape[-2]
-    if not stack.weights.numel() or max(m, n) >= 2**30 or (stack.tokens.dtype == torch.int8 and k > EXACT_INT32_TERMS):
-        return None
-    awkward = [each for each in (stack.tokens, stack.weights) if not has_aligned_rows(each)]
-    if not awkward:
-        return stack
-    # By the batch's range and not its size, so that one call in the range builds the kernel for all.
-    copied_rows = sum(call.rows if each is stack.tokens else each.numel() // k for each in awkward)
-    if call.rows <= 128 * max(stack.groups, 1) or copied_rows * (k + 15) > _MOST_COPIED_BYTES:
-        return None
-    return stack._replace(tokens=with_aligned_rows(stack.tokens), weights=with_aligned_rows(stack.weights))
+    exact = stack.tokens.dtype != torch.int8 or k <= EXACT_INT32_TERMS
+    return exact and stack.weights.numel() > 0 and max(m, n) < 2**30
 
 
 def launch(choices: list[tuple[Call, Tiling]], stack: Stack, out: Tensor, weight_sums: Tensor | None) -> None:
@@ -45,7 +34,7 @@ def launch(choices: list[tuple[Call, Tiling]], stack: Stack, out: Tensor, weight
     kernel.launch(
         tiling.cluster * min(clusters, call.device.sm_count // tiling.cluster),
         *(*view(stack.token_scales, 2), *view(stack.weight_scales, 3), *view(stack.zero_points), *view(weight_sums)),
-        *(*view(stack.bias), out.data_ptr(), *view(stack.sizes), stack.groups, m, n, k),
+        *(*view(stack.bias), out.data_ptr(), out.stride(0), *view(stack.sizes), stack.groups, m, n, k),
         maps=(
             TensorMap.of_lines(stack.tokens, tiling.tokens),
             TensorMap.of_lines(stack.tokens, m % tiling.tokens or 1),

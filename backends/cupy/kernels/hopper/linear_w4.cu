@@ -22,7 +22,7 @@ struct Maps {
 struct Arguments {
   const float* token_scales;
   View<const Bias, 1> bias;
-  Out* out;
+  Results out;
   Extent extent;
 };
 

@@ -22,6 +22,8 @@ template <bool TRANSPOSE> __device__ void store_matrices(void* row, u32 m0, u32 
 // As many results as one store can take.
 constexpr int RUN = OUT_ALIGNED ? 16 / sizeof(Out) : 1;
 using OutRun = Run<Out, RUN>;
+// Where each row of the result starts.
+using Results = View<Out, 1>;
 
 class Outbox {
   // A parcel takes WIDTH of the sums' columns. In the result that is ROWS x COLUMNS.
@@ -36,7 +38,8 @@ class Outbox {
     u8 bytes[2][ROWS * ROW_BYTES];
   };
 
-  __device__ Outbox(Trays& trays, const TensorMap& map, Out* out, int n) : trays(trays), map(map), out(out), n(n) {}
+  __device__ Outbox(Trays& trays, const TensorMap& map, const Results& out, int n)
+      : trays(trays), map(map), out(out), n(n) {}
 
   __device__ ~Outbox() {
     post_the_rest();
@@ -124,14 +127,14 @@ class Outbox {
     for (int i = lane() * RUN; i < smaller(address.rows, ROWS) * COLUMNS; i += 32 * RUN) {
       const int row = u32(i) / COLUMNS, column = u32(i) % COLUMNS;
       if (address.column + column < n)
-        *reinterpret_cast<OutRun*>(out + i64(address.row + row) * n + address.column + column) =
+        *reinterpret_cast<OutRun*>(&out.at(address.row + row) + address.column + column) =
             *reinterpret_cast<const OutRun*>(tray + place(row, column));
     }
   }
 
   Trays& trays;
   const TensorMap& map;
-  Out* out;
+  const Results& out;
   int n, next_tray = 0, posted = PARCELS;
   struct {
     int row, rows, column;

@@ -23,7 +23,7 @@ struct Arguments {
   View<const int, 1> zero_points;
   View<const float, 1> weight_sums;  // Along K, for the zero points.
   View<const Bias, 1> bias;
-  Out* out;
+  Results out;  // Contiguous if GROUPED.
   Extent extent;
 };
 
@@ -115,7 +115,7 @@ __device__ void clear_spare_rows(const Arguments& args) {
   wait_for_previous_kernel();
   const i64 start = Schedule(args.extent).end_of_last_group() * args.extent.n, end = args.extent.m * args.extent.n;
   for (i64 i = start + (blockIdx.x * 32 + lane()) * RUN; i < end; i += gridDim.x * 32 * RUN)
-    *reinterpret_cast<OutRun*>(args.out + i) = {};
+    *reinterpret_cast<OutRun*>(args.out.data + i) = {};
 }
 
 __device__ void multiply_tiles(Shared& shared, const TensorMap& results, const Arguments& args, int warp) {
