@@ -1,7 +1,8 @@
 """The tiles of hopper/scaled_mm.cu: which fit, and which are likely to be fastest."""
 
+from functools import cache
 from itertools import product
-from math import gcd
+from math import ceil, gcd
 from typing import NamedTuple
 
 from infiniops.backend import Call
@@ -33,11 +34,11 @@ class Tiling(NamedTuple):
         terms += 64 * (self.tokens + self.outputs // gcd(self.outputs, 128)) * (form == FP8_BLOCK)
         return 1024 * ceil_div(stages * stage + 2 * self.tokens * self.parcel_row_bytes(out_size) + terms + 256, 1024)
 
-    def rounds(self, call: Call) -> int:
-        """How many tiles fall to an SM, at the top of the batch's range and with even groups."""
+    def tiles_per_sm(self, call: Call) -> float:
+        """On average, at the top of the batch's range and with even groups."""
         groups = max(min(call.sizes[2], call.rows), 1) if len(call.sizes) == 3 else 1
         down = groups * self.cluster * ceil_div(call.rows, groups * self.cluster * self.tokens)
-        return ceil_div(down * ceil_div(call.sizes[0], self.outputs), call.device.sm_count)
+        return down * ceil_div(call.sizes[0], self.outputs) / call.device.sm_count
 
     def stages(self, form: str, out_size: int, device: Device) -> int:
         """As many as fit. A small tile leaves room for the next kernel, often a quantizer, to start beside it."""
@@ -45,29 +46,34 @@ class Tiling(NamedTuple):
         return sum(self.shared_bytes(form, out_size, stages) <= room for stages in range(1, 33))
 
 
+@cache
 def ranked_tilings(call: Call, form: str) -> list[Tiling]:
     """Best first. Only the best few come with a second depth."""
     grouped = len(call.sizes) == 3
     rows = max(rows_per_group(call), 16)
     heights = {min(rows, 128)} if grouped else {min(rows, 128), min(rows, 64), min(max(rows // 2, 32), rows, 64)}
     shapes = [
-        Tiling(tokens, outputs, cluster, depth=1)
+        _deepened(Tiling(tokens, outputs, cluster, depth=1), call.device, form)
         for tokens, outputs, cluster in product(sorted(heights), _WIDTHS, (1, 2))
         if cluster == 1 or (rows > tokens and not grouped)  # A cluster would pad each group to twice the height.
         if outputs <= 128 or rows > 64  # Bound by memory, which wants deep stages.
     ]
-    ranked = [_deepened(each, call.device, form) for each in sorted(shapes, key=lambda each: _cost(each, call))]
+    ranked = sorted(shapes, key=lambda each: _cost(each, call, form))
     return [*ranked[:10], *(each._replace(depth=max(each.depth // 2, 1)) for each in ranked[:3] if each.depth > 1)]
 
 
-def _cost(tiling: Tiling, call: Call) -> float:
-    """The rounds that the SMs need, times a tile's work in the tensor cores and its traffic from L2.
+def _cost(tiling: Tiling, call: Call, form: str) -> float:
+    """The rounds that the SMs need times a tile's work, and all the tiles' traffic from L2, which they share.
 
-    The weights of the terms were fitted to an H100's times.
+    The weights of the terms were fitted to an H100's times, on 40 shapes of weight at 32 to 4096 rows.
     """
-    tokens, outputs, cluster, _ = tiling
-    work = ceil_div(tokens, 64) * outputs + 0.45 * tokens + outputs / cluster + 20 * (cluster - 1)
-    return tiling.rounds(call) * work
+    (tokens, outputs, cluster, depth), tiles = tiling, tiling.tiles_per_sm(call)
+    work: float = ceil_div(tokens, 64) * outputs
+    if call.rows > 256 and form == FP8_BLOCK and outputs % 128:
+        work *= 1.23  # It straddles blocks of scales.
+    # A cluster waits for its other block at each stage, which matters less while both wait for memory.
+    work += outputs + (53 if call.rows > 256 else 20) * (cluster - 1) / depth
+    return ceil(tiles) * work + 1.23 * tiles * (tokens + outputs / cluster)
 
 
 def _deepened(tiling: Tiling, device: Device, form: str) -> Tiling:
