@@ -34,7 +34,8 @@ def _aligned(operands: Linear8Bit) -> bool:
 
 def _candidates(call: Call, form: str) -> list[Fused | EitherTiling]:
     # Small blocks leave room on every SM for the quantizer, whose blocks would otherwise crowd onto the few idle ones.
-    small = [Tiling(call.rows, 1, 1, k_warps, stages) for k_warps, stages in ((4, 4), (4, 5), (8, 3))]
+    shapes = ((8, 3), (4, 4), (4, 5)) if tiles_per_sm(call) == 1 else ((4, 4), (4, 5), (8, 3))
+    small = [Tiling(call.rows, 1, 1, k_warps, stages) for k_warps, stages in shapes]
     wgmma = ranked_tilings(call, form)[:2]
     separate: list[EitherTiling] = [*small, *wgmma] if tiles_per_sm(call) <= 3 else [*wgmma, *small]
     ruled, others = fused_tilings(call)

@@ -55,7 +55,7 @@ def _candidates(call: Call, form: str) -> list[EitherTiling]:
         return [*ranked_tilings(call, form)]
     # The general kernel starts sooner, but its many small blocks each read all the tokens, and need a long K to pay.
     few_blocks = call.rows <= 16 and tiles_per_sm(call) <= 2
-    few_tokens = call.rows <= (4 if form == FP8_BLOCK else 8) and call.sizes[1] > 1024
+    few_tokens = call.rows <= (4 if form == FP8_BLOCK else 8) and (call.sizes[1] > 1024 or _is_wide_and_short(call))
     wgmma = ranked_tilings(call, form)[:4]
     return [*general, *wgmma] if few_blocks or few_tokens or form == INT8_ZERO_POINT else [*wgmma, *general]
 
@@ -63,12 +63,22 @@ def _candidates(call: Call, form: str) -> list[EitherTiling]:
 TILINGS = Tunable("cupy.scaled_mm", _candidates)
 
 
+def _is_wide_and_short(call: Call) -> bool:
+    return tiles_per_sm(call) >= 5 and call.sizes[1] <= 768
+
+
 def _general_tiling(call: Call) -> Tiling:
-    tokens, tiles = rows_per_group(call), tiles_per_sm(call)
+    tokens, tiles, k = rows_per_group(call), tiles_per_sm(call), call.sizes[1]
+    if tokens <= 8 and _is_wide_and_short(call):
+        return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=3)
     if tokens <= 2:
         return Tiling(tokens, row_tiles=2 if tiles == 2 else 1, row_warps=1, k_warps=8, stages=4)
-    if tokens <= 16:
-        return Tiling(tokens, 3 if tiles == 3 else 1, row_warps=1, k_warps=8, stages=3 if tokens == 16 else 4)
+    if tokens <= 8 and tiles == 4 and k < 6144:
+        return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=4, stages=4)
+    if tokens <= 8:
+        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=8, stages=4 if tiles in (1, 2, 4) else 3)
+    if tokens == 16:
+        return Tiling(16, row_tiles=3 if tiles == 3 else 1, row_warps=1, k_warps=8, stages=3)
     if tokens == 32:
         return Tiling(32, row_tiles=min(tiles, 2), row_warps=1, k_warps=8 if tiles <= 2 else 4, stages=3)
     if tokens == 64 and tiles <= 3:

@@ -25,8 +25,14 @@ def general_tiling(call: Call) -> Tiling:
     tokens, tiles, k = call.rows, tiles_per_sm(call), call.sizes[1]
     if tokens <= 8 and k <= 512 and tiles >= 4:
         return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=4)
-    if tokens <= 16 and tiles == 5:
+    if tokens <= 16 and tiles == 5 and k > 2048:
         return Tiling(tokens, row_tiles=5, row_warps=1, k_warps=8, stages=3)
+    if tokens in (4, 8) and tiles in (5, 6):
+        return Tiling(tokens, row_tiles=1, row_warps=2, k_warps=2, stages=4)
+    if tokens <= 16 and tiles in (5, 6):
+        return Tiling(tokens, row_tiles=2, row_warps=1, k_warps=4, stages=3)
+    if tokens == 8 and tiles == 3:
+        return Tiling(8, row_tiles=1, row_warps=1, k_warps=8, stages=3)
     if tokens <= 2 and tiles <= 2:
         long = k >= 8192
         return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=16 if tiles == 1 or long else 8, stages=4 - long)
@@ -68,7 +74,7 @@ def _candidates(call: Call, form: str) -> list[Tiling | W4Tiling]:
     # Pairs of blocks that divide a long K can share few outputs out more evenly, and each reads half of the tokens.
     pair_tiles = ceil_div(n, 16 * (call.device.sm_count // 2))
     pairs = [Tiling(call.rows, pair_tiles, 1, k_warps, stages, cluster=2) for k_warps, stages in ((8, 3), (4, 4))]
-    if call.rows >= 8 and pair_tiles <= 3 and k >= 6144:
+    if (call.rows >= 8 and pair_tiles <= 3 and k >= 6144) or (pair_tiles == 1 and k > 2048):
         return [*pairs, *general, *wgmma[:3]]
     return [*general, *pairs * (pair_tiles <= 7), *wgmma[:3]]
 

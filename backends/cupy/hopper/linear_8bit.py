@@ -64,7 +64,7 @@ _RULES = (
     _Rule(32 * 1024, _MANY, Fused(2, 2, 4, 3, cluster=4)),
     _Rule(64 * 1024, (1, 2), Fused(1, 4, 2, 6, cluster=2)),
     _Rule(64 * 1024, (4,), Fused(1, 8, 2, 5, cluster=2)),
-    _Rule(112 * 1024, (1, 2), Fused(1, 4, 4, 5, cluster=2)),
+    _Rule(112 * 1024, (2,), Fused(1, 4, 4, 5, cluster=2)),
 )
 
 
