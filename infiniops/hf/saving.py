@@ -62,12 +62,13 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, p
         floats = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
         keys["quantization_config"] = write_settings(schemes, floats, head, _made_by(model, schemes))
     # Before the folder is made: it may have the model's name on the Hub, and would then pass for the source.
-    copied = tokenizer_to_copy(model.name_or_path) if tokenizer is None else []
+    copied = tokenizer_to_copy(model.name_or_path) if tokenizer is None else {}
     with staging(folder, lambda new: _outdated(folder, new)) as new:
         if tokenizer is not None:
             tokenizer.save_pretrained(new)
-        for path in copied:
-            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, new / path.name)
+        for place, path in copied.items():
+            (new / place).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, new / place)
         # Not `save_pretrained`, which refuses settings that many published models have.
         model.generation_config.to_json_file(new / "generation_config.json")
         (new / "config.json").write_text(json.dumps(json.loads(config.to_json_string()) | keys, indent=2) + "\n")

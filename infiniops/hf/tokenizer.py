@@ -50,14 +50,15 @@ def encode_prompt(tokenizer: Any, prompt: str) -> Tensor:
     return input_ids
 
 
-def tokenizer_to_copy(source: str) -> list[Path]:
-    """Its files, and any folder of further chat templates beside them."""
+def tokenizer_to_copy(source: str) -> dict[str, Path]:
+    """Its files, and any further chat templates beside them, by their places in a model's folder."""
     try:
         paths = _paths(ModelFiles(source)) if source else []
-        return [*paths, *paths[0].parent.glob(f"{TEMPLATES_FOLDER}/")] if paths else []
     except FileNotFoundError:
         warnings.warn(f"hf.save: saving no tokenizer, as the model's source {source} is gone", stacklevel=3)
-        return []
+        return {}
+    templates = paths[0].parent.glob(f"{TEMPLATES_FOLDER}/*.jinja") if paths else ()
+    return {str(path.relative_to(paths[0].parent)): path for path in (*paths, *templates)}
 
 
 def _paths(files: ModelFiles) -> list[Path]:
