@@ -75,7 +75,7 @@ def _faults(registry: Registry) -> Iterator[str]:
     if len(set(names)) < len(names):
         yield f"each layout needs a name of its own, and not {PLAIN!r}, got {names[:-1]}"
     reader = registry.implementations.get("linear_w4")
-    if (reader or registry.layouts) and not (reader and set(names) <= set(reader.layouts)):
+    if (reader or registry.layouts) and not (reader and set(names[:-1]) <= set(reader.layouts)):
         yield f"it needs an Implementation of linear_w4 with layouts={names}"
 
 

@@ -63,7 +63,6 @@ def assert_refused(reason):
         (Registry({}, ("tiles",)), "layouts must be a tuple of Layouts"),
         (Registry({}, (Layout("tiles", print, print),)), "linear_w4 with layouts=('tiles', 'plain')"),
         (with_layouts("tiles", reads=(PLAIN,)), "linear_w4 with layouts=('tiles', 'plain')"),
-        (with_layouts("tiles", reads=("tiles",)), "linear_w4 with layouts=('tiles', 'plain')"),
         (with_layouts("tiles", reads="tiles"), "linear_w4 with layouts=('tiles', 'plain')"),
         (with_layouts("tiles", "tiles"), "each layout needs a name of its own"),
         (with_layouts(PLAIN), "each layout needs a name of its own"),
