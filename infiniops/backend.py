@@ -81,6 +81,8 @@ class Registry:
     layouts: tuple[Layout, ...] = ()
     options: frozenset[str] = NO_OPTIONS
     """Those that it serves. A call with any other is declined for it, so that no backend can ignore a new option."""
+    shows_launches: bool = False
+    """Whether it keeps the rules of `infiniops/launches.py`, so that its launches may be repeated without it."""
 
 
 @dataclass(frozen=True)

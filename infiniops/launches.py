@@ -1,4 +1,7 @@
-"""How a backend shows its launches to `ops/shortcut.py`, which repeats them."""
+"""How a backend shows its launches to `ops/shortcut.py`, which repeats them.
+
+It shows every launch. PyTorch may only prepare new tensors for them: it never writes to a shown one or to a result.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,20 +21,22 @@ class Launch(NamedTuple):
     """Launches again on the current stream, with other addresses."""
 
 
-steps: ContextVar[list[Launch | Tensor] | None] = ContextVar("steps", default=None)
-"""While this holds a list, a call's launches and the tensors between them are added to it."""
+Step = Launch | Tensor | None
+"""A launch; before it, a new tensor that only launches touch; or None, for work that cannot be repeated."""
+
+steps: ContextVar[list[Step] | None] = ContextVar("steps", default=None)
+"""While this holds a list, a call's steps are added to it."""
 
 
-def show(*shown: Launch | Tensor) -> None:
-    """A backend that wants shortcuts shows each launch, and before it any new tensor that only launches touch."""
+def show(*shown: Step) -> None:
     if (listed := steps.get()) is not None:
         listed += shown
 
 
 @contextmanager
-def the_long_way() -> Iterator[list[Launch | Tensor]]:
+def the_long_way() -> Iterator[list[Step]]:
     """Calls take no shortcut meanwhile, and their steps are listed."""
-    token = steps.set(listed := list[Launch | Tensor]())
+    token = steps.set(listed := list[Step]())
     try:
         yield listed
     finally:

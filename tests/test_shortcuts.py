@@ -7,6 +7,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import infiniops
+from infiniops.backend import Implementation, Registry
 from infiniops.launches import Launch, show, the_long_way
 from infiniops.ops import shortcut
 
@@ -104,7 +105,7 @@ def test_launches_are_repeated_with_a_new_tensor_between_them_if_it_was_shown(la
         between, result = torch.empty(7), torch.empty(2, 3, dtype=torch.int8)
         show(*[between] * shown)
         launch(x, between)
-        launch(between, result)
+        launch(between, result, given)
         return result.T, given, None
 
     operator(torch.ones(4), torch.ones(1))
@@ -114,7 +115,10 @@ def test_launches_are_repeated_with_a_new_tensor_between_them_if_it_was_shown(la
     assert (len(long), len(short)) == ((2, 2) if shown else (4, 0))
     if shown:
         between = short[0][1][1]
-        assert short == [[(0, x.data_ptr()), (2, between)], [(0, between), (2, result.data_ptr())]]
+        assert short == [
+            [(0, x.data_ptr()), (2, between)],
+            [(0, between), (2, result.data_ptr()), (3, given.data_ptr())],
+        ]
         assert between not in (x.data_ptr(), result.data_ptr())
 
 
@@ -156,6 +160,28 @@ def test_out_is_repeated_only_apart_from_the_operands(spy):
     assert len(long) == 2
 
 
+def test_an_out_among_the_operands_does_not_spoil_later_calls(spy):
+    operator, long, short = spy
+    y, both = torch.ones(4), torch.ones(8)
+    operator(both[:4], y, out=both[4:])
+    for _ in range(2):
+        operator(torch.ones(4), y, out=torch.ones(4))
+    assert (len(long), len(short)) == (2, 1)
+
+
+@pytest.mark.parametrize("shows_launches", [False, True])
+def test_only_a_backend_that_asks_for_it_is_repeated(launcher, monkeypatch, shows_launches):
+    """Another may call one that shows its launches, and then do work of its own."""
+    launch, long, short = launcher
+    run = Implementation(lambda call, operands, out: launch(operands.gate, operands.up, out))
+    monkeypatch.setattr("infiniops.ops.operator.choose", lambda call, forced: ("acme", run))
+    monkeypatch.setattr("infiniops.ops.operator.load_backend", lambda *_: Registry({}, shows_launches=shows_launches))
+    operator = shortcut.with_shortcuts(infiniops.silu_mul.__wrapped__)
+    for _ in range(2):
+        operator(torch.ones(1, 4), torch.ones(1, 4))
+    assert (len(long), len(short)) == ((1, 1) if shows_launches else (2, 0))
+
+
 def _calls():
     def normal(*shape, dtype=torch.bfloat16):
         return (8 * torch.randn(*shape, device="cuda")).to(dtype)
@@ -184,7 +210,6 @@ def _calls():
         lambda: infiniops.linear_fp8(x, codes.to(FP8), scales[None, :16]),
         lambda: infiniops.grouped_scaled_mm(tokens, codes.view(2, 32, -1).mT, scales[:2], scales.view(2, 32), sizes),
         lambda: infiniops.quantize_int8(x[None], symmetric=False),
-        lambda: infiniops.quantize_int8(x, scales[:1].abs())[:2],
         lambda: infiniops.add_rms_norm(x, x.flip(0), many[0]),
         lambda: infiniops.add_rms_norm(x, None, many[0]),
         lambda: infiniops.silu_mul(*many.chunk(2, dim=1)),

@@ -61,4 +61,5 @@ REGISTRY = Registry(
     },
     layouts=(FRAGMENTS,),
     options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS,
+    shows_launches=True,
 )

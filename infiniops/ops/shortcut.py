@@ -14,7 +14,7 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporar
 from torch.utils._device import DeviceContext
 
 from ..dispatch import forced_backend
-from ..launches import Launch, Places, steps, the_long_way
+from ..launches import Places, Step, steps, the_long_way
 from ..w4_weight import W4Weight
 
 Parameters = ParamSpec("Parameters")
@@ -47,7 +47,7 @@ def with_shortcuts(operator: Callable[Parameters, Result]) -> Callable[Parameter
             return operator(*args, **kwargs)
         key, tensors, addresses = found
         shortcut = known.get(key)
-        if shortcut and not shortcut.overwrites_an_operand(tensors):
+        if shortcut and (shortcut.out is None or not _shares_storage(tensors[shortcut.out], tensors)):
             return shortcut.take(tensors, addresses)
         if key in known:
             return operator(*args, **kwargs)
@@ -55,7 +55,8 @@ def with_shortcuts(operator: Callable[Parameters, Result]) -> Callable[Parameter
             result = operator(*args, **kwargs)
         if len(known) >= _MOST_KEPT:
             known.clear()
-        known[key] = _Shortcut.find(listed, tensors, result)
+        if not _shares_storage(result, tensors):  # Such an `out` was filled through a copy, and the next may not be.
+            known[key] = _Shortcut.find(listed, tensors, result)
         return result
 
     # torch.compile limits how often it compiles one code object, so each operator needs its own.
@@ -106,6 +107,11 @@ def _is_watched() -> bool:
     )
 
 
+def _shares_storage(out: Any, tensors: list[Tensor]) -> bool:
+    """With another of the call's tensors."""
+    return isinstance(out, Tensor) and [each.untyped_storage() for each in tensors].count(out.untyped_storage()) > 1
+
+
 class _Shortcut(NamedTuple):
     """Tensors are counted from the call's own, through its new results, to those between its launches."""
 
@@ -115,11 +121,13 @@ class _Shortcut(NamedTuple):
     out: int | None
 
     @classmethod
-    def find(cls, listed: list[Launch | Tensor], own: list[Tensor], result: Any) -> Self | None:
+    def find(cls, listed: list[Step], own: list[Tensor], result: Any) -> Self | None:
         parts = result if isinstance(result, tuple) else (result,)
         results = [part for part in parts if part is not None and id(part) not in map(id, own)]
         tensors, launches = [*own, *results], []
         for step in listed:
+            if step is None:
+                return None
             if isinstance(step, Tensor):
                 tensors.append(step)
                 continue
@@ -135,12 +143,6 @@ class _Shortcut(NamedTuple):
         returned = indices if isinstance(result, tuple) else indices[0]
         new = [(tuple(each.shape), each.stride(), each.dtype) for each in tensors[len(own) :]]
         return cls(new, launches, returned, indices[0] if isinstance(result, Tensor) and not results else None)
-
-    def overwrites_an_operand(self, tensors: list[Tensor]) -> bool:
-        if self.out is None:
-            return False
-        storages = [tensor.untyped_storage() for tensor in tensors]
-        return storages.count(storages[self.out]) > 1
 
     def take(self, tensors: list[Tensor], addresses: list[int]) -> Any:
         new, launches, returned, out = self
