@@ -94,7 +94,7 @@ def test_a_linear_layer_is_its_quantizer_and_its_product(device, code, m):
     quantize, linear = (infiniops.quantize_fp8, infiniops.linear_fp8)
     if code == torch.int8:
         quantize, linear = (infiniops.quantize_int8, infiniops.linear_w8a8i8)
-    for n, k in [(4000, 4112), (6144, 4096), (8192, 8192), (20000, 3584), (4096, 14336)]:
+    for n, k in [(1000, 4112), (4000, 4112), (6144, 4096), (8192, 8192), (20000, 3584), (4096, 14336)]:
         x, weight = torch.randn(m, k, device=device), codes(str(code), n, k)
         scale, bias = scales(n), torch.randn(n, device=device)
         for given in (None, scales(1)):

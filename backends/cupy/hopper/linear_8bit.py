@@ -47,11 +47,12 @@ class _Rule(NamedTuple):
     tiles_per_sm: Container[int]
     fused: Fused
     most_k: int = 2**30
+    most_n: int = 2**62
 
 
 # Every cluster quantizes all the tokens anew. The more elements they have, the fewer clusters can be afforded, down to
 # one block on each SM; past that, a separate quantizer is cheaper. With a short K, a block needs more outputs to make
-# up for its start. The first rule that holds a call serves it.
+# up for its start; with few outputs, only larger clusters fill the GPU. The first rule that holds a call serves it.
 _MANY = range(4, 2**30)
 _RULES = (
     _Rule(32 * 1024, _MANY, Fused(2, 8, 1, 3, cluster=2), most_k=1024),
@@ -59,6 +60,7 @@ _RULES = (
     _Rule(8 * 1024, (3,), Fused(1, 2, 4, 4, cluster=2)),
     _Rule(64 * 1024, (3,), Fused(3, 2, 4, 3, cluster=2)),
     _Rule(16 * 1024, range(2**30), Fused(2, 1, 8, 3, cluster=2)),
+    _Rule(64 * 1024, (1,), Fused(2, 2, 4, 3, cluster=4), most_n=1024),
     _Rule(56 * 1024, (1, 2), Fused(1, 2, 4, 4, cluster=2)),
     _Rule(32 * 1024, (4,), Fused(1, 2, 4, 4, cluster=2)),
     _Rule(32 * 1024, _MANY, Fused(2, 2, 4, 3, cluster=4)),
@@ -70,8 +72,8 @@ _RULES = (
 
 def fused_tilings(call: Call) -> tuple[list[Fused], list[Fused]]:
     """Those whose rules hold the call, and others that fit."""
-    k, tiles = call.sizes[1], tiles_per_sm(call)
-    rules, elements = [rule for rule in _RULES if k <= rule.most_k], call.rows * k
+    (n, k), tiles = call.sizes, tiles_per_sm(call)
+    rules, elements = [rule for rule in _RULES if k <= rule.most_k and n <= rule.most_n], call.rows * k
     ruled = [rule.fused for rule in rules if elements <= rule.most_elements and tiles in rule.tiles_per_sm]
     others = [each._replace(stages=each.stages + more) for each in ruled[:1] for more in (-2, -1, 1)]
     others += [rule.fused for rule in rules if rule.most_elements / 4 <= elements <= 2 * rule.most_elements]
