@@ -13,6 +13,7 @@ from test_attention import exact
 import infiniops
 from infiniops.dispatch import forced_backend
 from infiniops.nn import GroupedLinear, LinearFP8, LinearW4, LinearW8A8
+from infiniops.ops import shortcut
 
 POISONS = {
     "ones": lambda size: torch.full((size,), 255, dtype=torch.uint8),
@@ -109,6 +110,7 @@ def poisoned_memory(poison):
     with (
         patch.object(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", allocate_raw, create=True),
         patch.object(torch._C, "_cuda_cudaCachingAllocator_raw_delete", lambda address: None, create=True),
+        patch.object(shortcut, "_new_on_current_gpu", spoiling(shortcut._new_on_current_gpu)),
         patch.object(torch, "empty", spoiling(torch.empty)),
         patch.object(torch.Tensor, "new_empty", spoiling(torch.Tensor.new_empty)),
     ):
