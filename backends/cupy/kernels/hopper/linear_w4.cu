@@ -118,8 +118,7 @@ __device__ void multiply_tiles(Shared& shared, const TensorMap& results, const A
       return pack<Out>(pair[0] * scales.x + bias[lower], pair[1] * scales.y + bias[lower]);
     };
     outbox.send(values, job.first_token, job.tokens, job.first_output + 16 * warp);
-    __syncwarp();
-    if (lane() == 0) shared.terms_ring.empty->arrive();
+    shared.terms_ring.empty->arrive();
   }
 }
 
@@ -133,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (role == 0) {
     if (elected()) prefetch_descriptions(codes, scales, zeros, tokens, tail, results);
     shared.ring.expect(1, SHARERS * TILES);
-    shared.terms_ring.expect(32, TILES);
+    shared.terms_ring.expect(32, 32 * TILES);
     if (SPLITS > 1 && lane() < TILES / SPLITS) shared.other_halves[lane()].open();
   }
   share_barriers();

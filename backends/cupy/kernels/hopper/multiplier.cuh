@@ -134,8 +134,7 @@ struct Multiplier {
       for (int i = 0; i < OUTPUTS / SPAN; ++i) read.outputs[d][i] = scales.outputs[i][block + d];
     }
     if (block + DEPTH == SCALE_BLOCKS || step + 1 == steps) {
-      __syncwarp();
-      if (lane() == 0) shared.scales_ring.empty[scales_turn.slot].arrive();
+      shared.scales_ring.empty[scales_turn.slot].arrive();
       scales_turn.advance();
     }
     return read;

@@ -16,7 +16,8 @@ template <int SLOTS> struct Ring {
     }
   };
 
-  // By one warp, before `share_barriers`.
+  // By one warp, before `share_barriers`. Where lanes fill the slots, every lane that drains them arrives: racecheck
+  // does not see that one lane may speak for its warp.
   __device__ void expect(u32 fillers, u32 drainers) {
     static_assert(SLOTS <= 32);
     if (lane() < SLOTS) full[lane()].expect(fillers), empty[lane()].expect(drainers);

@@ -135,8 +135,7 @@ __device__ void multiply_tiles(Shared& shared, const TensorMap& results, const A
       multiplier.pass();
       shared.terms_ring.wait_until_full(turn);
     }
-    __syncwarp();
-    if (lane() == 0) shared.terms_ring.empty->arrive();
+    shared.terms_ring.empty->arrive();
   }
 }
 
@@ -149,8 +148,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (role == 0) {
     if (elected()) prefetch_descriptions(weights, tokens, tail, results);
     shared.ring.expect(1, SHARERS * MULTIPLYING_WARPS);
-    shared.scales_ring.expect(32, MULTIPLYING_WARPS);
-    shared.terms_ring.expect(32, MULTIPLYING_WARPS);
+    shared.scales_ring.expect(32, 32 * MULTIPLYING_WARPS);
+    shared.terms_ring.expect(32, 32 * MULTIPLYING_WARPS);
   }
   share_barriers();
   if (role >= 0) {
