@@ -66,6 +66,7 @@ def test_quantize_writes_a_checkpoint_in_the_models_dtype(tmp_path):
         (["generate", ".", "--config", "w8a9"], "did you mean 'w8a8'"),
         (["generate", ".", "--config", "w8a8", "--device", "cuda:99"], "needs a GPU that is not there"),
         (["generate", ".", "--top-p", "2", "--temperature", "1"], "top_p must be"),
+        (["generate", ".", "--device", "meta"], "holds no values"),
         (["generate", __file__], "is a file; a model is a folder"),
         (["generate", ""], "the model's name or folder is an empty string"),
         (["generate", ".", "--config", ""], "the config is an empty string"),

@@ -11,11 +11,14 @@ from ..conformance import OPERATORS, SEEDS, ConformanceError, check_case
 from ..device import describe_device, resolve_device
 from ..discovery import available_backends, load_backend, load_backends
 from ..dispatch import BackendError, check_installed, forced_backend
+from .options import holding_values
 
 
 def check(
     backend: Annotated[str | None, typer.Option(help="By default, every one that runs here.")] = None,
-    device: Annotated[str | None, typer.Option(help="By default, the GPU for a backend that runs on it.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="By default, the GPU for a backend that runs on it.", callback=holding_values)
+    ] = None,
     operator: Annotated[str | None, typer.Option(help="By default, all.")] = None,
     seed: Annotated[int | None, typer.Option(help="Run this one case of each operator.")] = None,
 ) -> None:
