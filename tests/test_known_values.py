@@ -211,7 +211,7 @@ def test_a_cpu_gives_the_same_bits_every_time(device):
     assert all(torch.equal(run(), first) for _ in range(100))
 
 
-@on(GPU_TARGETS)
+@on([target("cpu", "cpu"), *GPU_TARGETS])  # The reference's whole sums would take many times the result's 4 GB.
 def test_product_past_2_to_the_31_elements(device):
     a, weight = filled((32769, 16), 1, torch.int8, device), filled((65536, 16), 1, torch.int8, device)
     one = torch.ones(1, device=device)
