@@ -41,7 +41,7 @@ def _swap(folder: Path, new: Path, old: Path, outdated: Iterable[str]) -> None:
     """config.json leaves first and arrives last, so a folder that a crash leaves half done does not load."""
     arriving = sorted((path.name for path in new.iterdir()), key=lambda name: name == "config.json")
     leaving = dict.fromkeys([*reversed(arriving), *outdated])
-    for name in leaving:
+    for name in leaving:  # Of a checkpoint's names, only the folder of chat templates has no suffix.
         if (folder / name).suffix and (folder / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder, where a file has to go")
     moves = [(folder / name, old / name) for name in leaving if (folder / name).exists()]
