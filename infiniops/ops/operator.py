@@ -12,7 +12,7 @@ from ..backend import NO_OPTIONS, PLAIN, Call
 from ..device import describe_device
 from ..discovery import load_backend
 from ..dispatch import choose, forced_backend
-from ..launches import show, the_long_way
+from ..launches import show, steps, the_long_way
 from ..planning import next_power_of_two
 from .checks import ACTIVATIONS
 
@@ -148,7 +148,7 @@ class _Described(Exception):
 
 def _bind(call: Call, first: Tensor, operands: Operands, outputs: tuple[Tensor, ...]) -> Callable[[], None]:
     backend, implementation = choose(call, forced_backend())
-    if not getattr(load_backend(backend, call.device), "shows_launches", False):
+    if steps.get() is not None and not getattr(load_backend(backend, call.device), "shows_launches", False):
         show(None)  # It may still call a backend that does.
     if not (outputs[-1] if outputs else first).numel():
         return lambda: None

@@ -73,7 +73,7 @@ def _kernel(
         Bias=bias,
         Size=size or torch.int32,
         PROMOTED=int(form in PROMOTED),
-        DEFERRED=int(tiling.tiles_per_sm(call) > 1 and form not in PROMOTED and out.itemsize == 2),
+        DEFERRED=int(tiling.rounds(call) > 1 and form not in PROMOTED and out.itemsize == 2),
         BLOCK_SCALES=int(form == FP8_BLOCK),
         ZERO_POINTS=int(form == INT8_ZERO_POINT),
         TRANSPOSED=0,

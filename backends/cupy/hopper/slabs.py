@@ -30,10 +30,8 @@ def plan_slabs(call: Call, stack: Stack) -> list[Slab]:
     """
     (m, k), n = stack.tokens.shape, stack.weights.shape[-2]
     copies_tokens, copies_weights = (not has_aligned_rows(each) for each in (stack.tokens, stack.weights))
-    copied, room = (
-        copies_tokens * call.rows + copies_weights * stack.weights.numel() // k,
-        _MOST_COPIED_BYTES // (k + 31),
-    )
+    copied = copies_tokens * call.rows + copies_weights * stack.weights.numel() // k  # In rows, as is the room.
+    room = _MOST_COPIED_BYTES // (k + 31)
     few_rows = (32 if tiles_per_sm(call) <= 3 else 64) * max(stack.groups, 1)
     if copied and call.rows <= few_rows and not crawls_uncopied(stack):
         return []

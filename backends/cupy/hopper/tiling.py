@@ -34,8 +34,8 @@ class Tiling(NamedTuple):
         terms += 64 * (self.tokens + self.outputs // gcd(self.outputs, 128)) * (form == FP8_BLOCK)
         return 1024 * ceil_div(stages * stage + 2 * self.tokens * self.parcel_row_bytes(out_size) + terms + 256, 1024)
 
-    def tiles_per_sm(self, call: Call) -> float:
-        """On average, at the top of the batch's range and with even groups."""
+    def rounds(self, call: Call) -> float:
+        """The tiles that an SM takes on average, at the top of the batch's range and with even groups."""
         groups = max(min(call.sizes[2], call.rows), 1) if len(call.sizes) == 3 else 1
         down = groups * self.cluster * ceil_div(call.rows, groups * self.cluster * self.tokens)
         return down * ceil_div(call.sizes[0], self.outputs) / call.device.sm_count
@@ -67,13 +67,13 @@ def _cost(tiling: Tiling, call: Call, form: str) -> float:
 
     The weights of the terms were fitted to an H100's times, on 40 shapes of weight at 32 to 4096 rows.
     """
-    (tokens, outputs, cluster, depth), tiles = tiling, tiling.tiles_per_sm(call)
+    (tokens, outputs, cluster, depth), rounds = tiling, tiling.rounds(call)
     work: float = ceil_div(tokens, 64) * outputs
     if call.rows > 256 and form == FP8_BLOCK and outputs % 128:
         work *= 1.23  # It straddles blocks of scales.
     # A cluster waits for its other block at each stage, which matters less while both wait for memory.
     work += outputs + (53 if call.rows > 256 else 20) * (cluster - 1) / depth
-    return ceil(tiles) * work + 1.23 * tiles * (tokens + outputs / cluster)
+    return ceil(rounds) * work + 1.23 * rounds * (tokens + outputs / cluster)
 
 
 def _deepened(tiling: Tiling, device: Device, form: str) -> Tiling:
