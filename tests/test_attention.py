@@ -1,5 +1,6 @@
 """Decode attention and its cache: inputs that have broken other libraries, long contexts, and changing lengths."""
 
+import itertools
 import math
 
 import numpy as np
@@ -204,6 +205,24 @@ def test_one_graph_stays_right_as_the_lengths_change(device, kv_cache):
         result = graph(*inputs)
         assert ((result - expected).norm(dim=(1, 2)) <= 0.002 * expected.norm(dim=(1, 2))).all()
         assert torch.equal(result, attention(*inputs))
+
+
+@on(GPU_TARGETS)
+@pytest.mark.parametrize("kv_cache", [None, "fp8"])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (128, 1)])
+@pytest.mark.parametrize("batch", [1, 3, 20, 32, 33])
+def test_a_few_sequences_of_very_different_lengths(device, kv_cache, heads, kv_heads, batch):
+    """Up to 32 sequences get teams of their own where there are enough, and otherwise share them."""
+    cache = cached(*torch.randn(2, 8192, kv_heads, 128, device=device).bfloat16(), kv_cache)
+    query, (keys, values) = torch.randn(batch, heads, 128, device=device).bfloat16(), contents(cache)
+    for longest, window in itertools.product([2, 100, 400, 2000, 8192], [None, 700]):
+        lengths = (longest * torch.rand(batch) ** 2).long()
+        lengths[batch // 2], lengths[-1] = 0, longest
+        result = DecodeAttention(cache, window=window)(query, lengths.to(device), in_order(cache, batch))
+        for b, length in enumerate(lengths.tolist()):
+            seen = slice(max(length - (window or length), 0), length)
+            expected = exact(query[b], keys[seen], values[seen])
+            assert (result[b] - expected).norm() <= 0.006 * expected.norm(), (lengths, window, b)
 
 
 @on(GPU_TARGETS)

@@ -64,6 +64,7 @@ def _kernel(call: Call, operands: AttentionDecode, tiling: Tiling, out: Tensor) 
         STAGES=STAGES,
         CREW=tiling.crew,
         WARPS=tiling.warps,
+        FEW_SEQUENCES=call.rows <= 32,
         ONE_SEQUENCE=call.rows == 1,
         PREFETCHES=call.device.architecture >= 90 and call.rows <= 32,  # A longer search would cost more than it saves.
     )

@@ -42,7 +42,10 @@ def choose_tiling(call: Call, tokens: int, cache_itemsize: int) -> Tiling:
     width, all_tiles = 32 * ceil_div(head_dim, 32), ceil_div(tokens * heads // kv_heads, 8)
     tile_registers = width // 4 + width * max(cache_itemsize, 2) // 16  # Its sums, then its queries.
     crews_for_head = ceil_div(all_tiles, min(_REGISTERS_FOR_ROWS // tile_registers, 4))
-    row_tiles, team_size = ceil_div(all_tiles, crews_for_head), kv_heads * crews_for_head
+    row_tiles = ceil_div(all_tiles, crews_for_head)
+    if 2 * crews_for_head * kv_heads * call.rows <= device.sm_count:
+        row_tiles = ceil_div(row_tiles, 2)  # SMs are to spare, and sharing out rows needs no merging, as keys do.
+    team_size = kv_heads * ceil_div(all_tiles, row_tiles)
 
     keys = 32 if width * cache_itemsize <= 128 and row_tiles <= 2 else 16
     chunk_bytes = tile_bytes(keys, 2 * width * cache_itemsize) + tile_bytes(1, 8 * keys)

@@ -1,6 +1,7 @@
 // Decode attention in one launch. shares.cuh says which keys of which sequences each team takes. A crew's warps take
 // turns at the chunks, each through a ring of its own, and meet only when a stretch ends: see merge.cuh.
 #include "attention/online_softmax.cuh"
+#include "attention/shares.cuh"
 
 struct WarpMemory {
   union {
@@ -12,7 +13,7 @@ struct WarpMemory {
 
 // While the previous kernel runs. Lengths and pages seldom change at the last moment; if they do, only this is lost.
 __device__ void prefetch_first_chunks(const Arguments& args, const Seat& seat) {
-  const Stretch stretch = Share<true>(args, seat.team).next();
+  const Stretch stretch = Share<true>(args, seat.team).first();
   if (!stretch.parts) return;
   ChunkReader<true> reader(args, seat.kv_head, stretch);
 #pragma unroll 1
@@ -47,5 +48,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) attention_decode(con
   if (PREFETCHES) prefetch_first_chunks(args, seat);
   wait_for_previous_kernel();
   Share<false> share(args, seat.team);
-  for (Stretch stretch; (stretch = share.next()).parts;) attend(args, seat, stretch, crew);
+  for (Stretch stretch = share.first(); stretch.parts; stretch = share.next()) attend(args, seat, stretch, crew);
 }

@@ -1,6 +1,6 @@
 // Bringing KEYS keys and values at a time from their pages to shared memory.
 #pragma once
-#include "attention/shares.cuh"
+#include "attention/stretch.cuh"
 #include "tile.cuh"
 
 // A key and its value share a row, so that small heads fill its 128 bytes.

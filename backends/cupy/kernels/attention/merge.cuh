@@ -4,7 +4,7 @@
 // meeting of groups in the first member's name.
 #pragma once
 #include "attention/meeting.cuh"
-#include "attention/shares.cuh"
+#include "attention/stretch.cuh"
 
 constexpr float LOG2_E = 1.44269504089f, LN_2 = 0.69314718056f;
 
