@@ -18,7 +18,8 @@ def enter(problem: Decode) -> Entry:
     if head_dim not in (64, 128, 256):
         raise NotImplementedError("serves D of 64, 128 and 256")
     held = torch.arange(table.shape[1], device=table.device) * page_size < lengths[:, None]
-    workspace = table.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
+    # Its partial results grow with the query heads that share a KV head: 2 GiB for 128 of them.
+    workspace = table.new_zeros(max(WORKSPACE_BYTES, heads // kv_heads * head_dim * 2**18), dtype=torch.uint8)
     attention = BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2")
     attention.plan(
         torch.arange(m + 1, dtype=torch.int32, device=table.device) * tokens,
