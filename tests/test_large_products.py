@@ -88,6 +88,17 @@ def test_uneven_groups(device, form, groups, most):
 
 
 @CUPY
+def test_group_sizes_that_add_up_past_32_bits_are_cut_off_at_m(device):
+    m, one = 2**27, torch.ones(1, device=device)
+    a = torch.ones(m, 16, dtype=torch.int8, device=device)
+    weights = torch.arange(1, 33, dtype=torch.int8, device=device)[:, None, None].repeat(1, 8, 16)
+    result = infiniops.grouped_scaled_mm(a, weights.mT, one, one.expand(32, 8), torch.full((32,), m, device=device))
+    assert (result.min(), result.max()) == (16, 16)
+    del a, result
+    torch.cuda.empty_cache()
+
+
+@CUPY
 @pytest.mark.parametrize("code", [torch.int8, FP8])
 @pytest.mark.parametrize("m", [1, 3, 7, 13])
 def test_a_linear_layer_is_its_quantizer_and_its_product(device, code, m):

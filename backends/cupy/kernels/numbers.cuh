@@ -67,3 +67,13 @@ template <class T> __device__ T sum_of_warp(T value) {
   return value;
 }
 template <> __device__ inline u32 sum_of_warp(u32 value) { return __reduce_add_sync(WHOLE_WARP, value); }
+
+// Of this lane's value and all lower lanes'.
+template <class T> __device__ T running_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T below = __shfl_up_sync(WHOLE_WARP, value, distance);
+    value += lane() >= distance ? below : 0;
+  }
+  return value;
+}

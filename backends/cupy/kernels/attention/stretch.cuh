@@ -23,13 +23,3 @@ __device__ inline Count oldest_key(const Arguments& args, Count length) {
 __device__ inline Count count_chunks(const Arguments& args, Count length) {
   return ceil_div<Count>(length - oldest_key(args, length), KEYS);
 }
-
-// Of this lane's value and all lower lanes'.
-template <class T> __device__ T running_sum(T value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T below = __shfl_up_sync(WHOLE_WARP, value, distance);
-    value += lane() >= distance ? below : 0;
-  }
-  return value;
-}

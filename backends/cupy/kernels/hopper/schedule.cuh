@@ -63,24 +63,15 @@ class Schedule {
     return {group, first_row + row, column, size - row};
   }
 
-  // Sizes are unchecked: a negative one counts as 0, and the groups are cut off at M.
+  // Sizes are unchecked: a negative one counts as 0, and the groups are cut off at M. Their sum may pass 32 bits.
   __device__ void read_next_groups() {
     first_group += 32;
     const u32 m = extent.m, group = first_group + lane(), start = __shfl_sync(WHOLE_WARP, row_end, 31);
     const u32 size = group < extent.groups ? clamp<i64>(extent.group_sizes.at(group), 0, m) : 0;
-    row_end = smaller(start + running_sum(size, m), m);
+    row_end = smaller<u64>(start + running_sum<u64>(size), m);
     const u32 previous_end = __shfl_up_sync(WHOLE_WARP, row_end, 1);
     rows = row_end - (lane() ? previous_end : start);
-    tile_end = __shfl_sync(WHOLE_WARP, tile_end, 31) + running_sum(tiles_of(rows), ~0u);
-  }
-
-  __device__ static u32 running_sum(u32 value, u32 limit) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const u32 before = __shfl_up_sync(WHOLE_WARP, value, distance);
-      if (lane() >= distance) value = smaller(value + before, limit);
-    }
-    return value;
+    tile_end = __shfl_sync(WHOLE_WARP, tile_end, 31) + running_sum(tiles_of(rows));
   }
 
   const Extent& extent;
