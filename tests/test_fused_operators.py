@@ -46,6 +46,16 @@ def test_a_quarter_turn_swaps_the_halves(device):
     assert caches.flatten(1).tolist() == [[0, 0, 0, 0, -6, -8, 2, 4], [0, 0, 0, 0, 1, 2, 3, 4]]
 
 
+@on([target("reference", "cuda"), target("cupy", "cuda")])
+def test_slots_out_of_range_are_skipped_and_their_queries_rotated(device):
+    given, room = rotation(device, tokens=5), torch.zeros(2, 9, 4, 2, 16, device=device)
+    rotated = rotate_and_cache(**given)
+    slots = torch.tensor([12, -7, 11, 2**32, 2**62], device=device)
+    given |= {"key_cache": room[0, 3:6], "value_cache": room[1, 3:6], "slots": slots}
+    assert torch.equal(rotate_and_cache(**given), rotated)
+    assert room.flatten(3).any(3).nonzero().tolist() == [[0, 5, 3], [1, 5, 3]]
+
+
 @SERVED
 @pytest.mark.parametrize("dtype", [FP8, torch.int8])
 def test_a_normed_key_is_quantized_as_write_kv_cache_would(device, dtype):
