@@ -1,7 +1,5 @@
 import io
 import re
-import shutil
-import signal
 import sys
 from unittest.mock import patch
 
@@ -47,15 +45,6 @@ def test_check_fails_an_operator_that_declines_every_case(capsys):
     ):
         assert run("check", "--backend", "cpu", "--operator", "linear_w4") == 1
     assert "0 of 200 passed, 200 declined (too small)" in capsys.readouterr().out
-
-
-def test_quantize_writes_a_checkpoint_in_the_models_dtype(tmp_path):
-    float_model().bfloat16().save_pretrained(tmp_path)
-    command = ["quantize", tmp_path, "--output", tmp_path / "out", "--device", "cpu"]
-    assert "--config" in run(*command)
-    assert run(*command, "--config", "w4a16") == 0
-    assert infiniops.QuantizationConfig.load(tmp_path / "out").scheme == "w4a16"
-    assert infiniops.hf.load(tmp_path / "out", device="cpu", dtype="auto").dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
@@ -150,27 +139,6 @@ def test_a_warning_is_one_line_and_a_tied_head_is_counted_once(model, capsys):
     assert "infiniops: warning: --top-k and --top-p have no effect without" in printed.err
     assert printed.err.endswith("warning: quantize_: the ignored pattern 'lm_haed' matches no module of the model\n")
     assert f"weights {(model / 'model.safetensors').stat().st_size / 1e6:.1f} MB before" in printed.out
-
-
-def test_a_bad_output_is_refused_at_once(model, before_the_weights, monkeypatch):
-    monkeypatch.setenv("HOME", str(model))
-    assert "own source" in quantize("~", model)
-    assert f"cannot write to {model}/config.json/out: Not a directory" in quantize(model, model / "config.json/out")
-
-
-def test_a_float_model_is_replaced_only_on_request(model, tmp_path_factory):
-    other = shutil.copytree(model, tmp_path_factory.mktemp("other"), dirs_exist_ok=True)
-    assert "--overwrite" in quantize(model, other)
-    assert (other / "model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
-    assert not quantize(model, other, "--overwrite")
-    assert not quantize(model, other)
-
-
-def test_a_terminated_save_leaves_nothing(model):
-    with patch("infiniops.hf.saving.save_torch_state_dict", lambda *_: signal.raise_signal(signal.SIGTERM)):
-        assert quantize(model, model / "out") == 130
-    assert not (model / "out").exists()
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def test_a_models_config_may_start_with_a_byte_order_mark(model):

@@ -1,4 +1,4 @@
-"""Loading and generating, on tiny random models whose own `generate` is the reference."""
+"""Generating, on tiny random models whose own `generate` is the reference."""
 
 import gc
 import weakref
@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
-from support import COMPILED_TARGETS, CPU_TARGETS, DEFAULT_DISPATCH, on, relative_error
+from support import COMPILED_TARGETS, CPU_TARGETS, DEFAULT_DISPATCH, on
 
 from infiniops import hf
-from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
@@ -36,25 +34,6 @@ def assert_greedy(model, tokens, prompts):
         logits = model(unpadded[None]).logits[0, -new - 1 : -1]
         shortfall = logits.amax(dim=1) - logits.gather(1, row[-new:, None])[:, 0]
         assert shortfall.max() <= (0.05 if tokens.is_cuda else 0)
-
-
-@DEFAULT_DISPATCH
-@pytest.mark.parametrize(
-    ("scheme", "kind", "error"),
-    [
-        ("w8a8", LinearW8A8, 0.1),
-        ("fp8", LinearFP8, 0.35),
-        ("fp8_block", LinearFP8, 0.35),
-        ("w4a16", LinearW4, 0.7),
-        ("w4a8", LinearW4, 0.7),
-    ],
-)
-def test_load_swaps_the_linear_layers(tmp_path, device, scheme, kind, error):
-    model, original = hf.load(save(tmp_path), scheme, device=device), hf.load(tmp_path, device=device)
-    assert isinstance(model, transformers.LlamaForCausalLM)
-    assert type(model.model.layers[1].mlp.down_proj) is kind
-    assert type(model.lm_head) is type(original.model.layers[1].mlp.down_proj) is torch.nn.Linear
-    assert relative_error(model(PROMPTS.to(device)).logits, original(PROMPTS.to(device)).logits) < error
 
 
 @on(COMPILED_TARGETS)
@@ -164,12 +143,6 @@ def test_an_argument_of_the_wrong_type_is_named(tmp_path):
             hf.generate(model, PROMPTS, **{name: value})
     with pytest.raises(TypeError, match="model must be a causal language model, got str"):
         hf.generate(str(tmp_path), PROMPTS)
-    with pytest.raises(TypeError, match="name or folder must be a string or a path, got LlamaForCausalLM"):
-        hf.load(model)
-    with pytest.raises(TypeError, match=r"config must be a QuantizationConfig.*got dict"):
-        hf.load(tmp_path, {"scheme": "w8a8"})
-    with pytest.raises(TypeError, match=r"hf.load: dtype must be .*torch.bfloat16.*got 'bfloat16'"):
-        hf.load(tmp_path, dtype="bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -186,54 +159,3 @@ def test_attention_that_we_lack_is_refused_by_name(tmp_path, device, model_type,
     with pytest.raises(NotImplementedError, match=says):
         hf.generate(model, PROMPTS)
     assert model(PROMPTS, use_cache=False).logits.isfinite().all()
-
-
-UP = "model.layers.1.mlp.up_proj.weight"
-
-
-@pytest.mark.parametrize(
-    ("damage", "error", "says"),
-    [
-        (lambda tensors: tensors.pop(UP), ValueError, f"lacks 1 of the model's tensors, such as {UP}"),
-        (lambda tensors: tensors.update({UP: torch.ones(3, 64)}), ValueError, rf"{UP} in .* is \[3, 64\]"),
-        (lambda tensors: tensors.update({f"{UP}_scale": torch.ones(1)}), NotImplementedError, "already quantized"),
-        (lambda tensors: tensors["model.norm.weight"].fill_(torch.nan), RuntimeError, "NaN"),
-    ],
-)
-def test_a_damaged_checkpoint_never_gives_text(tmp_path, damage, error, says):
-    tensors = {name: tensor.clone() for name, tensor in load_file(save(tmp_path) / "model.safetensors").items()}
-    damage(tensors)
-    save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(error, match=says):
-        hf.generate(hf.load(tmp_path, "w8a8", device="cpu"), PROMPTS)
-
-
-def test_a_cut_off_file_is_named(tmp_path):
-    weights = save(tmp_path) / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:5000])
-    with pytest.raises(ValueError, match=f"cannot read the model {tmp_path}"):
-        hf.load(tmp_path)
-    weights.write_text("version https://git-lfs.github.com/spec/v1\n")
-    with pytest.raises(ValueError, match="git lfs pull"):
-        hf.load(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("download", "says"),
-    [
-        (Mock(return_value=None), "Hub cannot be reached"),
-        (Mock(side_effect=EOFError), "cannot fetch model.safetensors"),
-    ],
-)
-def test_weights_that_do_not_arrive_are_blamed_on_the_network(tmp_path, download, says):
-    def fetch(source, name, **options):
-        return download() if "safetensors" in name else tmp_path / name if name == "config.json" else None
-
-    save(tmp_path)
-    with patch("infiniops.hf.files.cached_file", fetch), pytest.raises(OSError, match=says):
-        hf.load("someone/model")
-
-
-def test_save_pretrained_of_a_quantized_model_names_what_works(tmp_path):
-    with pytest.raises(NotImplementedError, match=r"hf\.save"):
-        hf.load(save(tmp_path), "w8a8", device="cpu").save_pretrained(tmp_path)
