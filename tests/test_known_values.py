@@ -1,6 +1,7 @@
 """Inputs that have broken other libraries, each with its right value, on every backend."""
 
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -12,7 +13,7 @@ from infiniops import W4Weight
 from infiniops.conformance import check_case
 from infiniops.device import Device, describe_device
 from infiniops.dispatch import forced_backend
-from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
+from infiniops.nn import DecodeAttention, LinearFP8, LinearW4, LinearW8A8, PagedKVCache
 
 
 def product(a, b, **options):
@@ -165,6 +166,43 @@ def test_quantizers_round_as_a_division_does(device, dtype):
     assert torch.equal(infiniops.quantize_int8(x, largest / 127)[0], steps.round().clamp(-128, 127).char())
     steps = x.float() / (largest / 448)
     assert torch.equal(infiniops.quantize_fp8(x, largest / 448)[0].float(), steps.clamp(-448, 448).to(FP8).float())
+
+
+@pytest.mark.parametrize(("m", "k"), [(3, 33), (4, 4096), (16, 14336), (40, 1024)])
+def test_a_nan_reaches_its_row_through_a_given_int8_scale(device, m, k):
+    """An infinity saturates. On Hopper, the two ends of K fall to different blocks."""
+    x, weight = filled((m, k), 1, torch.float16, device), filled((40, k), 1, torch.int8, device)
+    x[0, 0] = x[-1, -1] = torch.nan
+    x[1, 5], one = torch.inf, torch.ones(1, device=device)
+    result = infiniops.linear_w8a8i8(x, weight, one, input_scale=one)
+    expected = x.float().clamp(max=127).sum(dim=1, keepdim=True).half().expand_as(result)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "make_layer",
+    [
+        partial(LinearW8A8, static_input=True),
+        partial(LinearFP8, static_input=True),
+        partial(LinearFP8, block_scales=True),
+        partial(LinearW4, activation="int8"),
+        *(LinearW8A8, LinearFP8, LinearW4),
+    ],
+)
+def test_a_nan_spoils_its_row_of_a_layer_and_no_other(device, make_layer):
+    x = torch.randn(3, 256, device=device)
+    x[1, 200] = torch.nan
+    assert make_layer(256, 24, device=device)(x).isnan().sum(dim=1).tolist() == [0, 24, 0]
+
+
+@pytest.mark.parametrize("kv_cache", ["int8", "fp8"])
+def test_a_nan_passes_through_an_8_bit_cache(device, kv_cache):
+    cache = PagedKVCache(3, 2, 1, 32, kv_cache=kv_cache, device=device)
+    keys, values = torch.randn(2, 6, 1, 32, device=device)
+    keys[0, 0, 7] = values[5, 0, 7] = torch.nan
+    cache.write(keys, values, torch.arange(6, device=device))
+    out = DecodeAttention(cache)(torch.randn(3, 1, 32, device=device), torch.full((3,), 2, device=device))
+    assert out[:, 0, 7].isnan().tolist() == [True, False, True]
 
 
 def test_expanded_operands(device):

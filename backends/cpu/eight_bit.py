@@ -132,9 +132,10 @@ def _four_outputs(
 @threaded
 def _quantize(x: Floats, dynamic: bool, codes: Codes, scales: Floats) -> None:
     for m in prange(len(x)):
-        if dynamic:
-            scales[m] = _row_scale(x[m])
-        _round_row(x[m], scales[m], codes[m])
+        found = _row_scale(x[m])
+        _round_row(x[m], found if dynamic else scales[m], codes[m])
+        if dynamic or np.isnan(found):
+            scales[m] = found
 
 
 @threaded

@@ -46,8 +46,10 @@ def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_poin
         scale.copy_(found.clamp(min=SMALLEST_SCALE))
         if zero_point is not None:
             zero_point.copy_(saturate((below / scale).round() - 128, torch.int8))
-    x = x / (spread(scale, k) if operands.block else scale[:, None])
-    q.copy_(saturate(x if zero_point is None else x.round() + zero_point[:, None], q.dtype))
+    x_steps = x / (spread(scale, k) if operands.block else scale[:, None])
+    q.copy_(saturate(x_steps if zero_point is None else x_steps.round() + zero_point[:, None], q.dtype))
+    if operands.scale is not None and q.dtype == torch.int8:
+        scale.masked_fill_(x.isnan().any(dim=1), torch.nan)
 
 
 def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:

@@ -20,7 +20,7 @@ def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_poin
     aligned, width = copy_bytes(x) == 16, operands.block or k
     team = 8 if width <= 128 else 256  # Short rows share a block, so no tensor that fits a GPU outgrows the grid.
     held = min(next_power_of_two(ceil_div(width, team * (16 // x.element_size() if aligned else 1))), 8)
-    kernel = _kernel(call.device, x.dtype, q.dtype, aligned, team, held, symmetric)
+    kernel = _kernel(call.device, x.dtype, q.dtype, aligned, team, held, symmetric, operands.scale is not None)
     kernel.launch(
         ceil_div(spans * team, kernel.threads),
         *(*view(x), *view(operands.scale), q.data_ptr(), scale.data_ptr(), view(zero_point)[0]),
@@ -31,8 +31,16 @@ def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_poin
 
 @cache
 def _kernel(
-    device: Device, dtype: torch.dtype, code: torch.dtype, aligned: bool, team: int, held: int, symmetric: bool
+    device: Device,
+    dtype: torch.dtype,
+    code: torch.dtype,
+    aligned: bool,
+    team: int,
+    held: int,
+    symmetric: bool,
+    given_scale: bool,
 ) -> Kernel:
     threads = max(team, 128)
     sizes = {"INPUT_ALIGNED": int(aligned), "TEAM": team, "HELD": held, "THREADS": threads}
-    return Kernel("quantize", device, threads, In=dtype, Code=code, ZERO_POINTS=int(not symmetric), **sizes)
+    options = {"ZERO_POINTS": int(not symmetric), "GIVEN_SCALE": int(given_scale)}
+    return Kernel("quantize", device, threads, In=dtype, Code=code, **options, **sizes)

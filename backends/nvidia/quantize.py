@@ -63,13 +63,16 @@ def _quantize(
         scale = tl.where(scale < smallest, smallest, scale)
     else:
         scale = tl.load(given + span * given_stride)
-    tl.store(scales + span, scale)
-    zero_point = 0
+    zero_point, nans = 0, tl.zeros((BLOCK,), tl.int1)
     if zero_points is not None:
         zero_point = round_to_int8(tl.div_rn(depth, scale), -128)
         tl.store(zero_points + span, zero_point)
     for start in range(0, width, BLOCK):
         columns = first + start + tl.arange(0, BLOCK)
-        steps = tl.div_rn(tl.load(x + columns * x_stride[1], mask=columns < k).to(tl.float32), scale)
+        values = tl.load(x + columns * x_stride[1], mask=columns < k, other=0.0).to(tl.float32)
+        steps, nans = tl.div_rn(values, scale), nans | (values != values)
         rounded = round_to_fp8(steps) if FP8 else round_to_int8(steps, zero_point).to(tl.int8)
         tl.store(codes + row * k + columns, rounded, mask=columns < k)
+    if given is not None and not FP8:
+        scale = tl.where(tl.max(nans.to(tl.int32)) > 0, float("nan"), scale)
+    tl.store(scales + span, scale)

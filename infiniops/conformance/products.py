@@ -104,7 +104,7 @@ def _linear_8bit(draw: Draw, code: torch.dtype, linear: Callable[..., Tensor], s
     scale = (absmax(x.float(), blocked) / largest).clamp(min=SMALLEST_SCALE) if given is None else given
     scale = spread(scale, k) if blocked and given is None else scale
     steps = x.float() / scale
-    codes = steps.clamp(-largest, largest).to(FP8) if code == FP8 else steps.round().nan_to_num().clamp(-128, 127)
+    codes = steps.clamp(-largest, largest).to(FP8) if code == FP8 else steps.round().clamp(-128, 127)
     lead = _leading_sizes(draw, m)
     expected = _product((codes.double() * scale).view(*lead, k), exact_weight, bias, dtype, sum_error)
     operands = draw.place("x", x.view(*lead, k)), draw.place("weight", weight), draw.place("scale", weight_scale)

@@ -66,7 +66,10 @@ def _quantize(
 
 @dataclass(slots=True)
 class Quantize(Operands):
-    """The outputs are the codes [M, K]; the scales used, float32 [M] or [M, blocks]; and any zero points, int32 [M]."""
+    """The outputs are the codes [M, K]; the scales used, float32 [M] or [M, blocks]; and any zero points, int32 [M].
+
+    int8 has no NaN, so a row that holds one puts it in its scale, even where the scale is given.
+    """
 
     x: Tensor
     """[M, K]."""

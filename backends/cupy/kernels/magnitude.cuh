@@ -4,6 +4,8 @@
 
 using Magnitude = u32;
 
+constexpr Magnitude INFINITE = 0x7f800000, NOT_A_NUMBER = 0x7fffffff;
+
 __device__ inline Magnitude magnitude_of(float x) { return __float_as_uint(x) & 0x7fffffff; }
 
 // The largest among LANES neighbouring lanes.

@@ -18,6 +18,8 @@ template <> struct alignas(8) Pack<float> { float x, y; };
 
 template <class T> constexpr bool IS_FP16 = false;
 template <> constexpr bool IS_FP16<Half> = true;
+template <class T> constexpr bool IS_INT8 = false;
+template <> constexpr bool IS_INT8<Int8> = true;
 
 // N neighbouring columns, moved as one. Where a row is strided or misaligned, N is 1.
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run {

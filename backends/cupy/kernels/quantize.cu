@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a
   Span<TEAM> span(&args.x.at(row, start), args.x.stride[1], live ? smaller(args.width, args.k - start) : 0);
 
   float scale, zero_point = 0;
-  if (args.given_scales.data) {
+  if constexpr (GIVEN_SCALE) {
     scale = args.given_scales.at(live ? index : 0);
   } else if (const auto [above, below] = span.reach(); ZERO_POINTS) {
     const Magnitude lowest = team_largest<0>(below);
@@ -48,6 +48,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a
   }
   Code* to = args.codes + row * args.k + start;
   const Divider divider{scale};
-  span.encode([&](float x) { return ZERO_POINTS ? rintf(divider.any(x)) + zero_point : divider.any(x); },
-              [&](i64 column, CodeRun run) { *reinterpret_cast<CodeRun*>(to + column) = run; });
+  bool has_nan = false;
+  auto to_steps = [&](float x) {
+    if constexpr (SEEKS_NAN) has_nan |= x != x;
+    return ZERO_POINTS ? rintf(divider.any(x)) + zero_point : divider.any(x);
+  };
+  span.encode(to_steps, [&](i64 column, CodeRun run) { *reinterpret_cast<CodeRun*>(to + column) = run; });
+  if constexpr (SEEKS_NAN)
+    if (team_largest<0>(has_nan) && threadIdx.x % TEAM == 0) args.scales[index] = __uint_as_float(NOT_A_NUMBER);
 }

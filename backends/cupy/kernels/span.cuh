@@ -6,6 +6,9 @@
 // A run is 16 bytes of the input where its rows are contiguous, and start and end on 16 bytes; otherwise one element.
 constexpr int RUN = INPUT_ALIGNED ? 16 / sizeof(In) : 1;
 
+// int8 has no NaN, so a span that holds one gets NaN in place of the given scale.
+constexpr bool SEEKS_NAN = GIVEN_SCALE && IS_INT8<Code>;
+
 struct alignas(RUN) CodeRun {
   Code at[RUN];
 };

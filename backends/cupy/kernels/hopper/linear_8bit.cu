@@ -48,21 +48,28 @@ struct Shared {
   Mailbox<Magnitude[TOKENS][TEAM_WARPS]> magnitudes;
 };
 
-__device__ float agree_on_scale(Shared& shared, Span<TEAM>& span, const ScaleRule& rule) {
+__device__ void send_magnitude(Shared& shared, Span<TEAM>& span) {
   const auto [above, below] = span.reach();
   const Magnitude mine = largest_of<TEAM>(larger(above, below));
   const int token = threadIdx.x / TEAM, block = lane() % TEAM;
   if (block < CLUSTER) shared.magnitudes.send(block, shared.magnitudes.mine()[token][warp() % TEAM_WARPS], mine);
+}
+
+// Of this thread's token, over all of K. It waits for the cluster's other blocks.
+__device__ Magnitude largest_magnitude(Shared& shared) {
+  const int token = threadIdx.x / TEAM;
   shared.magnitudes.wait(threadIdx.x == 0);
   Magnitude largest = 0;
 #pragma unroll
   for (int i = 0; i < CLUSTER * TEAM_WARPS; ++i)
     largest = larger(largest, shared.magnitudes.from[i / TEAM_WARPS][token][i % TEAM_WARPS]);
-  return rule(largest);
+  return largest;
 }
 
 __device__ void quantize(Shared& shared, Span<TEAM>& span, const Arguments& args, int k) {
-  const Divider divider{GIVEN_SCALE ? *args.given_scale : agree_on_scale(shared, span, args.rule)};
+  const float given_scale = GIVEN_SCALE ? *args.given_scale : 0;
+  if constexpr (!GIVEN_SCALE || SEEKS_NAN) send_magnitude(shared, span);
+  const Divider divider{GIVEN_SCALE ? given_scale : args.rule(largest_magnitude(shared))};
   const int token = threadIdx.x / TEAM;
   auto store = [&](int column, CodeRun run) {
     *reinterpret_cast<CodeRun*>(shared.tokens.codes.bytes + shared.tokens.codes.place(token, column)) = run;
@@ -72,7 +79,9 @@ __device__ void quantize(Shared& shared, Span<TEAM>& span, const Arguments& args
   // Past the end of K the weights are zeros, which must not meet a NaN.
   for (int column = k + threadIdx.x % TEAM * RUN; column < ceil_div(k, WARP_K) * WARP_K; column += TEAM * RUN)
     store(column, {});
-  if (threadIdx.x % TEAM == 0) shared.tokens.scales[token] = divider.scale;
+  // Asked last, when the other blocks' magnitudes have had time to arrive.
+  const bool has_nan = SEEKS_NAN && largest_magnitude(shared) > INFINITE;
+  if (threadIdx.x % TEAM == 0) shared.tokens.scales[token] = has_nan ? __uint_as_float(NOT_A_NUMBER) : divider.scale;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, (HELD <= 2 && TOKENS <= 4 && ROW_TILES <= 2 ? 1024 : 512) / THREADS)
