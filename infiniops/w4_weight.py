@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import torch
@@ -179,6 +180,10 @@ class W4Weight:
         plain = self.unpack()
         return type(self), (plain.codes, plain.scales, plain.zeros, self.shape, self.group_size, PLAIN, self.order)
 
+    def _reduce_for_process(self) -> tuple[Any, ...]:
+        """`multiprocessing` shares a tensor by a file descriptor, which a plain copy would close before it is used."""
+        return type(self), (self.codes, self.scales, self.zeros, self.shape, self.group_size, self.layout, self.order)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self._map(Tensor.clone)
 
@@ -186,6 +191,9 @@ class W4Weight:
         codes, scales, zeros = map(change, (self.codes, self.scales, self.zeros))
         order = None if self.order is None else change(self.order)
         return replace(self, codes=codes, scales=scales, zeros=zeros, order=order)
+
+
+ForkingPickler.register(W4Weight, W4Weight._reduce_for_process)
 
 
 def is_group_size(size: object) -> bool:

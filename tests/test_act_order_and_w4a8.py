@@ -181,14 +181,6 @@ def test_a_loaded_order_must_hold_each_column_once(first, assign):
     assert torch.equal(layer.dequantize(), before)
 
 
-def test_a_pickled_layer_that_knows_neither_form_opens():
-    layer, opened, x = LinearW4(64, 8), LinearW4.__new__(LinearW4), torch.randn(2, 64)
-    state = layer.__getstate__()
-    del state["activation"], state["_buffers"]["weight_order"]
-    opened.__setstate__(state)
-    assert torch.equal(opened(x), layer(x))
-
-
 def test_act_order_on_the_meta_device():
     with torch.device("meta"):
         weight = W4Weight.from_codes(torch.ones(8, 100).int(), torch.ones(8, 4), group_size=32, g_idx=torch.arange(100))

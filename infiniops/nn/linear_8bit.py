@@ -1,5 +1,6 @@
 """The int8 and fp8 linear layers."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from .eight_bit_slices import shard_8bit
 from .eight_bit_weights import dequantize_weight, has_block_scales, quantize_weight
 from .quantized_linear import QuantizedLinear
 from .slices import own
+from .stored_settings import Settings
 
 
 class _Linear8Bit(QuantizedLinear):
@@ -65,18 +67,12 @@ class _Linear8Bit(QuantizedLinear):
         self.register_buffer("input_scale", None)
         self.register_buffer("input_zero_point", None)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
         """A buffer that was added here would not be seen by a captured graph."""
         for name, option in (("input_scale", ""), ("input_zero_point", " and symmetric_input=False")):
             if prefix + name in state_dict and self._buffers[name] is None:
-                args[-1].append(f"{prefix}{name} needs a layer built with static_input=True{option}")
-                return
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name in ("input_scale", "input_zero_point"):  # Older pickles lack them.
-            self._buffers.setdefault(name, None)
+                return f"{prefix}{name} needs a layer built with static_input=True{option}"
+        return super()._prepare_state(state_dict, prefix)
 
 
 class LinearW8A8(_Linear8Bit):
@@ -84,7 +80,7 @@ class LinearW8A8(_Linear8Bit):
 
     Its state is `weight_packed` (int8 [N, K]), `weight_scale` (float32 [N]) and `bias`; with `static_input`, also
     `input_scale` (float32 [1]). With `symmetric_input=False` activations have a zero point: each token's own, or with
-    `static_input` the state's `input_zero_point` (int32 [1]).
+    `static_input` the state's `input_zero_point` (int32 [1]). A state with another `symmetric_input` is refused.
     """
 
     schemes = ("w8a8",)
@@ -127,9 +123,14 @@ class LinearW8A8(_Linear8Bit):
         if scale is None or zero_point is None:
             q, scale, zero_point = quantize_int8(rows, symmetric=False)
         else:
-            q = ((rows.float() / scale).round() + zero_point).clamp(-128, 127).to(torch.int8)
+            steps = (rows / scale).round_().add_(zero_point).clamp_(-128, 127)
+            # int8 has no NaN, so the row's scale carries it: zero times the sum is NaN just where a step is.
+            q, scale = steps.to(torch.int8), scale.add(steps.sum(1, keepdim=True), alpha=0)
         out = scaled_mm(q, weight.T, scale, weight_scale, self.bias, zero_point_a=zero_point, out_dtype=input.dtype)
         return out.view(*input.shape[:-1], self.out_features)
+
+    def _settings(self) -> Settings:
+        return {"symmetric_input": bool(self.symmetric_input)}
 
 
 class LinearFP8(_Linear8Bit):
@@ -137,7 +138,7 @@ class LinearFP8(_Linear8Bit):
 
     Its state is `weight_packed` (fp8 [N, K]), `weight_scale` (float32 [N], or [ceil(N/128), ceil(K/128)]) and `bias`;
     with `static_input`, also `input_scale` (float32 [1]). Activations saturate at any `input_limit`, so that no outlier
-    sets a token's scale.
+    sets a token's scale. A state with another `input_limit` is refused.
     """
 
     schemes = ("fp8", "fp8_block")
@@ -166,3 +167,6 @@ class LinearFP8(_Linear8Bit):
             limit = min(self.input_limit, torch.finfo(input.dtype).max)
             input = input.clamp(-limit, limit)
         return linear_fp8(input, self.weight_packed, self.weight_scale, self.bias, input_scale=self.input_scale)
+
+    def _settings(self) -> Settings:
+        return {"input_limit": math.inf if self.input_limit is None else float(self.input_limit)}

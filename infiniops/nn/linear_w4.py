@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import torch
@@ -15,6 +16,7 @@ from ..ops.linear_w4 import check_activation, linear_w4
 from ..w4_weight import W4Weight
 from .quantized_linear import QuantizedLinear
 from .slices import begin_shard
+from .stored_settings import Settings
 from .w4_slices import take_inputs, take_rows
 from .w4_state import blank, group_size_fault, misfit, named_tensors, order_fault
 
@@ -24,11 +26,12 @@ class LinearW4(QuantizedLinear):
 
     Its state is always plain: `weight_codes`, `weight_scales`, `weight_zeros` and, with `act_order`, `weight_order` as
     in `W4Weight`; `group_size` (an int64 scalar) and `bias`. One that differs from the layer in its group size, or in
-    the presence or length of an order, loads only with `assign=True`.
+    the presence or length of an order, loads only with `assign=True`. One with other `in_features` is refused, as is a
+    W4A8 state by a W4A16 layer.
     """
 
     schemes = ("w4a16", "w4a8")
-    activation: str | None = None
+    activation: str | None
     weight_codes: Tensor
     weight_scales: Tensor
     weight_zeros: Tensor
@@ -94,6 +97,9 @@ class LinearW4(QuantizedLinear):
         self.activation = "int8" if config.scheme == "w4a8" else None
         self._hold(_stack([W4Weight.quantize(slab, config.group_size, config.symmetric) for slab in slabs]).prepack())
 
+    def _settings(self) -> Settings:
+        return {"in_features": self.in_features, "activation": bool(self.activation)}
+
     def _hold(self, weight: W4Weight) -> None:
         self.group_size, self.layout = weight.group_size, weight.layout
         for name, tensor in ({"weight_order": None} | named_tensors(weight)).items():
@@ -112,6 +118,8 @@ class LinearW4(QuantizedLinear):
         plain = named_tensors(self.quantized_weight.unpack())
         plain["group_size"] = self.weight_codes.new_tensor(self.group_size, dtype=torch.int64)
         destination.update({prefix + name: tensor for name, tensor in plain.items()})
+        if not self.activation:  # Building a layer with `activation` is the way to run a W4A16 state as W4A8.
+            del destination[prefix + "setting_activation"]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """PyTorch loads into a plain stand-in. Packing that into the resident buffers lets captured graphs see it."""
@@ -149,8 +157,18 @@ class LinearW4(QuantizedLinear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._buffers.setdefault("weight_order", None)  # Older pickles lack it.
         self._hold(self.quantized_weight.prepack())
+
+    def _reduce_for_process(self) -> tuple[Any, ...]:
+        """As `W4Weight`'s: another process gets the resident tensors."""
+        return object.__new__, (type(self),), super().__getstate__()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, cls._reduce_for_process)
+
+
+ForkingPickler.register(LinearW4, LinearW4._reduce_for_process)
 
 
 def _stack(parts: list[W4Weight]) -> W4Weight:

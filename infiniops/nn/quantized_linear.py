@@ -1,7 +1,7 @@
 """What the quantized linear layers share."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from ..ops.checks import FLOATS, Checks
 from ..w4_weight import check_weight
 from .quantized_module import QuantizedModule
 from .slices import own
+from .stored_settings import Settings, store_settings, take_settings
 
 _SLAB = 2**24
 """How many weights are quantized at once: each takes several float32 temporaries."""
@@ -65,6 +66,20 @@ class QuantizedLinear(QuantizedModule):
         if bias is not None:
             check.tensor("bias", bias, FLOATS, (self.out_features,))
             self.bias = nn.Parameter(own(bias), requires_grad=False)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        stored = store_settings(self._settings(), next(self.buffers()).device)
+        destination.update({prefix + name: tensor for name, tensor in stored.items()})
+
+    def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
+        """Other settings are refused. If the layer took them, a captured graph would keep the old ones."""
+        other_settings = take_settings(state_dict, prefix, self._settings())
+        return super()._prepare_state(state_dict, prefix) or other_settings
+
+    def _settings(self) -> Settings:
+        """Those that its state must record."""
+        raise NotImplementedError
 
     def _quantize(self, slabs: Iterable[Tensor], config: QuantizationConfig) -> None:
         """Register the buffers that hold a weight, which comes in slabs of whole blocks of rows."""

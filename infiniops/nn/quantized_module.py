@@ -37,7 +37,8 @@ class QuantizedModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """PyTorch cannot unpickle an fp8 tensor, so such buffers travel as bytes."""
-        as_bytes = {name: each.view(torch.uint8) for name, each in self.named_buffers() if each.dtype == FP8}
+        buffers = self.named_buffers(recurse=False)
+        as_bytes = {name: each.view(torch.uint8) for name, each in buffers if each.dtype == FP8}
         return dict(super().__getstate__()) | {"_buffers": self._buffers | as_bytes, "fp8_buffers": list(as_bytes)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -46,22 +47,28 @@ class QuantizedModule(nn.Module):
             self.register_buffer(name, self.get_buffer(name).view(FP8))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Scales of any float dtype become float32. Codes of another dtype are refused: a cast would corrupt them."""
-        errors: list[str] = args[-1]
+        if fault := self._prepare_state(state_dict, prefix):
+            args[-1].append(fault)
+            return
+        with torch.no_grad():
+            super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
+        """Make a state ready for PyTorch to load, or say why it does not fit.
+
+        Scales of any float dtype become float32. Codes of another dtype are refused: a cast would corrupt them.
+        """
         for name, held in (*self.named_buffers(recurse=False), *self.named_parameters(recurse=False)):
             if not isinstance(given := state_dict.get(prefix + name), Tensor):
                 continue
             if name in self._buffers and given.dtype != held.dtype:
                 if not given.is_floating_point() or held.dtype != torch.float32:
-                    errors.append(f"{prefix}{name} must be {held.dtype}, got {given.dtype}")
-                    return
+                    return f"{prefix}{name} must be {held.dtype}, got {given.dtype}"
                 given = given.float()
             if given.shape != held.shape:
-                errors.append(f"{prefix}{name} must be of shape {list(held.shape)}, got {list(given.shape)}")
-                return
+                return f"{prefix}{name} must be of shape {list(held.shape)}, got {list(given.shape)}"
             state_dict[prefix + name] = given.contiguous()
-        with torch.no_grad():
-            super()._load_from_state_dict(state_dict, prefix, *args)
+        return None
 
 
 def keeping_dtypes(module: nn.Module, fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
