@@ -29,6 +29,16 @@ def test_a_bad_output_is_refused_at_once(model, before_the_weights, monkeypatch)
     assert f"cannot write to {model}/config.json/out: Not a directory" in quantize(model, model / "config.json/out")
 
 
+def test_another_models_files_are_refused_at_once(model, before_the_weights, tmp_path_factory):
+    other = tmp_path_factory.mktemp("other")
+    for name in ("adapter_config.json", "chat_template.jinja"):
+        (other / name).write_text(name)
+    assert "(adapter_config.json, chat_template.jinja)" in quantize(model, other)
+    assert {path.name: path.read_text() for path in other.iterdir()} == {
+        name: name for name in ("adapter_config.json", "chat_template.jinja")
+    }
+
+
 def test_a_float_model_is_replaced_only_on_request(model, tmp_path_factory):
     other = shutil.copytree(model, tmp_path_factory.mktemp("other"), dirs_exist_ok=True)
     assert "--overwrite" in quantize(model, other)

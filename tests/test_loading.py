@@ -1,6 +1,6 @@
 """Loading tiny random models, and what a faulty checkpoint or argument raises."""
 
-from unittest.mock import Mock, patch
+import json
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import DEFAULT_DISPATCH, relative_error
 from test_hf import PROMPTS, save
 
-from infiniops import hf
+from infiniops import QuantizationConfig, hf, quantize_
 from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
 
 
@@ -63,19 +63,24 @@ def test_a_cut_off_file_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("download", "says"),
+    ("change", "says"),
     [
-        (Mock(return_value=None), "Hub cannot be reached"),
-        (Mock(side_effect=EOFError), "cannot fetch model.safetensors"),
+        ({"hidden_act": "SILU"}, "hidden_act is 'SILU'"),
+        ({"rope_parameters": {"rope_type": "Yarn", "rope_theta": 1e4}}, "rope_parameters.rope_type is 'Yarn'"),
     ],
 )
-def test_weights_that_do_not_arrive_are_blamed_on_the_network(tmp_path, download, says):
-    def fetch(source, name, **options):
-        return download() if "safetensors" in name else tmp_path / name if name == "config.json" else None
+def test_a_name_that_transformers_does_not_know_is_traced_to_its_key(tmp_path, change, says):
+    config = save(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ValueError, match=f"config.json of {tmp_path}.*{says}"):
+        hf.load(tmp_path)
 
-    save(tmp_path)
-    with patch("infiniops.hf.files.cached_file", fetch), pytest.raises(OSError, match=says):
-        hf.load("someone/model")
+
+def test_a_config_without_a_cache_format_keeps_the_models(tmp_path):
+    hf.save(hf.load(save(tmp_path), QuantizationConfig("w8a8", kv_cache="fp8"), device="cpu"), tmp_path / "saved")
+    model = hf.load(tmp_path / "saved", "w8a8", device="cpu")
+    assert model.infiniops_kv_cache == "fp8"
+    assert quantize_(model, QuantizationConfig("w8a8", ignore=())).infiniops_kv_cache == "fp8"
 
 
 def test_save_pretrained_of_a_quantized_model_names_what_works(tmp_path):

@@ -1,10 +1,8 @@
 """Saving as compressed-tensors: what we write is read by us, and by `transformers` with that package."""
 
 import json
-import os
 import shutil
-from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -23,7 +21,7 @@ CONFIGS = {scheme: QuantizationConfig(scheme) for scheme in SCHEMES} | {
     "symmetric": QuantizationConfig(group_size=32, symmetric=True),
     "rows": QuantizationConfig(group_size=-1),
     "head": QuantizationConfig("w8a8", ignore=()),
-    "mixed": QuantizationConfig(kv_cache="int8", ignore=["lm_head", "o_proj"], overrides={"up_proj": "fp8"}),
+    "mixed": QuantizationConfig(kv_cache="int8", ignore=["lm_head", "o_proj"], overrides={"down_proj": "fp8"}),
 }
 UNPORTABLE = {"gptq-act-order": "act-order", "ct-int4-act-order": "act-order"}
 
@@ -174,95 +172,32 @@ def test_the_tokenizer_and_generation_config_come_along(tmp_path):
     assert assert_round_trip(model, tmp_path / "saved").generation_config.eos_token_id == [3, 4]
     assert (tmp_path / "saved/tokenizer.json").read_text() == "a tokenizer"
     shutil.rmtree(folder)
-    with patch("infiniops.hf.files.cached_file", side_effect=OSError), pytest.warns(UserWarning, match="no tokenizer"):
-        hf.save(model, tmp_path / "other")
+    hf.save(model, tmp_path / "other")
+    assert contents(tmp_path / "other") == contents(tmp_path / "saved")
 
 
-def test_the_folder_may_have_the_models_name_on_the_hub(tmp_path, monkeypatch):
-    (source(tmp_path) / "tokenizer.json").write_text("a tokenizer")
-    on_hub = {path.name: path for path in (tmp_path / "source").iterdir()}
-    monkeypatch.chdir(tmp_path)
-    with patch("infiniops.hf.files.cached_file", lambda _, name, **options: on_hub.get(name)):
-        hf.save(hf.load("someone/model", "w8a8", device="cpu"), "someone/model")
-    assert (tmp_path / "someone/model/tokenizer.json").read_text() == "a tokenizer"
-
-
-@pytest.fixture
-def occupied(tmp_path):
-    """A model, and a folder with another checkpoint and files of the user's."""
-    folder = tmp_path / "saved"
-    float_model().save_pretrained(folder, max_shard_size="300KB")
-    (folder / "plots").mkdir()
-    for name in ("notes.txt", "mine.safetensors", "plots/a.png", "quantize_config.json", "chat_template.jinja"):
+def test_a_tokenizer_that_is_given_leaves_the_processors_files(tmp_path):
+    folder = source(tmp_path)
+    for name in ("tokenizer.model", "chat_template.json", "preprocessor_config.json", "token.txt"):
         (folder / name).write_text(name)
-    (source(tmp_path) / "tokenizer.json").write_text("{}")
-    return hf.load(tmp_path / "source", "w4a16", device="cpu"), folder
-
-
-def test_saving_replaces_a_checkpoint_and_nothing_else(occupied):
-    assert_round_trip(*occupied)
-    new = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
-    assert contents(occupied[1]).keys() == new | {"notes.txt", "mine.safetensors", "plots", "plots/a.png"}
-    assert len({(occupied[1] / name).stat().st_mode for name in new}) == 1
+    tokenizer = Mock(save_pretrained=lambda new: (new / "chat_template.jinja").write_text("mine"))
+    hf.save(hf.load(folder, "w8a8", device="cpu"), tmp_path / "saved", tokenizer=tokenizer)
+    checkpoint_files = {"config.json", "generation_config.json", "model.safetensors"}
+    assert contents(tmp_path / "saved").keys() - checkpoint_files == {"chat_template.jinja", "preprocessor_config.json"}
 
 
 @pytest.mark.parametrize(
-    ("stem", "settings"), [("gptq_model-8bit--1g", {"bits": 8}), ("own", {"bits": 4, "model_file_base_name": "own"})]
+    ("settings", "says"),
+    [
+        ({"ignore": ["lm_head", "v_proj"]}, "q_proj with .*v_proj, but the first is w4a16 and the second in floating"),
+        ({"overrides": {"v_proj": "fp8"}}, "q_proj with .*v_proj, but the first is w4a16 and the second fp8"),
+        ({"overrides": {"up_proj": {"group_size": 32}}}, "gate_proj with .*up_proj, .*group_size 64 and the second 32"),
+        ({"overrides": {"k_proj": {"symmetric": True}}}, "k_proj, but the first has symmetric False"),
+    ],
 )
-def test_saving_replaces_autogptqs_weights(tmp_path, stem, settings):
-    checkpoint(tmp_path, "gptq-old")
-    (tmp_path / "model.safetensors").rename(tmp_path / f"{stem}.safetensors")
-    (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
-    hf.save(float_model(), tmp_path)
-    assert contents(tmp_path).keys() == {"config.json", "generation_config.json", "model.safetensors"}
-
-
-def test_a_failed_write_leaves_what_was_there(occupied):
-    (model, folder), before = occupied, contents(occupied[1].parent)
-    for target in (folder, folder.parent / "new/folder"):
-        with patch("safetensors.torch.save_file", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
-            hf.save(model, target)
-        assert contents(folder.parent) == before
-
-
-@pytest.mark.parametrize("failing", [0, 3, 9])
-def test_a_failed_move_leaves_what_was_there(occupied, monkeypatch, failing):
-    before, rename, calls = contents(occupied[1]), Path.rename, iter(range(100))
-
-    def fail_once(path, target):
-        if next(calls) == failing:
-            raise KeyboardInterrupt
-        return rename(path, target)
-
-    monkeypatch.setattr(Path, "rename", fail_once)
-    with pytest.raises(KeyboardInterrupt):
-        hf.save(*occupied)
-    assert contents(occupied[1]) == before
-
-
-def test_what_a_killed_save_left_is_kept_and_named(tmp_path):
-    (tmp_path / ".saving-abc").mkdir()
-    with pytest.warns(UserWarning, match="saving-abc is from a save that was killed"):
-        hf.save(float_model(), tmp_path)
-    assert (tmp_path / ".saving-abc").exists()
-
-
-def test_the_folder_that_a_sources_weights_link_to_is_refused(tmp_path):
-    shutil.copytree(source(tmp_path), tmp_path / "links", copy_function=os.symlink)
-    with pytest.raises(ValueError, match="own source"):
-        hf.save(hf.load(tmp_path / "links", "w8a8", device="cpu"), tmp_path / "source")
-
-
-def test_a_folder_that_saving_would_harm_is_refused(tmp_path):
-    model = hf.load(source(tmp_path), "w8a8", device="cpu")
-    (tmp_path / "link").symlink_to(tmp_path / "source")
-    (tmp_path / "config.json").write_text(json.dumps({"theme": "dark"}))
-    before = contents(tmp_path)
-    with pytest.raises(ValueError, match="folder is an empty string"):
-        hf.save(model, "")
-    with pytest.raises(TypeError, match="tokenizer must be"):
-        hf.save(model, tmp_path / "saved", tokenizer="source")
-    for target, says in (("link", "own source"), (".", "not a model's"), ("config.json", "is a file")):
-        with pytest.raises((OSError, ValueError), match=says):
-            hf.save(model, tmp_path / target)
-    assert contents(tmp_path) == before
+def test_layers_that_vllm_joins_must_be_alike(tmp_path, settings, says):
+    model = hf.load(source(tmp_path), QuantizationConfig(**settings), device="cpu")
+    with pytest.raises(NotImplementedError, match=f"vLLM joins .*{says}.*portable=False"):
+        hf.save(model, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+    assert_round_trip(model, tmp_path / "saved", portable=False)

@@ -15,31 +15,41 @@ from .stages import Stages
 
 def quantize(
     model: Model,
-    output: Annotated[str, typer.Option(help="The folder to write. A quantized checkpoint in it is replaced.")],
+    output: Annotated[
+        str, typer.Option(help="The folder to write. A checkpoint that InfiniOps wrote there is replaced.")
+    ],
     config: Annotated[
         str | None,
         typer.Option(help=f"{CONFIG_HELP} A checkpoint that is quantized already needs none, and is converted."),
     ] = None,
+    revision: Annotated[str | None, typer.Option(help="The branch, tag or commit of a model on the Hub.")] = None,
+    subfolder: Annotated[str | None, typer.Option(help="Where the model is, inside its repository or folder.")] = None,
     device: DeviceName = None,
-    portable: Annotated[bool, typer.Option(help="Refuse what current compressed-tensors cannot open.")] = True,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace even a floating-point model.")] = False,
+    portable: Annotated[bool, typer.Option(help="Refuse what transformers or vLLM cannot open.")] = True,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace any model in the folder.")] = False,
 ) -> None:
-    """Quantize a model and save it as compressed-tensors, with its tokenizer."""
+    """Quantize a model and save it as compressed-tensors, with its tokenizer and processors."""
     from .. import hf
 
-    folder, files = Path(expand_path("--output", output)), hf.files.ModelFiles(model)
-    hf.saving.check_destination(folder, files.source)
-    if not overwrite and hf.files.holds_float_model(folder):
-        raise FileExistsError(
-            f"{folder} holds a floating-point model, which would be lost; choose another folder, or add --overwrite"
-        )
+    folder = Path(expand_path("--output", output))
+    files = hf.files.ModelFiles(model, revision=revision, subfolder=subfolder)
+    hf.destination.check_destination(folder, str(files.folder), overwrite)
+    files.companions()  # A file that cannot be fetched would otherwise stop the save, after the slow work.
     if config is None and not files.settings.quantizes_weights:
         raise ValueError(f"{model} is in floating point: say how to quantize it, such as with --config w4a16")
     with Stages(model) as stages:
-        quantized = hf.load(model, config, device=device, dtype="auto", progress=stages.quantizing)
+        quantized = hf.load(
+            model,
+            config,
+            revision=files.commit,
+            subfolder=subfolder,
+            device=device,
+            dtype="auto",
+            progress=stages.quantizing,
+        )
         stages.begin("Saving")
         with _termination_interrupts():
-            hf.save(quantized, folder, portable=portable)
+            hf.save(quantized, folder, overwrite=overwrite, portable=portable)
     print(f"Saved {model} to {folder}")
 
 

@@ -1,6 +1,8 @@
 """Whether a config describes layers that are quantized already."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ from torch import nn
 from ..checkpoints import Settings
 from ..config import QuantizationConfig
 from ..nn import LinearW4, QuantizedLinear
+from .architecture import outside_language_model
 from .assembly import Assembly
 from .skeleton import linear_shapes
 
@@ -19,7 +22,7 @@ def check_agrees(config: QuantizationConfig, settings: Settings, assembly: Assem
     only_cache = config.kv_cache and weights == QuantizationConfig()
     if only_cache or weights in (replace(own, kv_cache=None), QuantizationConfig(own.scheme)):
         return
-    for name in linear_shapes(assembly.model):
+    for name in governed_layers(assembly.model, assembly.stored):
         if not describes(
             config, name, settings.read(assembly.stored[name], device) if name in assembly.stored else None
         ):
@@ -27,6 +30,14 @@ def check_agrees(config: QuantizationConfig, settings: Settings, assembly: Assem
                 f"hf.load: {settings.source} is already quantized, as {own.scheme}, and cannot be quantized again by "
                 f"{config}, which differs on {name}; give no config, or one that sets only kv_cache"
             )
+
+
+def governed_layers(model: Any, quantized: Collection[str]) -> list[str]:
+    """Those that a config has to describe: all but the towers' layers that are in floating point."""
+    towers = outside_language_model(model)
+    return [
+        name for name in dict.fromkeys([*linear_shapes(model), *quantized]) if name in quantized or name not in towers
+    ]
 
 
 def describes(config: QuantizationConfig, name: str, layer: nn.Module | None) -> bool:

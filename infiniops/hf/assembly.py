@@ -11,13 +11,9 @@ from transformers import GenerationConfig
 from ..checkpoints import StoredLayer, read_json
 from ..checkpoints.stored_layer import is_quantized_part
 from ..ops.checks import ACTIVATIONS, FLOATS
+from .architecture import outside_language_model, text_only_class, untie_embeddings
 from .files import ModelFiles
 from .skeleton import Skeleton, read_skeleton, reading
-
-_UNUSED = re.compile(
-    r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.output_(scale|zero_point)"  # Our caches find their own scales.
-    r"|input_scale_ub|(attn|attention)\.(bias|masked_bias|causal_mask)|rotary_emb\.inv_freq)$"  # The config has these.
-)
 
 
 class Assembly(NamedTuple):
@@ -27,12 +23,20 @@ class Assembly(NamedTuple):
     """The quantized layers, whose weights in the model are stand-ins that take no memory."""
     dtypes: dict[str, torch.dtype]
     """Of each linear layer that is not yet cast."""
+    unloaded: dict[str, Tensor]
+    """The tensors of parts that the model's class lacks, by their stored names."""
 
 
 def assemble(files: ModelFiles, dtype: torch.dtype | None) -> Assembly:
     """`transformers` renames, ties and checks the tensors. It gets stand-ins for the weights that we keep from it."""
-    source, settings, skeleton = files.source, files.settings, read_skeleton(files)
-    tensors = {key: tensor for key, tensor in files.tensors().items() if not _is_unused(skeleton, key, tensor)}
+    source, settings, skeleton, tensors = files.source, files.settings, read_skeleton(files), files.tensors()
+    if (kind := text_only_class(skeleton.model.config)) and _lacks_towers(skeleton, tensors):
+        skeleton = Skeleton(skeleton.config, kind)
+    tensors = {key: tensor for key, tensor in tensors.items() if not _is_unused(skeleton, key, tensor)}
+    unloaded = {key: tensor for key, tensor in tensors.items() if skeleton.leaves_unloaded(key)}
+    tensors = {
+        key: each for key, each in tensors.items() if not (key in unloaded and skeleton.predicts_further_tokens(key))
+    }
     stored = _take_quantized(source, skeleton, tensors)
     if stored and settings.format is None:
         layer = next(iter(stored.values()))
@@ -44,7 +48,7 @@ def assemble(files: ModelFiles, dtype: torch.dtype | None) -> Assembly:
     dtype = dtype or _stored_dtype(skeleton, tensors)
     tied = {*skeleton.model.all_tied_weights_keys, *skeleton.model.all_tied_weights_keys.values()}
     if any(f"{name}.weight" in tied for name in stored):
-        skeleton.model.config.tie_word_embeddings = False
+        untie_embeddings(skeleton.model.config)
     mapped = {}
     for key, tensor in tensors.items():
         name, as_it_is = skeleton.place(key)
@@ -58,20 +62,21 @@ def assemble(files: ModelFiles, dtype: torch.dtype | None) -> Assembly:
     dtypes = {name: model.get_submodule(name).weight.dtype for name in mapped}
     for name, weight in mapped.items():
         model.get_submodule(name).weight = nn.Parameter(weight)
-    return Assembly(model, stored, dtypes)
+    return Assembly(model, stored, dtypes, unloaded)
+
+
+def _lacks_towers(skeleton: Skeleton, tensors: dict[str, Tensor]) -> bool:
+    """Some checkpoints were stripped to their text layers, and still name the multimodal class."""
+    towers = outside_language_model(skeleton.model)
+    wanted = {name for name in skeleton.state if name.rpartition(".")[0] in towers}
+    return bool(wanted) and not any(skeleton.place(key)[0] in wanted for key in tensors)
 
 
 def _is_unused(skeleton: Skeleton, key: str, tensor: Tensor) -> bool:
-    if skeleton.place(key)[0] in skeleton.state:
-        return False
-    if key.endswith(".bias") and _linear_name(skeleton, key.removesuffix(".bias")):
+    is_bias = key.endswith(".bias") and skeleton.linear_name(key.removesuffix(".bias"))
+    if is_bias and skeleton.place(key)[0] not in skeleton.state:
         return not tensor.any()  # AutoGPTQ gives every layer a bias.
-    return _UNUSED.search(key) is not None
-
-
-def _linear_name(skeleton: Skeleton, owner: str) -> str | None:
-    name, as_it_is = skeleton.place(f"{owner}.weight")
-    return name.removesuffix(".weight") if as_it_is and name.removesuffix(".weight") in skeleton.linears else None
+    return skeleton.is_derived(key)
 
 
 def _take_quantized(source: str, skeleton: Skeleton, tensors: dict[str, Tensor]) -> dict[str, StoredLayer]:
@@ -81,7 +86,7 @@ def _take_quantized(source: str, skeleton: Skeleton, tensors: dict[str, Tensor])
     stored = {}
     for owner, parts in owners.items():
         signs = [part for part in parts if is_quantized_part(part, tensors[f"{owner}.{part}".lstrip(".")])]
-        if signs and (name := _linear_name(skeleton, owner)):
+        if signs and (name := skeleton.linear_name(owner)):
             taken = {part: tensors.pop(f"{owner}.{part}") for part in parts if part != "bias"}
             kind = type(skeleton.model.get_submodule(name)).__name__
             stored[name] = StoredLayer(owner, name, kind, skeleton.linears[name], taken)
@@ -134,11 +139,11 @@ def _build(files: ModelFiles, skeleton: Skeleton, tensors: dict[str, Tensor], dt
         if re.search(r"\.(act|gelu)\w*\.scales$", name):
             raise NotImplementedError(f"{source}: AWQ's scaled activations ({name}) are not supported")
         raise ValueError(f"{source} holds {name}, for which its config leaves no place in {type(model).__name__}")
-    model.name_or_path = model.config.name_or_path = str(files.folder or source)
+    model.name_or_path = model.config.name_or_path = source if files.commit else str(files.folder)
     return model
 
 
 def _lies_inside(model: Any, name: str) -> bool:
-    """Whether a tensor belongs to a part that the model has, unlike a vision tower or another task's head."""
+    """Whether a tensor belongs to a part that the model has, unlike another task's head."""
     first = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
     return first in dict(model.named_children()) | dict(model.base_model.named_children())

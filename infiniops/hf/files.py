@@ -1,56 +1,84 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
 import os
-import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils import cached_file
 
 from ..checkpoints import Settings, read_json, read_settings
 from ..paths import expand_path
+from .companions import FOLDERS, is_companion
+from .hub import Snapshot
+from .staging import undo_killed_saves
 
 _LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelFiles:
-    def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
+    """All from one commit, if they are on the Hub. It holds the token, so no model may keep it."""
+
+    def __init__(
+        self,
+        name_or_path: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        subfolder: str | os.PathLike[str] | None = None,
+        token: str | bool | None = None,
+    ) -> None:
         self.source = expand_path("the model's name or folder", name_or_path)
+        self.subfolder = _check_subfolder(subfolder)
+        if not isinstance(revision, str | None):
+            raise TypeError(f"revision must be a string, got {type(revision).__name__}")
+        if not isinstance(token, str | bool | None):
+            raise TypeError(f"token must be a string or a bool, got {type(token).__name__}")
         if Path(self.source).is_file():
             raise FileNotFoundError(f"{self.source} is a file; a model is a folder with a config.json and safetensors")
-        self.folder = Path(self.source).absolute() if Path(self.source).is_dir() else None
-        if self.folder and not self.find("config.json"):
-            raise FileNotFoundError(f"the folder {self.source} is not a model: it has no config.json")
-        if not self.folder:
-            try:
-                cached_file(self.source, "config.json")
-            except Exception as error:
-                raise FileNotFoundError(
-                    f"the model {self.source!r} is not a folder here, and could not be fetched from the Hugging Face "
-                    "Hub (check its name, your access to it and the network)"
-                ) from error
+        self._hub = None if Path(self.source).is_dir() else Snapshot(self.source, revision, self.subfolder, token)
+        if revision is not None and not self._hub:
+            raise ValueError(
+                f"{self.source} is a folder, which has no revision {revision!r}: only a model on the Hub has"
+            )
+        self.commit = self._hub.commit if self._hub else None
+        self.folder = self._hub.folder if self._hub else Path(self.source, self.subfolder).absolute()
+        if not self._hub and not self.find("config.json"):
+            undo_killed_saves(self.folder)
+        if not self.find("config.json"):
+            place = f"{self.source}/{self.subfolder}" if self.subfolder else self.source
+            raise FileNotFoundError(f"{'the folder ' * (not self._hub)}{place} is not a model: it has no config.json")
 
     @cached_property
     def settings(self) -> Settings:
         return read_settings(self.source, self.find)
 
     def find(self, name: str) -> Path | None:
-        if self.folder:
-            return self.folder / name if (self.folder / name).is_file() else None
-        try:
-            found = cached_file(
-                self.source,
-                name,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,  # Offline, most names were never asked for.
+        """None only if the model has no such file. One that cannot be fetched is an error."""
+        if self._hub:
+            return self._hub.find(name)
+        path = self.folder / name
+        if path.is_symlink() and not path.exists():
+            raise OSError(f"{path} is a link to {path.readlink()}, which is missing")
+        return path if path.is_file() else None
+
+    def companions(self, wanted: Callable[[str], bool] = is_companion, *, whole: bool = True) -> dict[str, Path]:
+        """The files of the tokenizer, the processors and the chat templates.
+
+        Args:
+            wanted: whether a file is one to fetch, by its name.
+            whole: if False, those in the cache will do when the Hub cannot be reached for their list.
+        """
+        names = self._hub.names if self._hub else None
+        if names is None and self._hub and whole:
+            raise OSError(
+                f"the Hugging Face Hub cannot be reached for the list of {self.source}'s files; to do with those in "
+                f"the cache, load the folder {self.folder}"
             )
-        except Exception as error:  # A download that breaks off raises the HTTP client's own types.
-            raise OSError(f"cannot fetch {name} of {self.source}: {type(error).__name__}: {error}") from error
-        return None if found is None else Path(found)
+        if names is None:
+            paths = (path for parent in (".", *FOLDERS) for path in (self.folder / parent).glob("*"))
+            names = [path.relative_to(self.folder).as_posix() for path in paths]
+        return {name: path for name in sorted(filter(wanted, names)) if (path := self.find(name))}
 
     def tensors(self) -> dict[str, Tensor]:
         """All of them, memory-mapped: from the one file of weights, or the shards that its index lists."""
@@ -62,11 +90,11 @@ class ModelFiles:
         raise self._lacks(f"{name} or an index of shards; only safetensors are read")
 
     def _lacks(self, what: str) -> FileNotFoundError:
-        unreachable = "" if self.folder else ", or the Hugging Face Hub cannot be reached for,"
+        unreachable = ", or the Hugging Face Hub cannot be reached for," * bool(self._hub and self._hub.names is None)
         return FileNotFoundError(f"{self.source} lacks{unreachable} {what}")
 
     def _map_shards(self, index: Path) -> dict[str, Tensor]:
-        places = _read_index(index)
+        places = read_index(index)
         tensors: dict[str, Tensor] = {}
         for shard in sorted(set(places.values())):
             if not (path := self.find(shard)):
@@ -87,26 +115,16 @@ class ModelFiles:
             raise ValueError(f"cannot read the model {self.source}: {path.name} is {fault}") from None
 
 
-def weight_files(folder: Path) -> Iterator[str]:
-    """Those of the checkpoint in a folder, if it has one, even if we cannot load it."""
-    stems = ["model"]
-    with suppress(FileNotFoundError, ValueError, NotImplementedError):
-        files = ModelFiles(folder)
-        stems.append("gptq_model-.*")
-        stems.append(re.escape(files.settings.base_name))
-    for path in folder.iterdir():
-        if found := re.fullmatch(rf"(?:{'|'.join(stems)})\.safetensors(\.index\.json)?", path.name):
-            yield from (path.name, *(_read_index(path).values() if found[1] else ()))
+def _check_subfolder(subfolder: str | os.PathLike[str] | None) -> str:
+    if not isinstance(subfolder, str | os.PathLike | None):
+        raise TypeError(f"subfolder must be a string or a path, got {type(subfolder).__name__}")
+    path = Path(subfolder or "")
+    if path.is_absolute() or ".." in path.parts:
+        raise ValueError(f"subfolder must be a path inside the model, got {str(path)!r}")
+    return "/".join(path.parts)
 
 
-def holds_float_model(folder: Path) -> bool:
-    """Settings that we refuse are those of a quantized one."""
-    with suppress(FileNotFoundError, ValueError, NotImplementedError):
-        return folder.is_dir() and not ModelFiles(folder).settings.quantizes_weights and any(weight_files(folder))
-    return False
-
-
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     """The shard that holds each tensor."""
     places = read_json(path).get("weight_map")
     if not isinstance(places, dict):

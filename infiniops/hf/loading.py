@@ -12,12 +12,14 @@ from ..checkpoints import Settings
 from ..config import ConfigLike, QuantizationConfig
 from ..device import DeviceLike, resolve_device
 from ..nn import QuantizedLinear
-from ..nn.convert import Progress, mark_quantized, plan_layers, quantize_linear
+from ..nn.convert import Progress, mark_quantized, plan_layers, quantize_linear, set_kv_cache
 from ..nn.join import join_with_siblings
 from ..ops.checks import ACTIVATIONS, Checks
 from .agreement import check_agrees
+from .architecture import outside_language_model, untie_embeddings
 from .assembly import Assembly, assemble
 from .files import ModelFiles
+from .remainder import keep_remainder
 from .sharding import Sharding, device_in
 from .skeleton import linear_shapes, turn_into_linear
 
@@ -26,20 +28,27 @@ def load(
     name_or_path: str | os.PathLike[str],
     config: ConfigLike | None = None,
     *,
+    revision: str | None = None,
+    subfolder: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
     device: DeviceLike | None = None,
     dtype: torch.dtype | Literal["auto"] | None = None,
     mesh: DeviceMesh | None = None,
     progress: Progress | None = None,
 ) -> Any:
-    """An ordinary `transformers` causal language model whose linear layers are ours.
+    """The `transformers` model that a checkpoint names, with our linear layers in its language model.
 
     The checkpoint is memory-mapped and goes to the device a layer at a time, so neither the device nor the host holds
     the float model of a quantized one. Weights come only from safetensors, and a model's own code is never run.
 
     Args:
         name_or_path: a model on the Hugging Face Hub, or a folder.
-        config: a `QuantizationConfig`, a preset's name or a file, by which a float checkpoint is quantized. A
-            quantized checkpoint keeps its layers, so its config may change only `kv_cache`.
+        config: a `QuantizationConfig`, a preset's name or a file, by which a float checkpoint is quantized. Vision
+            and audio towers stay in floating point. A quantized checkpoint keeps its layers, so its config may change
+            only `kv_cache`.
+        revision: a branch, tag or commit on the Hub. Every file comes from the commit that it names at the start.
+        subfolder: where the model is, inside the repository or folder.
+        token: for a private or gated model; by default, the one from `hf auth login`. It is not kept.
         device: by default, the mesh's kind of device, or else the GPU where there is one.
         dtype: of the activations; by default, the checkpoint's ("auto") on a GPU and float32 on a CPU.
         mesh: the ranks to split the layers among, in one dimension. Each of them makes this call.
@@ -51,7 +60,7 @@ def load(
     if dtype not in (*ACTIVATIONS, "auto"):
         raise TypeError(check.wrong("dtype", f"{', '.join(map(str, ACTIVATIONS))} or 'auto'", repr(dtype)))
     config = None if config is None else QuantizationConfig.load(config)
-    files = ModelFiles(name_or_path)
+    files = ModelFiles(name_or_path, revision=revision, subfolder=subfolder, token=token)
     settings, assembly = files.settings, assemble(files, None if dtype == "auto" else dtype)
     model = assembly.model
     if config and assembly.stored:
@@ -67,13 +76,15 @@ def load(
         if progress and name in quantized:
             progress(done := done + 1, len(quantized))
     if isinstance(model.get_output_embeddings(), QuantizedLinear):
-        model.config.tie_word_embeddings = False
+        untie_embeddings(model.config)
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
-    model.infiniops_kv_cache = settings.kv_cache if config is None else config.kv_cache
+    set_kv_cache(model, (config.kv_cache if config else None) or settings.kv_cache)
     if quantized and (made_by := config if plan else settings.config):
-        mark_quantized(model, made_by, model.infiniops_kv_cache)
+        mark_quantized(model, made_by)
     if sharding:
         sharding.finish(model)
+    else:
+        keep_remainder(model, files, assembly.unloaded)
     return model.to(device).requires_grad_(False)
 
 
@@ -112,7 +123,8 @@ def _move_layer(
 
 
 def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfig]:
+    towers = outside_language_model(model)
     for name in linear_shapes(model):
-        if config.for_layer(name):
+        if name not in towers and config.for_layer(name):
             turn_into_linear(model, name)
-    return {name: layer_config for names, layer_config in plan_layers(model, config) for name in names}
+    return {name: layer_config for names, layer_config in plan_layers(model, config, towers) for name in names}

@@ -1,13 +1,24 @@
-"""Replacing some of a folder's files all together, or not at all."""
+"""Replacing some of a folder's files all together, or not at all.
 
+The new files are written to a hidden folder inside it, so that each move is a rename. config.json leaves first and
+arrives last: while it is absent the folder does not load, and a journal of the moves says how to undo them.
+"""
+
+import json
+import os
 import shutil
+import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from tempfile import mkdtemp
+from uuid import uuid4
 
-_PREFIX = ".saving-"
+from filelock import FileLock, Timeout
+
+_PREFIX, _LOCK, _JOURNAL, _CONFIG = ".saving-", "lock", "moves.json", "config.json"
+_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 @contextmanager
@@ -20,38 +31,85 @@ def staging(folder: Path, outdated: Callable[[Path], Iterable[str]]) -> Iterator
     for other in folder.glob(f"{_PREFIX}*"):  # It may be in use, or hold the only copies of older files.
         warnings.warn(f"{other} is from a save that was killed, or is still running", stacklevel=4)
     created = [each for each in (folder, *folder.parents) if not each.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    work = Path(mkdtemp(prefix=_PREFIX, dir=folder))  # Inside it, so that a move is a rename.
-    new, old = work / "new", work / "old"
+    work = folder / f"{_PREFIX}{uuid4().hex}"
+    lock = FileLock(work / _LOCK)
     try:
-        new.mkdir()
-        old.mkdir()
-        yield new
-        _swap(folder, new, old, outdated(new))
-    except BaseException:
-        if not any(old.glob("*")):  # Otherwise even moving them back failed, and these are the only copies.
-            shutil.rmtree(work)
-            for each in created:
-                each.rmdir()
-        raise
-    shutil.rmtree(work)
+        (work / "new").mkdir(parents=True)
+        lock.acquire()
+        yield work / "new"
+        moves = _plan(work, outdated(work / "new"))
+        (work / _JOURNAL).write_text(json.dumps(moves))
+        _flush(work / _JOURNAL, *(work / "new").rglob("*"))
+        with _signals_deferred():
+            for source, target in moves:
+                (folder / source).rename(folder / target)
+    finally:
+        with _signals_deferred():
+            _undo_unfinished(work)  # If this fails, the old files are kept for `undo_killed_saves`.
+            lock.release()
+            _remove(work)
+            with suppress(OSError):  # They hold the new checkpoint, or files that another program put there.
+                for each in created:
+                    each.rmdir()
 
 
-def _swap(folder: Path, new: Path, old: Path, outdated: Iterable[str]) -> None:
-    """config.json leaves first and arrives last, so a folder that a crash leaves half done does not load."""
-    arriving = sorted((path.name for path in new.iterdir()), key=lambda name: name == "config.json")
-    leaving = dict.fromkeys([*reversed(arriving), *outdated])
-    for name in leaving:  # Of a checkpoint's names, only the folder of chat templates has no suffix.
+def undo_killed_saves(folder: Path) -> None:
+    """The system frees a process's lock when it dies, which tells its hidden folder from that of a running save."""
+    for lock in folder.glob(f"{_PREFIX}*/{_LOCK}"):
+        with suppress(Timeout):
+            with FileLock(lock, timeout=0):
+                _undo_unfinished(lock.parent)
+            _remove(lock.parent)
+
+
+def _plan(work: Path, outdated: Iterable[str]) -> list[tuple[str, str]]:
+    """The renames, by paths inside the folder, which may itself be moved before they are undone."""
+    folder = work.parent
+    arriving = sorted((path.name for path in (work / "new").iterdir()), key=lambda name: name == _CONFIG)
+    leaving = [name for name in dict.fromkeys([*reversed(arriving), *outdated]) if os.path.lexists(folder / name)]
+    for name in leaving:  # Of a checkpoint's names, only those of folders have no suffix.
         if (folder / name).suffix and (folder / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder, where a file has to go")
-    moves = [(folder / name, old / name) for name in leaving if (folder / name).exists()]
-    moves += [(new / name, folder / name) for name in arriving]
-    done = []
+    (work / "old").mkdir()
+    moves = [(name, f"{work.name}/old/{name}") for name in leaving]
+    return moves + [(f"{work.name}/new/{name}", name) for name in arriving]
+
+
+def _undo_unfinished(work: Path) -> None:
+    """The files themselves show which moves were made. A count would be wrong if it were interrupted after a rename."""
+    folder = work.parent
+    if os.path.lexists(folder / _CONFIG):
+        return
     try:
-        for source, target in moves:
-            source.rename(target)
-            done.append((source, target))
-    except BaseException:
-        for source, target in reversed(done):
+        moves = json.loads((work / _JOURNAL).read_text())
+    except (FileNotFoundError, ValueError):  # Nothing moves until it is whole.
+        return
+    for move in reversed(moves):
+        source, target = (folder / name for name in move)
+        if not all(path.parent.resolve().is_relative_to(folder.resolve()) for path in (source, target)):
+            raise ValueError(f"{work / _JOURNAL} names a file outside {folder}")
+        if os.path.lexists(target) and not os.path.lexists(source):
             target.rename(source)
-        raise
+
+
+def _remove(work: Path) -> None:
+    with suppress(FileNotFoundError):  # It was never made, or another process has cleared it away.
+        shutil.rmtree(work)
+
+
+def _flush(*paths: Path) -> None:
+    """After a power cut, a rename could otherwise be on the disk without the contents that it names."""
+    for path in filter(Path.is_file, paths):
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Ctrl-C and `kill` take effect after the block. Python handles signals only in the main thread."""
+    with ExitStack() as pending, ExitStack() as handlers:
+        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if (usual := signal.getsignal(number)) is not None:  # A handler that C installed cannot be put back.
+                handlers.callback(signal.signal, number, usual)
+                signal.signal(number, lambda number, _: pending.callback(signal.raise_signal, number))
+        yield

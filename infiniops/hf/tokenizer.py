@@ -1,29 +1,26 @@
 """The tokenizer that comes with a model."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from .companions import is_companion, is_of_tokenizer
 from .files import ModelFiles
 from .skeleton import reading
 
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "spiece.model"]
-TOKENIZER_FILES += ["sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"]
-TOKENIZER_FILES += ["special_tokens_map.json", "chat_template.jinja", "chat_template.json"]
-TOKENIZER_FILES += ["preprocessor_config.json", "processor_config.json"]
-TEMPLATES_FOLDER = "additional_chat_templates"
-
 
 def load_tokenizer(files: ModelFiles, config: Any) -> Any:
+    """From files that we fetch: `transformers` would take a chat template that fails to arrive for absent."""
+    files.find("chat_template.jinja")
+    paths = files.companions(is_of_tokenizer, whole=False).values()
     try:
         with reading(f"the tokenizer of {files.source}"):
-            return AutoTokenizer.from_pretrained(files.source, config=config, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(str(files.folder), config=config, trust_remote_code=False)
     except ValueError:  # `transformers` names no file, and blames a missing package if there is none.
-        if not (paths := _paths(files)):
+        if not paths:
             raise FileNotFoundError(f"{files.source} has no tokenizer, such as a tokenizer.json") from None
         for path in paths:
             if path.suffix == ".json":
@@ -50,16 +47,14 @@ def encode_prompt(tokenizer: Any, prompt: str) -> Tensor:
     return input_ids
 
 
-def tokenizer_to_copy(source: str) -> dict[str, Path]:
-    """Its files, and any further chat templates beside them, by their places in a model's folder."""
-    try:
-        paths = _paths(ModelFiles(source)) if source else []
-    except FileNotFoundError:
-        warnings.warn(f"hf.save: saving no tokenizer, as the model's source {source} is gone", stacklevel=3)
-        return {}
-    templates = paths[0].parent.glob(f"{TEMPLATES_FOLDER}/*.jinja") if paths else ()
-    return {str(path.relative_to(paths[0].parent)): path for path in (*paths, *templates)}
-
-
-def _paths(files: ModelFiles) -> list[Path]:
-    return [path for name in TOKENIZER_FILES if (path := files.find(name))]
+def write_companions(folder: Path, files: dict[str, bytes], tokenizer: Any) -> None:
+    """Beside a tokenizer that was given, only the processors' files are copied."""
+    names = [name for name in files if is_companion(name)]
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+        names = [name for name in names if not is_of_tokenizer(name) and not (folder / name).exists()]
+        if "chat_template.json" in files and not (folder / "chat_template.jinja").exists():
+            names.append("chat_template.json")  # It is the processor's, but would hide the new tokenizer's template.
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(files[name])

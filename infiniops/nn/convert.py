@@ -1,7 +1,7 @@
 """Swapping a model's linear layers for quantized ones."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NoReturn, TypeVar
 
 from torch import nn
@@ -29,7 +29,7 @@ def quantize_(
 ) -> Model:
     """Swap the model's `nn.Linear` layers in place, one at a time. If the config does not fit, nothing changes.
 
-    The config's `kv_cache` becomes `model.infiniops_kv_cache`, where `hf.generate` looks for it.
+    The config's `kv_cache`, if it has one, becomes `model.infiniops_kv_cache`.
 
     Args:
         model: any module that contains linear layers.
@@ -49,7 +49,8 @@ def quantize_(
         join_with_siblings(model, names[0], swapped)
         if progress:
             progress(done, len(plan))
-    mark_quantized(model, config, config.kv_cache)
+    mark_quantized(model, config)
+    set_kv_cache(model, config.kv_cache or getattr(model, "infiniops_kv_cache", None))
     return model
 
 
@@ -58,8 +59,16 @@ def quantize_linear(linear: nn.Linear, config: QuantizationConfig, device: Devic
     return _LAYERS[config.scheme]._from_checked(linear, config, device)
 
 
-def mark_quantized(model: nn.Module, config: QuantizationConfig, kv_cache: str | None) -> None:
-    vars(model).update(infiniops_config=config, infiniops_kv_cache=kv_cache)
+def set_kv_cache(model: nn.Module, kv_cache: str | None) -> None:
+    vars(model)["infiniops_kv_cache"] = kv_cache
+    if hasattr(model, "generation_config"):  # A model of `transformers`, which may be missing otherwise.
+        from ..hf.kv_cache import install_kv_cache_hook
+
+        install_kv_cache_hook(model)
+
+
+def mark_quantized(model: nn.Module, config: QuantizationConfig) -> None:
+    vars(model)["infiniops_config"] = config
     if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse_to_save
 
@@ -69,7 +78,9 @@ def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
     raise NotImplementedError("save_pretrained cannot write quantized layers: use infiniops.hf.save(model, folder)")
 
 
-def plan_layers(model: nn.Module, config: QuantizationConfig) -> list[tuple[list[str], QuantizationConfig]]:
+def plan_layers(
+    model: nn.Module, config: QuantizationConfig, spared: Container[str] = ()
+) -> list[tuple[list[str], QuantizationConfig]]:
     """Each layer to swap, by all the names that it has. Holding no layer lets each be freed as it is replaced."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: model must be a torch.nn.Module, got {type(model).__name__}")
@@ -85,7 +96,11 @@ def plan_layers(model: nn.Module, config: QuantizationConfig) -> list[tuple[list
     modules = dict(model.named_modules(remove_duplicate=False))
     names_of: dict[nn.Linear, list[str]] = {}
     for name, module in modules.items():
-        if isinstance(module, nn.Linear) and is_swappable(module, modules[name.rpartition(".")[0]]):
+        if (
+            isinstance(module, nn.Linear)
+            and name not in spared
+            and is_swappable(module, modules[name.rpartition(".")[0]])
+        ):
             names_of.setdefault(module, []).append(name)
     plan = []
     for linear, names in names_of.items():

@@ -1,0 +1,148 @@
+"""What a checkpoint has and its model does not: tokenizer, processor and template files, and unloaded tensors.
+
+`hf.load` keeps them on the model as `infiniops_remainder`, the contents of files by their names. A save then needs
+neither the source, which may have gone, nor a token for it.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ..checkpoints import SETTINGS_FILES, StoredLayer
+from ..checkpoints.compressed_scheme import Scheme
+from ..checkpoints.compressed_writer import write_layer
+from ..checkpoints.stored_layer import is_quantized_part
+from ..nn.convert import quantize_linear
+from .companions import is_companion
+from .files import ModelFiles
+from .hub import cached_commit
+from .portability import joined_with
+from .skeleton import read_skeleton
+
+Remainder = dict[str, bytes]
+
+_TENSORS, _SETTINGS = "model.safetensors", ("config.json", *SETTINGS_FILES)
+
+
+def keep_remainder(model: Any, files: ModelFiles, unloaded: dict[str, Tensor]) -> None:
+    """The model runs without its companion files, so one that cannot be had now is an error only for a save."""
+    model.infiniops_commit, model.infiniops_subfolder = files.commit, files.subfolder
+    with suppress(OSError):
+        model.infiniops_remainder = _read(files, files.companions(), unloaded)
+
+
+def hub_commit(model: Any) -> str | None:
+    """None unless the model came from the Hub. Only some versions of `transformers` note the commit."""
+    if not model.name_or_path or Path(model.name_or_path).is_absolute():
+        return None
+    noted: str | None = getattr(model, "infiniops_commit", getattr(model.config, "_commit_hash", None))
+    return noted or (None if Path(model.name_or_path).is_dir() else cached_commit(model.name_or_path))
+
+
+def remainder_of(model: Any, has_tokenizer: bool) -> Remainder:
+    """What `hf.load` kept, or else what the model's source has now."""
+    source, commit, subfolder = model.name_or_path, hub_commit(model), getattr(model, "infiniops_subfolder", None)
+    if (kept := getattr(model, "infiniops_remainder", None)) is not None:
+        return kept if commit else _with_edits(kept, Path(source))
+    if not source:
+        return {}
+    if Path(source).is_absolute() and not Path(source, "config.json").exists():
+        if not has_tokenizer:
+            warnings.warn(f"hf.save: saving no tokenizer, as the model's source {source} is gone", stacklevel=3)
+        return {}
+    try:
+        files = (
+            ModelFiles(source) if Path(source).is_dir() else ModelFiles(source, revision=commit, subfolder=subfolder)
+        )
+        companions = files.companions(whole=not has_tokenizer)
+    except OSError as error:
+        if has_tokenizer and isinstance(error, FileNotFoundError) and not commit:
+            return {}
+        raise OSError(f"hf.save: the tokenizer and processor files must come from {source}, but {error}") from error
+    return _read(files, companions, _unloaded_tensors(model, files))
+
+
+def write_unloaded(remainder: Remainder, schemes: dict[str, Scheme]) -> tuple[dict[str, Tensor], dict[str, Scheme]]:
+    """The unloaded tensors as compressed-tensors, and the schemes of the quantized layers among them."""
+    if _TENSORS not in remainder:
+        return {}, {}
+    tensors, layers = safetensors.torch.load(remainder[_TENSORS]), dict[str, Any]()
+    with _opened(remainder) as files:
+        for stored in _take_quantized(tensors) if files.settings.quantizes_weights else ():
+            layers[stored.name] = files.settings.read(stored, torch.device("cpu"))
+    for name in linear_names(
+        tensors
+    ):  # Gemma 4 has keys and values for layers that share another's, and vLLM joins them.
+        if scheme := next(filter(None, map(schemes.get, joined_with(name))), None):
+            linear = nn.Linear(1, 1, bias=False, device="meta")
+            linear.weight = nn.Parameter(tensors.pop(f"{name}.weight"))
+            layers[name] = quantize_linear(linear, scheme.config, None)
+    written = {name: write_layer(name, layer) for name, layer in layers.items()}
+    tensors |= {f"{name}.{part}": each.contiguous() for name in written for part, each in written[name][1].items()}
+    return tensors, {name: scheme for name, (scheme, _) in written.items()}
+
+
+def linear_names(tensors: dict[str, Tensor]) -> list[str]:
+    return [key.removesuffix(".weight") for key, each in tensors.items() if key.endswith(".weight") and each.ndim == 2]
+
+
+def _read(files: ModelFiles, companions: dict[str, Path], unloaded: dict[str, Tensor]) -> Remainder:
+    """The settings come along, as unloaded tensors may be quantized."""
+    paths = companions | {name: path for name in _SETTINGS if (path := files.find(name))}
+    tensors = {_TENSORS: safetensors.torch.save(unloaded)} if unloaded else {}
+    return {name: path.read_bytes() for name, path in paths.items()} | tensors
+
+
+def _with_edits(kept: Remainder, folder: Path) -> Remainder:
+    """While a folder still holds the same model, its companion files count as they are now."""
+    config = folder / "config.json"
+    if not config.is_file() or config.read_bytes() != kept["config.json"]:
+        return kept
+    others = {name: content for name, content in kept.items() if not is_companion(name)}
+    return others | {name: path.read_bytes() for name, path in ModelFiles(folder).companions().items()}
+
+
+def _unloaded_tensors(model: Any, files: ModelFiles) -> dict[str, Tensor]:
+    """None if the model was loaded as another class than its source names, or from files that we do not read."""
+    with suppress(FileNotFoundError, ValueError, NotImplementedError):
+        if isinstance(model, type((skeleton := read_skeleton(files)).model)):
+            return {key: tensor for key, tensor in files.tensors().items() if skeleton.leaves_unloaded(key)}
+    return {}
+
+
+@contextmanager
+def _opened(remainder: Remainder) -> Iterator[ModelFiles]:
+    with TemporaryDirectory() as folder:
+        for name in remainder.keys() & _SETTINGS:
+            Path(folder, name).write_bytes(remainder[name])
+        yield ModelFiles(folder)
+
+
+def _take_quantized(tensors: dict[str, Tensor]) -> Iterator[StoredLayer]:
+    owners: dict[str, list[str]] = {}
+    for owner, _, part in (key.rpartition(".") for key in tensors):
+        owners.setdefault(owner, []).append(part)
+    for owner, parts in owners.items():
+        has_weight = {"weight", "qweight", "weight_packed"} & set(parts)
+        if has_weight and any(is_quantized_part(part, tensors[f"{owner}.{part}"]) for part in parts):
+            taken = {part: tensors.pop(f"{owner}.{part}") for part in parts if part != "bias"}
+            yield StoredLayer(owner, owner, "Linear", _shape(taken), taken)
+
+
+def _shape(parts: dict[str, Tensor]) -> tuple[int, int]:
+    """N and K of a layer that no module describes. A word holds eight 4-bit codes."""
+    if "weight" in parts:
+        n, k = parts["weight"].shape
+    elif "weight_shape" in parts:
+        n, k = parts["weight_shape"].tolist()
+    else:
+        n = parts["scales"].shape[1] if "qweight" in parts else len(parts["weight_packed"])
+        k = parts["qweight" if "qweight" in parts else "weight_packed"].numel() * 8 // n
+    return n, k
