@@ -11,7 +11,7 @@ from torch import Tensor
 from ..backend import ALIBI, LOG_SUM_EXP, PLAIN, SEVERAL_TOKENS, SINKS, SOFTCAP, WINDOW
 from .checks import ACTIVATIONS, FLOATS, FP8, INDICES, Checks
 from .kv_cache import CacheScale, cache_options, check_caches, split_scale
-from .operator import Operands, Operator
+from .operator import Operands, Operator, fill
 from .shortcut import with_shortcuts
 
 LARGEST_HEAD_DIM = 256
@@ -92,7 +92,7 @@ def attention_decode(
     if not return_lse:
         return _OPERATOR.result(*args, *tensors, shape=shape, flat=shape, out=out)
     result, lse = _WITH_LSE(*args, *tensors)
-    return result if out is None else out.copy_(result), lse
+    return fill(out, result), lse
 
 
 def _result_dtype(query: Tensor) -> torch.dtype:

@@ -79,7 +79,7 @@ class Operator:
             return out
         result: Tensor = self._default(*args)
         result = result if shape == flat else result.view(shape)
-        return result if out is None else out.copy_(result)
+        return fill(out, result)
 
     def _fake(self, *args: Any) -> Any:
         return _as_returned(self._operands(*args).allocate())
@@ -126,6 +126,20 @@ def bind_call(overload: Any, args: Sequence[Any], outputs: tuple[Tensor, ...]) -
     operands = operator._operands(*args)
     first, call = operator._describe(operands)
     return _bind(call, first, operands, outputs)
+
+
+def fill(out: Tensor | None, result: Tensor) -> Tensor:
+    """The result, in `out` if there is one."""
+    return result if out is None else to_be_written(out).copy_(result)
+
+
+def to_be_written(target: Tensor) -> Tensor:
+    """Every tensor that an operator writes with PyTorch's own operators passes through here."""
+    if torch.compiler.is_dynamo_compiling():
+        from .compiled_views import follow_offset
+
+        follow_offset(target)
+    return target
 
 
 def describe_call(make_call: Callable[[], object]) -> Call:

@@ -11,7 +11,7 @@ from ..backend import PLAIN
 from .casts import divide_and_store
 from .checks import ACTIVATIONS, INDICES, Checks
 from .kv_cache import CacheScale, cache_options, check_caches, split_scale
-from .operator import Operands, Operator, define
+from .operator import Operands, Operator, define, to_be_written
 from .shortcut import with_shortcuts
 
 
@@ -135,7 +135,7 @@ class WriteKVCache(Operands):
         token = torch.arange(slots.shape[0], device=slots.device).where(kept, kept.int().argmax())
         slots = slots[token].long().clamp(0, self.capacity - 1)
         place = (slots // page_size, slots % page_size)
-        for new, target in zip(rows, self.targets(), strict=True):
+        for new, target in zip(rows, map(to_be_written, self.targets()), strict=True):
             if target.dtype == torch.float8_e8m0fnu:  # PyTorch cannot index it.
                 new, target = new.view(torch.uint8), target.view(torch.uint8)
             wide = torch.float32 if target.itemsize == 1 else target.dtype  # Inductor has no `where` for fp8.

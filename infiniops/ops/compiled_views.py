@@ -1,0 +1,72 @@
+"""Writing under `torch.compile` to inputs that are views of one tensor, such as `pool[layer, :, 0]` and `[..., 1]`.
+
+AOTAutograd replaces written inputs that may overlap by their base, and takes the views again at the offsets that it
+traced. Dynamo has no guard on an offset, so every later call would write where the first did (PyTorch 2.11 to 2.13).
+No public API reaches a graph's inputs. Importing this module imports Dynamo, so only traced code does.
+"""
+
+from functools import partial
+from itertools import combinations
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, UntypedStorage
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch.fx import GraphModule
+
+
+def follow_offset(written: Tensor) -> None:
+    """Make the graph that is being traced write wherever `written` lies in each call."""
+    comptime(_settle_when_traced)
+
+
+def _settle_when_traced(context: ComptimeContext) -> None:
+    """Only then are all of the graph's inputs known."""
+    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    output.add_graph_finalizer(partial(_settle, output, context.get_local("written").as_fake().untyped_storage()))
+
+
+def _settle(output: Any, storage: UntypedStorage, module: GraphModule) -> None:
+    """Views with no common element are compiled as separate tensors, so that one graph serves every offset. Others get
+    a graph for each."""
+    inputs = [each for each in output.graphargs if each.fake_tensor is not None]
+    views = [each for each in inputs if each.fake_tensor.untyped_storage() is storage]
+    if len(views) < 2:
+        return
+    pairs = combinations([_footprint(view.example) for view in views], 2)
+    if any(view.example.requires_grad for view in views) or any(np.shares_memory(*pair) for pair in pairs):
+        for view in views:
+            if isinstance(view.fake_tensor.storage_offset(), int):  # A symbolic one is an input of the graph.
+                offset = TensorPropertySource(view.source, TensorProperty.STORAGE_OFFSET)
+                install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+        _label(module, f"views at {[view.fake_tensor.storage_offset() for view in views]}")
+        return
+    contexts = output.tracing_context.tensor_to_context
+    for view in views:
+        separate = _with_own_storage(view.example)
+        contexts[separate], view._example = contexts[view.example], separate
+    _label(module, "separate views")
+
+
+def _label(module: GraphModule, label: str) -> None:
+    """The keys of the compiler's caches hold a graph's code, but neither offsets nor which inputs share memory."""
+    with module.graph.inserting_before(module.graph.output_node()):
+        module.graph.call_function(torch._assert, (True, label))
+    module.recompile()
+
+
+def _with_own_storage(view: Tensor) -> Tensor:
+    """A slice of a storage is another storage over the same memory."""
+    return view.new_empty(0).set_(view.untyped_storage()[:], view.storage_offset(), view.shape, view.stride())
+
+
+def _footprint(view: Tensor) -> NDArray[np.uint8]:
+    """An array of the view's bytes, for NumPy to compare addresses. It must not be read."""
+    strides = [stride * view.itemsize for stride in view.stride()]
+    interface = {"shape": (*view.shape, view.itemsize), "strides": (*strides, 1), "data": (view.data_ptr(), True)}
+    return np.asarray(SimpleNamespace(__array_interface__={**interface, "typestr": "|u1", "version": 3}))
