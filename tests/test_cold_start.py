@@ -85,3 +85,54 @@ with ProcessPoolExecutor({count}, forking) as pool:
     caches = dict.fromkeys(("INFINIOPS_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR"), str(tmp_path))
     assert printed_by(code, where, PATH=os.pathsep.join(folders), **caches) == ["64.0"] * count
     assert any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("where", [target(None, "cpu")])
+def test_forked_workers_run_after_their_parent_has_started_threads(where):
+    """The float product starts PyTorch's threads, and the layers start Numba's."""
+    code = """
+import multiprocessing, torch, infiniops
+torch.set_num_threads(2)
+layers, x = [kind(512, 512) for kind in (infiniops.nn.LinearW4, infiniops.nn.LinearW8A8)], torch.randn(2, 512)
+
+def run(_):
+    return [(torch.ones(512, 512) @ torch.ones(512, 512)).sum().item(), *(layer(x).tolist() for layer in layers)]
+
+expected = run(0)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.map_async(run, range(2)).get(300) == [expected] * 2, torch.get_num_threads())
+"""
+    assert printed_by(code, where) == ["True", "2"]
+
+
+@pytest.mark.parametrize("where", GPU_TARGETS)
+def test_threads_make_their_first_calls_at_once(where):
+    code = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+x, together = torch.ones(7, 4096, device=device).half(), threading.Barrier(4)
+
+def run(_):
+    together.wait()
+    return torch.stack([products(x) for _ in range(3)])
+
+print(*torch.stack([*ThreadPoolExecutor(4).map(run, range(4))]).unique().tolist())
+"""
+    assert printed_by(PRODUCTS + code, where) == ["4096.0"]
+
+
+@pytest.mark.parametrize("where", GPU_TARGETS)
+def test_threads_make_their_first_calls_while_another_records_a_graph(where):
+    code = """
+import gc
+from concurrent.futures import ThreadPoolExecutor
+x, graph = torch.ones(7, 4096, device=device).half(), torch.cuda.CUDAGraph()
+twos = 2 * x
+with torch.cuda.graph(graph, capture_error_mode="thread_local"), ThreadPoolExecutor(3) as pool:
+    others = [pool.submit(products, twos) for _ in range(9)]
+    y = products(x)
+gc.collect()
+graph.replay()
+print(*y.unique().tolist(), *torch.stack([each.result() for each in others]).unique().tolist())
+"""
+    assert printed_by(PRODUCTS + code, where) == ["4096.0", "8192.0"]

@@ -1,6 +1,9 @@
 """How the Numba kernels are compiled and called."""
 
+import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from threading import Lock
 from typing import Any
 
@@ -10,27 +13,48 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .cache import keep_on_disk
+
 Floats = NDArray[np.float32]
 
 BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 """By item size. NumPy has neither bfloat16 nor fp8, and Numba no float16, so those travel as their bits."""
 
 # Sums may be reordered, which lets them vectorize. NaN, infinity and division keep their exact meaning.
-_OPTIONS: dict[str, Any] = {"cache": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 _launch_lock = Lock()  # Numba's fallback thread pool aborts the process if two threads enter it.
+_threads_are_lost = False
 
-serial = numba.njit(**_OPTIONS)
+
+def _after_fork_in_child() -> None:
+    """Numba ends a child that enters the OpenMP pool which its parent started."""
+    global _threads_are_lost
+    _launch_lock.release()
+    with suppress(ValueError):  # No pool has started.
+        _threads_are_lost = numba.threading_layer() == "omp"
+
+
+if sys.platform != "win32":  # The lock is taken so that no child inherits half of another thread's compilation.
+    os.register_at_fork(
+        before=_launch_lock.acquire, after_in_parent=_launch_lock.release, after_in_child=_after_fork_in_child
+    )
+
+
+def serial(function: Callable[..., Any]) -> Any:
+    return keep_on_disk(numba.njit(**_OPTIONS)(function), "serial")
 
 
 def threaded(function: Callable[..., None]) -> Callable[..., None]:
     """A kernel whose `prange` loops follow `torch.get_num_threads()`. It is called with tensors and sees arrays."""
-    kernel = numba.njit(parallel=True, **_OPTIONS)(function)
+    on_one_thread = serial(function)
+    on_threads = keep_on_disk(numba.njit(parallel=True, **_OPTIONS)(function), "threaded")
 
     def launch(*args: Any) -> None:
         threads = torch.get_num_threads()
         with _launch_lock:
             if numba.get_num_threads() != (wanted := min(threads, numba.config.NUMBA_NUM_THREADS)):
                 numba.set_num_threads(wanted)
+            kernel = on_one_thread if _threads_are_lost else on_threads
             kernel(*[arg.numpy(force=True) if isinstance(arg, Tensor) else arg for arg in args])
         if torch.get_num_threads() != threads:  # Starting Numba's pool resets the OpenMP runtime that PyTorch shares.
             torch.set_num_threads(threads)

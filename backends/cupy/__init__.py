@@ -1,5 +1,15 @@
 """CUDA C++ kernels, built at run time by NVRTC and loaded as CuPy RawKernels. They are the fast path for decoding."""
 
 from infiniops.backend import Backend, needs_ampere
+from infiniops.device import Device
 
-CUPY = Backend(f"{__name__}.registry", needs_ampere)
+
+def _declines(device: Device) -> str | None:
+    if reason := needs_ampere(device):
+        return reason
+    from .toolchain import obstacle  # It imports CuPy, which only an NVIDIA GPU needs.
+
+    return obstacle(device)
+
+
+CUPY = Backend(f"{__name__}.registry", _declines)

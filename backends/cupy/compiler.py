@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from cuda.bindings import nvrtc
+
+from ..kernel_files import find, store
 
 
 class Macro(str):
@@ -39,13 +40,7 @@ def build(name: str, settings: Mapping[str, Setting], architecture: int) -> Path
     source, options = "\n".join(lines), [f"-arch={target}", "-std=c++17", "-default-device"]
     digest = hashlib.sha256(repr((source, options, _included(source), version())).encode()).hexdigest()[:24]
     path = cache_folder() / f"{Path(name).name}-{digest}.cubin"
-    if not path.exists():
-        cubin = _compile(name, source, options)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=path.parent) as folder:  # A temporary file would be for this user alone.
-            (partial := Path(folder, path.name)).write_bytes(cubin)
-            partial.replace(path)  # Atomic: another process sees the whole file or none.
-    return path
+    return find(path) or store(path, _compile(name, source, options))
 
 
 def cache_folder() -> Path:

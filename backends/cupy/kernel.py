@@ -24,6 +24,10 @@ class _Loaded(NamedTuple):
     context: Any
 
 
+_ever_loaded: list[_Loaded] = []
+"""Threads that make a first call at once each load the kernel. CuPy would unload all but one, even from a graph."""
+
+
 class Kernel:
     """`kernels/<name>.cu` under one choice of settings. It takes any tensor maps, then a struct of 8-byte fields."""
 
@@ -87,6 +91,7 @@ class Kernel:
         raw_kernel = cupy.RawModule(path=str(self.cubin)).get_function(self.name.rpartition("/")[2])
         raw_kernel.max_dynamic_shared_size_bytes = self.shared_bytes
         loaded = self._loaded[index] = _Loaded(raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr), context)
+        _ever_loaded.append(loaded)
         return loaded
 
 

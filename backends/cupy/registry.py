@@ -15,7 +15,6 @@ from infiniops.backend import (
     needs_a_block_a_row,
 )
 
-from . import compiler
 from .add_rms_norm import add_rms_norm
 from .attention_decode import attention_decode
 from .fragment_layout import FRAGMENTS
@@ -26,8 +25,6 @@ from .rotate_and_cache import rotate_and_cache
 from .scaled_mm import scaled_mm
 from .silu_mul import silu_mul
 from .write_kv_cache import write_kv_cache
-
-compiler.version()  # A missing NVRTC must fail the import, where dispatch reports it and uses another backend.
 
 
 def _tuned(call: Call) -> int:

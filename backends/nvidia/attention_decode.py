@@ -9,6 +9,7 @@ from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.planning import next_power_of_two, strides
 
 from .codes import loadable, widen
+from .kernel import Kernel
 from .paging import locate
 from .product import float32_precision
 from .splits import ROWS, merge_parts, plan_splits, store_part, store_result
@@ -39,6 +40,7 @@ def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Te
     merge_parts(splits, out, lse, operands.v_factor)
 
 
+@Kernel
 @triton.jit(
     do_not_specialize=[
         *("length_stride", "sink_stride", "slope_stride", "table_row_stride", "table_column_stride"),

@@ -10,6 +10,7 @@ from torch import Tensor
 from infiniops.backend import Call
 from infiniops.ops.linear_w4 import LinearW4A16
 
+from .kernel import Kernel
 from .product import Tiles, float32_precision, locate_tile, store_tile
 from .quantize import quantize
 
@@ -38,6 +39,7 @@ def choose_tiles(call: Call, dtype: torch.dtype, group_width: int) -> Tiles:
     return Tiles(64, 64, k, warps=4, stages=3) if call.rows <= 256 else Tiles(128, 128, min(k, 64), warps=8, stages=3)
 
 
+@Kernel
 @triton.jit(
     do_not_specialize=["m", "groups", "group_width", "bias_stride"],
     do_not_specialize_on_alignment=["token_scales", "scales", "zeros", "bias"],

@@ -10,6 +10,7 @@ from infiniops.ops.casts import LARGEST_CODE, SMALLEST_SCALE
 from infiniops.ops.quantize import Quantize
 
 from .codes import magnitude_bits, round_to_fp8, round_to_int8
+from .kernel import Kernel
 
 
 def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> None:
@@ -25,6 +26,7 @@ def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_poin
     )
 
 
+@Kernel
 @triton.jit(do_not_specialize=["scales_per_row", "given_stride"], do_not_specialize_on_alignment=["given"])
 def _quantize(
     x: tl.tensor,

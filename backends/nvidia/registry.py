@@ -1,5 +1,7 @@
 """What the Triton kernels serve."""
 
+import torch
+
 from infiniops.backend import (
     ACT_ORDER,
     ATTENTION_OPTIONS,
@@ -16,10 +18,14 @@ from infiniops.backend import (
 from infiniops.ops.linear_8bit import quantize_then_multiply
 
 from .attention_decode import attention_decode
+from .kernel import start_driver
 from .linear_w4 import linear_w4
 from .quantize import quantize
 from .scaled_mm import scaled_mm
 from .write_kv_cache import write_kv_cache
+
+if torch.cuda.is_available():
+    start_driver()  # A failure must fail the import, where dispatch reports it and uses another backend.
 
 
 def _rank(call: Call) -> int:

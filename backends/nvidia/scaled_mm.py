@@ -14,6 +14,7 @@ from infiniops.planning import EXACT_INT32_TERMS, ceil_div, next_power_of_two, r
 from infiniops.tuning import Tunable
 
 from .codes import decode_fp8, loadable
+from .kernel import Kernel
 from .product import Tiles, locate_tile, store_tile
 
 # Hopper's fp8 accumulator keeps about 14 bits, so its sums move to float32 after this many terms.
@@ -62,6 +63,7 @@ def _candidates(call: Call, form: str) -> list[Tiles]:
 TILES = Tunable("nvidia.scaled_mm", _candidates)
 
 
+@Kernel
 @triton.jit(
     do_not_specialize=[
         *("m", "groups", "token_stride", "token_block_stride", "group_stride", "block_stride", "output_stride"),

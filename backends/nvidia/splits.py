@@ -16,6 +16,8 @@ from infiniops.backend import Call
 from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.planning import ceil_div, next_power_of_two
 
+from .kernel import Kernel
+
 ROWS = tl.constexpr(16)
 """How many of the rows that share a KV head one program takes."""
 
@@ -74,6 +76,7 @@ def store_result(
         tl.store(lse + rows, maximum + tl.log(total), mask=wanted)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["parts"], do_not_specialize_on_alignment=["out", "lse"])
 def _merge_parts(
     softmaxes: tl.tensor,

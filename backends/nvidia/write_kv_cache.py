@@ -12,6 +12,7 @@ from infiniops.ops.write_kv_cache import WriteKVCache
 from infiniops.planning import next_power_of_two, strides
 
 from .codes import magnitude_bits, round_to_fp8, round_to_int8
+from .kernel import Kernel
 from .paging import locate
 
 
@@ -38,6 +39,7 @@ def _bounds(scale: Tensor | None) -> tuple[float, float] | None:
     return torch.finfo(scale.dtype).tiny, torch.finfo(scale.dtype).max
 
 
+@Kernel
 @triton.jit(
     do_not_specialize=["slot_stride", "page_size", "capacity", "kv_heads"],
     do_not_specialize_on_alignment=["k_scales", "v_scales", "slots"],
