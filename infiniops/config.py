@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from types import MappingProxyType
@@ -14,14 +15,15 @@ from typing import Any
 
 import yaml
 
-from .expressions import check_expression
+from .expressions import check_patterns
 from .paths import expand_path
 from .settings_file import is_json, read_settings_file
-from .spelling import brief, unknown
+from .spelling import brief, plain_text, truth, unknown, whole_number
 from .w4_weight import check_group_size
 
 SCHEMES = ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8")
 KV_CACHES = ("fp8", "int8")
+MOST_OVERRIDES = 10_000
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,11 @@ class QuantizationConfig:
         weights = {
             "scheme": _choice("scheme", self.scheme, SCHEMES),
             "group_size": _group_size(self.group_size),
-            "symmetric": _flag("symmetric", self.symmetric),
+            "symmetric": truth("symmetric", self.symmetric),
         }
-        kv_cache = _choice("kv_cache", self.kv_cache, ("none", *KV_CACHES))
         rest = {
-            "kv_cache": None if kv_cache == "none" else kv_cache,
-            "ignore": _patterns("ignore", self.ignore),
+            "kv_cache": _kv_cache(self.kv_cache),
+            "ignore": _patterns("ignore", _split_at_commas(self.ignore)),
             "overrides": _overrides(self.overrides, weights),
         }
         for name, value in (weights | rest).items():
@@ -74,9 +75,8 @@ class QuantizationConfig:
             raise TypeError(
                 f"config must be a QuantizationConfig, a preset's name or a file, got {type(source).__name__}"
             )
-        if _text(source) in SCHEMES and isinstance(source, str):
-            preset = files("infiniops_configs.presets") / f"{_text(source)}.yaml"
-            return _from_mapping(read_settings_file(preset))
+        if isinstance(source, str) and plain_text(source) in SCHEMES:
+            return _preset(plain_text(source))
         path = Path(expand_path("the config", source))
         if path.is_dir():
             from .checkpoints import config_of_folder  # The formats are built on this module.
@@ -87,7 +87,7 @@ class QuantizationConfig:
                 raise FileNotFoundError(f"there is no config file {path}")
             raise ValueError(unknown("preset", str(source), SCHEMES))
         try:
-            return _from_mapping(read_settings_file(path))
+            return _from_mapping(read_settings_file(path), {})
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -123,36 +123,50 @@ def matches(pattern: str, name: str) -> bool:
     return found or ("." in name and matches(pattern, name.rpartition(".")[0]))
 
 
-def _from_mapping(keys: object) -> QuantizationConfig:
+@cache
+def _preset(name: str) -> QuantizationConfig:
+    return _from_mapping(read_settings_file(files("infiniops_configs.presets") / f"{name}.yaml"), {})
+
+
+def _from_mapping(keys: object, inherited: dict[str, Any]) -> QuantizationConfig:
     if not isinstance(keys, Mapping):
         raise ValueError(f"expected keys with values, such as 'scheme: w4a16', got {brief(keys)}")
     if "model_type" in keys:
         raise ValueError("it is a model's config; for a quantized model's settings, give its folder")
-    valid = [each.name for each in fields(QuantizationConfig)]
-    for key in keys:
-        if key not in valid:
+    valid, arguments = [each.name for each in fields(QuantizationConfig)], {}
+    for key, value in keys.items():
+        if (name := re.sub("[- ]", "_", plain_text(key))) not in valid:
             raise ValueError(unknown("key", key, valid))
-    return QuantizationConfig(**keys)
-
-
-def _text(value: object) -> str:
-    return str(value).strip().lower()
+        if name in arguments:
+            raise ValueError(f"the key {name!r} appears twice")
+        arguments[name] = value
+    return QuantizationConfig(**inherited | arguments)
 
 
 def _choice(key: str, value: object, valid: Sequence[str]) -> str:
-    if _text(value) not in valid:
+    if plain_text(value) not in valid:
         raise ValueError(unknown(key, value, valid))
-    return _text(value)
+    return plain_text(value)
 
 
-def _flag(key: str, value: object) -> bool:
-    return _choice(key, value, ("true", "false")) == "true"
+def _kv_cache(value: object) -> str | None:
+    """YAML reads `off` and `no` as false."""
+    if plain_text(value) in ("none", "null", "false", ""):
+        return None
+    return _choice("kv_cache", value, ("none", *KV_CACHES))
 
 
 def _group_size(value: Any) -> int:
-    size = int(_text(value)) if re.fullmatch(r"-?\d+", _text(value)) else value
+    size = whole_number(value) or value
     check_group_size("QuantizationConfig", size)
     return int(size)
+
+
+def _split_at_commas(value: object) -> object:
+    """`ignore: lm_head, gate` is one string in YAML. A comma has a meaning only in an expression or in brackets."""
+    if not isinstance(value, str) or "re:" in value or "[" in value:
+        return value
+    return [part for part in value.split(",") if part.strip()]
 
 
 def _patterns(key: str, value: Any) -> tuple[str, ...]:
@@ -160,8 +174,8 @@ def _patterns(key: str, value: Any) -> tuple[str, ...]:
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"{key} must hold patterns as strings, got {brief(pattern)}")
-        if pattern.startswith("re:"):
-            check_expression(key, pattern.removeprefix("re:"))
+    patterns = tuple(pattern.strip() for pattern in patterns)
+    check_patterns(key, patterns)
     return patterns
 
 
@@ -170,10 +184,12 @@ def _overrides(value: Any, inherited: dict[str, Any]) -> Mapping[str, Quantizati
         raise TypeError(f"overrides must map patterns to configs, got {brief(value)}")
     if not value:
         return None
+    if len(value) > MOST_OVERRIDES:
+        raise ValueError(f"overrides may hold {MOST_OVERRIDES:,} patterns, and has {len(value):,}")
     configs = OrderedDict()  # The first match wins, so configs that differ in order are not equal.
-    for pattern in _patterns("overrides", list(value)):
+    for pattern, override in zip(_patterns("overrides", list(value)), value.values(), strict=True):
         try:
-            configs[pattern] = _override(value[pattern], inherited)
+            configs[pattern] = _override(override, inherited)
         except ValueError as error:
             raise ValueError(f"overrides, {brief(pattern)}: {error}") from None
     return MappingProxyType(configs)
@@ -181,10 +197,8 @@ def _overrides(value: Any, inherited: dict[str, Any]) -> Mapping[str, Quantizati
 
 def _override(value: Any, inherited: dict[str, Any]) -> QuantizationConfig:
     if isinstance(value, str):
-        value = QuantizationConfig.load(_choice("preset", value, SCHEMES))
-    elif isinstance(value, Mapping):
-        value = {**inherited, **value}
-    config = value if isinstance(value, QuantizationConfig) else _from_mapping(value)
+        value = _preset(_choice("preset", value, SCHEMES))
+    config = value if isinstance(value, QuantizationConfig) else _from_mapping(value, inherited)
     if config.overrides or config.kv_cache or config.ignore not in ((), QuantizationConfig.ignore):
         raise ValueError("an override sets only scheme, group_size and symmetric; the other keys belong at the top")
     return config

@@ -1,16 +1,35 @@
-"""Checking a regular expression from a config, as `re` has no time limit."""
+"""Checking the regular expressions of a config, as `re` has no time limit."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
 from .spelling import brief
 
+MOST_EXPRESSIONS = 5_000
+MOST_CHARACTERS = 100_000
+"""Of one list, which then compiles in about a second."""
+
 _REPEATS = (_parser.MAX_REPEAT, _parser.MIN_REPEAT)
 
 
-def check_expression(key: str, expression: str) -> None:
+def check_patterns(key: str, patterns: Sequence[str]) -> None:
+    """Those that start with `re:`."""
+    check_expressions(key, [pattern.removeprefix("re:") for pattern in patterns if pattern.startswith("re:")])
+
+
+def check_expressions(key: str, expressions: Sequence[str]) -> None:
+    if len(expressions) > MOST_EXPRESSIONS or sum(map(len, expressions)) > MOST_CHARACTERS:
+        raise ValueError(
+            f"{key} may hold {MOST_EXPRESSIONS:,} regular expressions with {MOST_CHARACTERS:,} characters in all, and "
+            "has more; name the layers instead"
+        )
+    for expression in expressions:
+        _check_expression(key, expression)
+
+
+def _check_expression(key: str, expression: str) -> None:
     """Refuse what does not compile, and the usual cause of a match that never ends, as in `(.*)*x` or `(.+_?)+x`."""
     try:
         re.compile(expression)

@@ -17,6 +17,7 @@ from .nibbles import pack_nibbles, unpack_nibbles
 from .ops.casts import SMALLEST_SCALE
 from .ops.checks import FLOATS, INTEGERS, SCALES, Checks
 from .planning import ceil_div
+from .spelling import brief
 from .w4_formats import read_awq, read_gptq
 
 
@@ -204,7 +205,7 @@ def check_group_size(caller: str, group_size: int) -> None:
     if not is_group_size(group_size):
         raise ValueError(
             f"{caller}: group_size must be an int: a multiple of 16 below 2^31, such as 128, or -1 for whole rows, "
-            f"got {group_size!r}"
+            f"got {brief(group_size)}"
         )
 
 

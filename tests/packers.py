@@ -79,8 +79,8 @@ def four_bit(n, k, group_size, symmetric=False, act_order=False):
     return codes, scale, zeros, g_idx.int(), (codes - zeros[:, g_idx]) * scale.float()[:, g_idx]
 
 
-def awq(n, k, group_size=64):
-    codes, scale, zeros, _, weight = four_bit(n, k, group_size)
+def awq(n, k, group_size=64, symmetric=False):
+    codes, scale, zeros, _, weight = four_bit(n, k, group_size, symmetric)
     order = (0, 2, 4, 6, 1, 3, 5, 7)
     return {"qweight": words(codes.T, order), "qzeros": words(zeros.T, order), "scales": scale.T}, weight
 
@@ -117,6 +117,14 @@ def power_of_two_blocks(n, k):
     return {"weight": codes, "scale": exponents.byte()}, codes.float() * each
 
 
+def inverse_fp8(n, k, covers="channel"):
+    """The weight is the code divided by the scale. Powers of two divide exactly."""
+    shape = {"scalar": (), "channel": (n,), "block": (-(-n // 128), -(-k // 128))}[covers]
+    codes, divisor = torch.randint(-128, 128, (n, k)).to(FP8), 2.0 ** torch.randint(11, 14, shape)
+    each = divisor[torch.arange(n) // 128][:, torch.arange(k) // 128] if covers == "block" else divisor.view(-1, 1)
+    return {"weight": codes, "weight_scale_inv": divisor}, codes.float() / each
+
+
 def compressed(layout, weights, inputs=None, **more):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     keys = {"quant_method": "compressed-tensors", "format": layout, "quantization_status": "compressed"}
@@ -131,12 +139,17 @@ BLOCKS = {"strategy": "block", "block_structure": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": False}
 NATIVE_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+GPTQMODEL_FP8 = {"quant_method": "fp8", "method": "fp8", "bits": 8, "group_size": -1, "format": "float8_e4m3fn"}
+GPTQMODEL_FP8 |= {"weight_scale_semantics": "inverse", "weight_scale_method": "row", "weight_block_size": None}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]}
+MODELOPT |= {"config_groups": {"group_0": {"targets": ["Linear"], "input_activations": {"dynamic": False}}}}
 INPUT_SCALE, INPUT_ZERO_POINT = torch.tensor([0.03125]), torch.tensor([-20], dtype=torch.int8)
 int8 = partial(eight_bit, dtype=torch.int8)
 
 FORMATS = {  # The scheme that each loads as, its packer and its settings.
     "awq": ("w4a16", awq, AWQ),
     "awq-rows": ("w4a16", partial(awq, group_size=-1), AWQ | {"group_size": -1}),
+    "awq-symmetric": ("w4a16", partial(awq, symmetric=True), AWQ | {"zero_point": False, "sym": True}),
     "gptq": ("w4a16", gptq, GPTQ),
     "gptq-v2": ("w4a16", partial(gptq, v2=True), GPTQ | {"checkpoint_format": "gptq_v2"}),
     "gptq-old": ("w4a16", partial(gptq, symmetric=True, with_g_idx=False), {"quant_method": "gptq", "wbits": 4}),
@@ -190,6 +203,19 @@ FORMATS = {  # The scheme that each loads as, its packer and its settings.
         partial(eight_bit, covers="scalar", name="weight_scale_inv", activation_scale=INPUT_SCALE[0]),
         {"quant_method": "fp8", "activation_scheme": "static"},
     ),
+    "fp8-inverse-row": ("fp8", inverse_fp8, GPTQMODEL_FP8),
+    "fp8-inverse-tensor": (
+        "fp8",
+        partial(inverse_fp8, covers="scalar"),
+        GPTQMODEL_FP8 | {"weight_scale_method": "tensor"},
+    ),
+    "fp8-inverse-block": (
+        "fp8_block",
+        partial(inverse_fp8, covers="block"),
+        GPTQMODEL_FP8 | {"weight_scale_method": "block", "weight_block_size": [128, 128]},
+    ),
+    "modelopt-static": ("fp8", partial(eight_bit, covers="scalar", input_scale=INPUT_SCALE[0]), MODELOPT),
+    "modelopt-dynamic": ("fp8", eight_bit, {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}),
     "fbgemm": ("fp8", eight_bit, {"quant_method": "fbgemm_fp8", "activation_scale_ub": 6.0}),
 }
 

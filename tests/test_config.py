@@ -43,11 +43,34 @@ def test_a_file_as_people_save_it(tmp_path, name, text, encoding):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        *(f"group_size: {size}" for size in ("64.0", "'64.0'", "064", "+64", "6.4e1", "' 64 '", "0x40")),
+        *(f"group_size: 64\nsymmetric: {no}" for no in ("no", "'No'", "0", "OFF")),
+        *(f"group_size: 64\nkv_cache: {none}" for none in ("off", "None", "''", "'null'")),
+        *(f"{key}: 64" for key in ("Group_Size", "group-size", "group size")),
+        "group_size: 64\nignore: ' lm_head '",
+    ],
+)
+def test_values_as_people_type_them(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(text)
+    config = QuantizationConfig.load(tmp_path / "a.yaml")
+    assert config == QuantizationConfig(group_size=64)
+    assert type(config.group_size) is int
+
+
+@pytest.mark.parametrize(
     ("text", "says"),
     [
         ("groupsize: 64", "unknown key 'groupsize'; did you mean 'group_size'"),
         ("scheme: w4a61", "did you mean 'w4a16'"),
         ("group_size: 100", "multiple of 16"),
+        ("group_size: 32.5", "multiple of 16.*got 32.5"),
+        ("group_size: .inf", "multiple of 16"),
+        ("group_size: 1:4", "multiple of 16"),
+        ("group_size: 32\nGroup-Size: 64", "'group_size' appears twice"),
+        ("overrides:\n\tup: fp8", "line 2.*not tabs"),
+        ("scheme:\xa0fp8\ngroup_size: 32", "no-break spaces"),
         ("symmetric: maybe", "symmetric"),
         ("scheme: w8a8\nscheme: w4a16", "'scheme' appears twice"),
         ("ignore: ['re:(']", "not a regular expression"),
@@ -62,6 +85,11 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, text, says):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(ValueError, match=rf"bad\.yaml: .*{says}"):
         QuantizationConfig.load(tmp_path / "bad.yaml")
+
+
+def test_a_list_typed_without_brackets():
+    assert QuantizationConfig(ignore="lm_head, *.gate").ignore == ("lm_head", "*.gate")
+    assert QuantizationConfig(ignore=r"re:.*\d{1,2}").ignore == (r"re:.*\d{1,2}",)
 
 
 def test_an_override_keeps_the_keys_that_it_leaves_out():

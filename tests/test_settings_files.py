@@ -1,6 +1,8 @@
 """Configs, suites and a model folder's JSON files: their limits, and the ways in which people write them."""
 
 import json
+import time
+import tracemalloc
 
 import pytest
 
@@ -27,10 +29,12 @@ PAST_A_LIMIT = {
     "deep.yaml": ("[" * 33 + "1" + "]" * 33, "nested more than 32 levels"),
     "deeper.yaml": ("- " * 5000, "nested more than 32 levels"),
     "deep.json": ("[" * 33 + "1" + "]" * 33, "nested more than 32 levels"),
-    "deeper.json": ("[" * 10**6, "nested more than 32 levels"),
+    "deeper.json": ("[" * 10**5, "nested more than 32 levels"),
     "circle.yaml": ("overrides: &self {up: *self}", "nested more than 32 levels"),
-    "aliases.yaml": (doubling("[X, X]"), "more than 1,000,000 values"),
-    "merges.yaml": (doubling("{<<: [X, X]}"), "more than 1,000,000 values"),
+    "aliases.yaml": (doubling("[X, X]"), "more than 100,000 values"),
+    "merges.yaml": (doubling("{<<: [X, X]}"), "more than 100,000 values"),
+    "flat.yaml": ("- a\n" * 2**18, "more than 100,000 values"),
+    "flat.json": ("[" + "0," * 500_000 + "0]", "more than 500,000 values"),
     "twice.json": ('{"overrides": {"up": "fp8", "up": "w8a8"}}', "'up' appears twice"),
     "twice.yaml": ("<<: {scheme: fp8, scheme: w8a8}", "'scheme' appears twice"),
     "unsafe.yaml": ("!!python/object/apply:os.getcwd []", "could not determine a constructor"),
@@ -47,6 +51,62 @@ def test_a_refusal_is_short_and_names_the_file_and_the_cause(tmp_path, read, nam
     with pytest.raises(ValueError, match=rf"{name}: .*{says}") as raised:
         read(str(tmp_path / name))
     assert len(str(raised.value)) < len(str(tmp_path)) + 300
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "unit", "end", "says"),
+    [
+        ("a.yaml", "ignore: [", "a,", "]", "more than 100,000 values"),
+        ("a.yaml", "group_size: 1", ":1", "", "group_size must be"),
+        ("a.yaml", "ignore: re:", "(a)", "", "100,000 characters in all"),
+        ("a.json", "[", "{},", "0]", "more than 500,000 values"),
+        ("a.json", '{"scheme": "', "a", '"}', "unknown scheme"),
+        ("a.json", '{"scheme": "\U0001f600', "a", '"}', "larger than 24 MiB, and not ASCII"),
+    ],
+)
+def test_a_file_of_the_largest_size_gets_a_quick_answer(tmp_path, name, start, unit, end, says):
+    size = 2**20 if name == "a.yaml" else 2**26
+    (tmp_path / name).write_text(start + unit * ((size - 32) // len(unit)) + end, encoding="utf-8")
+
+    def refuse():
+        with pytest.raises(ValueError, match=says):
+            QuantizationConfig.load(tmp_path / name)
+
+    before = time.process_time()
+    refuse()
+    assert time.process_time() - before < 2
+    tracemalloc.start()
+    try:
+        refuse()
+        assert tracemalloc.get_traced_memory()[1] < 250e6
+    finally:
+        tracemalloc.stop()
+        (tmp_path / name).unlink()
+
+
+def test_too_many_overrides_or_expressions():
+    patterns = [f"re:{index}" for index in range(10_001)]
+    with pytest.raises(ValueError, match="overrides may hold 10,000 patterns"):
+        QuantizationConfig(overrides=dict.fromkeys(patterns, "fp8"))
+    with pytest.raises(ValueError, match="ignore may hold 5,000 regular expressions"):
+        QuantizationConfig(ignore=patterns)
+
+
+@pytest.mark.parametrize("number", [float, str])
+def test_a_checkpoints_numbers_and_flags_as_people_type_them(tmp_path, number):
+    weights = {"num_bits": number(4), "group_size": number(32), "symmetric": "True", "type": "INT"}
+    for settings in (
+        {"quant_method": "GPTQ ", "bits": number(4), "group_size": number(32), "sym": "true", "lm_head": "false"},
+        {"quant_method": "awq", "w_bit": number(4), "q_group_size": number(32), "zero_point": number(0)},
+        {
+            "config_groups": {"all": {"targets": "Linear", "weights": weights, "format": "pack-quantized"}},
+            "ignore": "lm_head",
+        },
+    ):
+        config = QuantizationConfig.load(folder_with(settings, tmp_path))
+        assert config == QuantizationConfig(group_size=32, symmetric=True)
+    blocks = {"quant_method": "fp8", "weight_block_size": [number(128)] * 2}
+    assert QuantizationConfig.load(folder_with(blocks, tmp_path)).scheme == "fp8_block"
 
 
 @pytest.mark.parametrize("name", ["a.yaml", "a.json"])
@@ -121,11 +181,12 @@ def test_one_name_may_stand_for_a_checkpoints_list(tmp_path, settings):
 @pytest.mark.parametrize(
     ("settings", "key"),
     [
-        ({"quant_method": "gptq", "group_size": "128"}, "group_size"),
-        ({"quant_method": "gptq", "lm_head": "false"}, "lm_head"),
+        ({"quant_method": "gptq", "group_size": 32.5}, "group_size"),
+        ({"quant_method": "gptq", "lm_head": "maybe"}, "lm_head"),
+        ({"quant_method": "awq", "version": 1}, "version"),
         ({"quant_method": "awq", "modules_to_not_convert": [3]}, "modules_to_not_convert"),
-        ({"config_groups": {"all": W8A8 | {"targets": "Linear", "weights": {"symmetric": "false"}}}}, "symmetric"),
-        ({"config_groups": {"all": W8A8 | {"targets": "Linear", "weights": {"num_bits": 8.0}}}}, "num_bits"),
+        ({"config_groups": {"all": W8A8 | {"targets": "Linear", "weights": {"symmetric": 2}}}}, "symmetric"),
+        ({"config_groups": {"all": W8A8 | {"targets": "Linear", "weights": {"num_bits": True}}}}, "num_bits"),
     ],
 )
 def test_a_checkpoints_setting_of_the_wrong_type_is_named(tmp_path, settings, key):

@@ -5,14 +5,15 @@ from typing import Self
 
 from ..config import QuantizationConfig
 from ..ops.block_scales import BLOCK
-from ..spelling import brief
-from .format import Keys, flag, require, setting
+from ..spelling import plain_text
+from .format import Keys, flag, require, require_blocks, setting, whole, word
 
 CONFIG_KEY = "infiniops_config"
 """Beside `config_groups`, where other readers pass over it: the config that made a checkpoint of ours."""
 
 _UNPACKED = ["int-quantized", "float-quantized", "naive-quantized"]
-_GROUP_ORDER = ("group", "dynamic", True)
+_GROUP_ORDER = ("group", "dynamic", "true")
+_FLOAT_SCALES = ["float32", "float16", "bfloat16", "float64"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Scheme:
             raise NotImplementedError(f"quantizing only the activations of {group.get('targets')} is not supported")
         require("output_activations", group.get("output_activations"), [None])
         require("weights.dynamic", setting(weights, "dynamic", default=False), [False])
-        require("format", setting(group, "format", default=layout), ["pack-quantized", *_UNPACKED])
+        require("sub_block_structure", setting(weights, "sub_block_structure", "scale_block_structure"), [None])
+        require("format", layout := word(group, "format", default=layout), ["pack-quantized", *_UNPACKED])
         require("weights' type", kind := _kind(weights), ["int4", "int8", "float8"])
         strategy, symmetric = _strategy(weights), flag(weights, "symmetric", True)
         strategies = ["tensor", "channel", *{"int4": ["group"], "int8": [], "float8": ["block"]}[kind]]
@@ -44,16 +46,16 @@ class Scheme:
             raise NotImplementedError(f"weight-only {kind} (W8A16, with no input_activations) is not supported")
         require(f"{kind} weights' strategy", strategy, strategies)
         if kind != "int4":
-            require(f"{kind} weights' format", setting(group, "format", default=layout), _UNPACKED)
+            require(f"{kind} weights' format", layout, _UNPACKED)
             require(f"{kind} weights' symmetric", symmetric, [True])
         if strategy == "block":
-            blocks = weights.get("block_structure")
-            require("block_structure", blocks, [[BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"])
-        group_size = weights.get("group_size") if strategy == "group" else -1
-        if not isinstance(group_size, int) or (group_size <= 0 and group_size != -1):
+            require_blocks(weights, "block_structure")
+        group_size = whole(weights, "group_size") if strategy == "group" else -1
+        if group_size is None or (group_size <= 0 and group_size != -1):
             raise ValueError(f"group_size must be a positive integer, got {group_size!r}")
         names = {"int4": "w4a8" if inputs else "w4a16", "int8": "w8a8", "float8": "fp8"}
-        name, act_order = "fp8_block" if strategy == "block" else names[kind], weights.get("actorder") in _GROUP_ORDER
+        name = "fp8_block" if strategy == "block" else names[kind]
+        act_order = plain_text(weights.get("actorder")) in _GROUP_ORDER
         return cls(name, strategy, group_size, symmetric, act_order, *(_read_inputs(inputs, name) if inputs else ()))
 
     def to_keys(self, targets: list[str]) -> Keys:
@@ -98,19 +100,20 @@ def _read_inputs(inputs: Keys, name: str) -> tuple[bool, bool, int]:
     require(f"{what} type", _kind(inputs), ["float8" if name.startswith("fp8") else "int8"])
     require(f"{what} dynamic", dynamic, [True] if name == "w4a8" else [True, False])
     require(f"{what} symmetric", symmetric, [True, False] if name == "w8a8" else [True])
+    if dynamic:  # The scales that are found at run time would be rounded to it.
+        scale_dtype = word(inputs, "scale_dtype", default="float32").removeprefix("torch.")
+        require(f"{what} scale_dtype", scale_dtype, _FLOAT_SCALES)
     if dynamic and name == "fp8_block":
         require(f"{what} strategy", _strategy(inputs), ["group"])
-        return False, symmetric, inputs["group_size"]
+        return False, symmetric, whole(inputs, "group_size") or 0
     require(f"{what} strategy", _strategy(inputs), ["token", "tensor"] if dynamic else ["tensor"])
     return not dynamic, symmetric, BLOCK
 
 
 def _kind(arguments: Keys) -> str:
-    if not isinstance(bits := setting(arguments, "num_bits", default=8), int):
-        raise ValueError(f"num_bits must be a whole number, without quotes, got {brief(bits)}")
-    return f"{setting(arguments, 'type', default='int').lower()}{bits}"
+    return word(arguments, "type", default="int") + str(whole(arguments, "num_bits", default=8))
 
 
 def _strategy(arguments: Keys) -> str:
-    implied = {None: "tensor", -1: "channel"}.get(arguments.get("group_size"), "group")
-    return str(setting(arguments, "strategy", default=implied)).lower()
+    implied = {None: "tensor", -1: "channel"}.get(whole(arguments, "group_size"), "group")
+    return word(arguments, "strategy", default=implied)

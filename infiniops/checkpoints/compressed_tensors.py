@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..config import QuantizationConfig
-from ..expressions import check_expression
+from ..expressions import check_patterns
 from ..nibbles import unpack_nibbles
 from ..nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
 from ..ops.block_scales import BLOCK, count_blocks
@@ -25,8 +25,6 @@ class CompressedTensors(Format):
     def __init__(self, keys: Keys) -> None:
         sparsity = setting(keys.get("sparsity_config") or {}, "format", default="dense")
         require("sparsity_config's format", sparsity, ["dense"])
-        if keys.get("transform_config"):
-            raise NotImplementedError("a transform_config, which rotates activations, is not supported")
         groups, layout = list((keys.get("config_groups") or {}).values()), setting(keys, "format", default="dense")
         groups = [group for group in groups if not _is_for_attention(group)]
         schemes = [Scheme.from_keys(group, layout) for group in groups]
@@ -35,19 +33,18 @@ class CompressedTensors(Format):
             if group.get("targets") is None:
                 raise ValueError("one of the config_groups has no targets")
             targets |= dict.fromkeys(names(group, "targets"), scheme)
-        for target in targets:
-            if target.startswith("re:"):
-                check_expression("targets", target.removeprefix("re:"))
-        self._targets = dict(sorted(targets.items(), key=lambda item: item[0].startswith("re:")))
+        self._targets = {target: targets[target] for target in sorted(targets, key=lambda each: ("re:" in each, each))}
         self._ignore = names(keys, "ignore")
+        check_patterns("targets", list(targets))
+        check_patterns("ignore", self._ignore)
         kv_cache, made_by = cache_format(keys.get("kv_cache_scheme")), keys.get(CONFIG_KEY)
         self.config = QuantizationConfig(**made_by | {"kv_cache": kv_cache}) if made_by else self._as_config(kv_cache)
 
     def scheme_of(self, layer: StoredLayer) -> Scheme:
-        """A path beats a regular expression, and that beats the class."""
-        paths, classes = (layer.name, layer.module_name), (layer.class_name, "Linear")
+        """As in compressed-tensors: paths, then regular expressions, then classes, each in alphabetical order."""
+        paths, classes = (layer.name, layer.module_name), (layer.class_name, "Linear", "Module")
         if not any(target in classes or _matches(target, paths) for target in self._ignore):
-            for known_as in (paths, *zip(classes)):
+            for known_as in (paths, classes):
                 for target, scheme in self._targets.items():
                     if _matches(target, known_as):
                         return scheme
@@ -62,7 +59,12 @@ class CompressedTensors(Format):
         if not configs:
             return QuantizationConfig(kv_cache=kv_cache, ignore="*")
         usual = configs.pop("Linear", None) or max(configs.values(), key=list(configs.values()).count)
-        overrides = {target: config for target, config in configs.items() if config != usual}
+        # The first override wins, so a usual target stays if it comes before an expression that differs.
+        differing = [index for index, target in enumerate(configs) if "re:" in target and configs[target] != usual]
+        last = max(differing, default=0)
+        overrides = {
+            target: config for index, (target, config) in enumerate(configs.items()) if config != usual or index < last
+        }
         return QuantizationConfig(usual.scheme, usual.group_size, usual.symmetric, kv_cache, self._ignore, overrides)
 
 
@@ -86,8 +88,9 @@ def _scale_shapes(layer: StoredLayer, scheme: Scheme) -> tuple[Shape, ...]:
 
 def _read_8bit(layer: StoredLayer, scheme: Scheme) -> QuantizedLinear:
     require("input_activations' group_size", scheme.input_group, sorted({BLOCK, math.gcd(layer.shape[1], BLOCK)}))
-    codes = layer.take("weight", (torch.int8 if scheme.name == "w8a8" else FP8,), layer.shape)
-    scale = layer.take_scale("weight_scale", *_scale_shapes(layer, scheme))
+    dtype, largest_code = (torch.int8, 128) if scheme.name == "w8a8" else (FP8, 448)
+    codes = layer.take("weight", (dtype,), layer.shape)
+    scale = layer.take_weight_scale("weight_scale", largest_code, *_scale_shapes(layer, scheme))
     _drop_zeros(layer, "weight_zero_point", tuple(scale.shape))
     input_scale, zero_point = layer.take_input_scale("input_scale") if scheme.static_input else None, None
     if scheme.static_input and not scheme.symmetric_input:
@@ -116,7 +119,7 @@ def _read_4bit(layer: StoredLayer, scheme: Scheme) -> LinearW4:
         codes = layer.take("weight", (torch.int8,), (n, k)) + 8
     if "weight_shape" in layer and (shape := layer.take("weight_shape", INDICES, (2,)).tolist()) != [n, k]:
         raise ValueError(f"{layer.name}.weight_shape holds {shape}, but the config says {[n, k]}")
-    scales = torch.atleast_2d(layer.take_scale("weight_scale", *_scale_shapes(layer, scheme)))
+    scales = torch.atleast_2d(layer.take_weight_scale("weight_scale", 15, *_scale_shapes(layer, scheme)))
     scales, zeros = (each.expand(n, -1) for each in (scales, _read_zeros(layer, scheme, scales)))
     group_size, g_idx = scheme.group_size, None
     if "weight_g_idx" in layer or scheme.act_order:

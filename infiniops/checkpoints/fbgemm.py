@@ -16,7 +16,7 @@ class FBGEMM(Format):
 
     def read(self, layer: StoredLayer) -> LinearFP8:
         n, k = layer.shape
-        codes, scale = layer.take("weight", (FP8,), (n, k)), layer.take_scale("weight_scale", (n, 1), (n,))
+        codes, scale = layer.take("weight", (FP8,), (n, k)), layer.take_weight_scale("weight_scale", 448, (n, 1), (n,))
         layer.drop_input_scale()
         # Capping the maximum from which a token's scale comes saturates all that lies past the cap.
         return LinearFP8.from_codes(codes, scale, input_limit=self._limit)

@@ -7,12 +7,15 @@ from typing import Any
 
 from ..config import QuantizationConfig
 from ..nn import QuantizedLinear
+from ..ops.block_scales import BLOCK
 from ..planning import ceil_div
-from ..spelling import brief
+from ..spelling import brief, plain_text, truth, whole_number
 from .stored_layer import StoredLayer
 
 Keys = dict[str, Any]
 """A JSON object."""
+
+_TRANSFORMS = ("rotation", "rotation_config", "hadamard_config", "transform_config", "adapter", "moe_sparsity_config")
 
 
 class Format(ABC):
@@ -36,10 +39,21 @@ def setting(keys: Keys, *spellings: str, default: Any = None) -> Any:
 
 
 def flag(keys: Keys, name: str, default: bool) -> bool:
-    """The string "false" would pass for true."""
-    if (value := setting(keys, name, default=default)) not in (True, False):
-        raise ValueError(f"{name} must be true or false, without quotes, got {brief(value)}")
-    return bool(value)
+    return truth(name, setting(keys, name, default=default))
+
+
+def whole(keys: Keys, *spellings: str, default: int | None = None) -> int | None:
+    value = setting(keys, *spellings, default=default)
+    if value is not None and whole_number(value) is None:
+        raise ValueError(f"{spellings[0]} must be a whole number, got {brief(value)}")
+    return whole_number(value)
+
+
+def word(keys: Keys, *spellings: str, default: str) -> str:
+    """In lower case."""
+    if not isinstance(value := setting(keys, *spellings, default=default), str):
+        raise ValueError(f"{spellings[0]} must be a string, got {brief(value)}")
+    return plain_text(value)
 
 
 def names(keys: Keys, *spellings: str) -> list[str]:
@@ -54,7 +68,28 @@ def names(keys: Keys, *spellings: str) -> list[str]:
 def require(name: str, value: object, served: Sequence[object]) -> None:
     if value not in served:
         others = " or ".join(map(json.dumps, served))
-        raise NotImplementedError(f"{name} = {json.dumps(value)} is not supported, only {others}")
+        raise NotImplementedError(f"{name} = {json.dumps(value)[:200]} is not supported, only {others}")
+
+
+def require_blocks(keys: Keys, name: str) -> None:
+    """Early writers spelled them "128x128"."""
+    blocks = keys.get(name)
+    sizes = blocks.split("x") if isinstance(blocks, str) else blocks
+    require(name, list(map(whole_number, sizes)) if isinstance(sizes, list) else sizes, [[BLOCK, BLOCK]])
+
+
+def refuse_transforms(keys: Keys) -> None:
+    """Any writer may add one of these to its format, and none shows in the layers' tensors."""
+    for name in _TRANSFORMS:
+        if keys.get(name):
+            raise NotImplementedError(f"{name} = {brief(keys[name])} changes what layers compute, and is not supported")
+
+
+def check_agreed(spellings: Sequence[str], *files: Keys) -> None:
+    """Writers give some settings under two names and in two files."""
+    values = {word(keys, name, default="") for keys in files for name in spellings} - {""}
+    if len(values) > 1:
+        raise ValueError(f"the settings disagree on {', or '.join(spellings)}: {' and '.join(sorted(values))}")
 
 
 def skip_list(skipped: Sequence[str], *, head: bool = True) -> tuple[str, ...]:
@@ -63,10 +98,7 @@ def skip_list(skipped: Sequence[str], *, head: bool = True) -> tuple[str, ...]:
 
 
 def group_size_of(keys: Keys) -> int | None:
-    size: int | None = setting(keys, "group_size", "q_group_size")
-    if not isinstance(size, int | None):
-        raise ValueError(f"group_size must be a whole number, without quotes, got {brief(size)}")
-    require_group_size(size)
+    require_group_size(size := whole(keys, "group_size", "q_group_size"))
     return size
 
 

@@ -14,14 +14,15 @@ from ..settings_file import parse_json
 from .awq import AWQ
 from .compressed_tensors import CompressedTensors
 from .fbgemm import FBGEMM
-from .format import Format, Keys, require, setting
+from .format import Format, Keys, check_agreed, refuse_transforms, require, word
 from .fp8 import NativeFP8
 from .gptq import GPTQ
+from .modelopt import ModelOpt
 from .stored_layer import StoredLayer
 
 CACHE_KEY = "infiniops_kv_cache"
 """At the top of config.json, where other readers pass over it. A `kv_cache_scheme` would have them expect scales."""
-SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 _PLACES = ("quantization_config", "compression_config")
 _FORMATS: dict[str, Callable[[Keys], Format]] = {
@@ -30,6 +31,7 @@ _FORMATS: dict[str, Callable[[Keys], Format]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": NativeFP8,
     "fbgemm_fp8": FBGEMM,
+    "modelopt": ModelOpt,
 }
 
 Find = Callable[[str], Path | None]
@@ -92,12 +94,7 @@ def read_settings(source: str, find: Find) -> Settings:
     with _blaming(source):
         places = [holder.pop(place, None) for holder in (model, model.get("text_config") or {}) for place in _PLACES]
         inline: Keys = next(filter(None, places), {})
-        keys, format = separate | {name: value for name, value in inline.items() if value is not None}, None
-        if keys:
-            require("quant_method", method := _method(keys, bool(separate)), list(_FORMATS))
-            if method in ("gptq", "awq"):
-                _check_one_layout(inline, separate)
-            format = _FORMATS[method](keys)
+        format = _read_format(_flattened(inline), _flattened(separate)) if inline or separate else None
         kv_cache = model.pop(CACHE_KEY, format and format.config.kv_cache)
         require(CACHE_KEY, kv_cache, [*KV_CACHES, None])
     return Settings(source, model, format, kv_cache)
@@ -127,16 +124,31 @@ def _blaming(what: str) -> Iterator[None]:
         raise ValueError(f"{what}: the quantization settings are malformed: {error!r}") from error
 
 
-def _check_one_layout(*files: Keys) -> None:
-    """Writers give it under both names and in both files. GPTQ's two versions differ in nothing else that shows."""
-    layouts = {keys[name].lower() for keys in files for name in ("checkpoint_format", "format") if keys.get(name)}
-    if len(layouts) > 1:
-        raise ValueError(f"the settings disagree on checkpoint_format, or format: {' and '.join(sorted(layouts))}")
+def _flattened(keys: Keys) -> Keys:
+    """ModelOpt keeps its settings a level down."""
+    return keys | keys["quantization"] if isinstance(keys.get("quantization"), dict) else keys
+
+
+def _read_format(inline: Keys, separate: Keys) -> Format | None:
+    keys = separate | {name: value for name, value in inline.items() if value is not None}
+    if not keys:
+        return None
+    require("quant_method", method := _method(keys, bool(separate)), list(_FORMATS))
+    # These show in no tensor's shape, so the wrong one of two would not be noticed later.
+    if method in ("gptq", "awq"):
+        check_agreed(("checkpoint_format", "format"), inline, separate)
+    for name in ("quant_algo", "weight_scale_semantics"):
+        check_agreed([name], inline, separate)
+    if method != "fp8":
+        require("weight_scale_semantics", word(keys, "weight_scale_semantics", default="multiplier"), ["multiplier"])
+    refuse_transforms(keys)
+    return _FORMATS[method](keys)
 
 
 def _method(keys: Keys, has_own_file: bool) -> str:
-    """The separate files of AutoAWQ and AutoGPTQ may not name it."""
+    """The separate files of AutoAWQ, AutoGPTQ and ModelOpt may not name it."""
     implied = "awq" if "zero_point" in keys or "version" in keys else "gptq" if has_own_file else "unnamed"
     implied = "compressed-tensors" if "config_groups" in keys else implied
-    method = setting(keys, "quant_method", "method", default=implied)
-    return str(method).lower().replace("compressed_tensors", "compressed-tensors")
+    implied = "modelopt" if "quant_algo" in keys else implied
+    method = word(keys, "quant_method", "method", default=implied)
+    return {"compressed_tensors": "compressed-tensors", "modelopt_fp8": "modelopt"}.get(method, method)

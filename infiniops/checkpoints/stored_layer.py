@@ -10,6 +10,15 @@ from ..ops.checks import SCALES, Shape, fits, spell_shapes
 
 ONE_ELEMENT: tuple[Shape, ...] = ((), (1,), (1, 1))
 WORDS = (torch.int32,)
+EIGHTS = 0x88888888 - 2**32
+"""A word whose nibbles are all 8."""
+
+_LARGEST_USUAL_WEIGHT = 2**11
+"""Of the mean over a layer's scales. Trained weights stay far below it, and inverted scales give far more."""
+_LARGEST_WEIGHT = 2**17
+"""Of an outlier: the whole span of float16."""
+_LARGEST_INPUT_SCALE = 2**16
+"""Past it, every activation of float16's range would round to a step or less."""
 
 _PARTS = {"qweight", "qzeros", "scales", "g_idx", "scale", "weight_packed", "weight_scale", "weight_scale_inv"}
 _PARTS |= {"weight_shape", "weight_zero_point", "weight_g_idx", "input_scale", "input_zero_point", "activation_scale"}
@@ -54,16 +63,23 @@ class StoredLayer:
             raise ValueError(f"{self.name}.{part} is {list(tensor.shape)}, but the config says {spell_shapes(shapes)}")
         return tensor.to(self.device)
 
-    def take_scale(self, part: str, *shapes: Shape) -> Tensor:
-        scale = self.take(part, SCALES, *shapes).float()
-        if not scale.isfinite().all():
-            raise ValueError(f"{self.name}.{part} holds NaN or infinity")
+    def take_weight_scale(self, part: str, largest_code: int, *shapes: Shape, inverse: bool = False) -> Tensor:
+        """The multiplier of the codes. One of an absurd size shows a convention that we do not know, or damage."""
+        scale = self._take_scale(part, *shapes)
+        scale = scale.reciprocal() if inverse else scale
+        weights = largest_code * scale.abs()
+        usual, largest = float(weights.mean()), float(weights.max())
+        if usual > _LARGEST_USUAL_WEIGHT or not 0 < largest <= _LARGEST_WEIGHT:
+            raise ValueError(
+                f"{self.name}.{part} gives weights of up to {largest:.3g}, which no trained layer has: it is damaged, "
+                f"or the codes are not {'divided' if inverse else 'multiplied'} by it as the settings say"
+            )
         return scale
 
     def take_input_scale(self, part: str) -> Tensor:
-        scale = self.take_scale(part, *ONE_ELEMENT)
-        if scale <= 0:
-            raise ValueError(f"{self.name}.{part} must be positive, got {float(scale)}")
+        scale = self._take_scale(part, *ONE_ELEMENT)
+        if not 0 < scale <= _LARGEST_INPUT_SCALE:
+            raise ValueError(f"{self.name}.{part} must be positive and at most 2^16, got {float(scale)}")
         return scale
 
     def drop_input_scale(self) -> None:
@@ -74,3 +90,9 @@ class StoredLayer:
     def check_all_taken(self) -> None:
         for part in self.tensors:
             raise ValueError(f"{self.name}.{part} has no meaning under the checkpoint's quantization settings")
+
+    def _take_scale(self, part: str, *shapes: Shape) -> Tensor:
+        scale = self.take(part, SCALES, *shapes).float()
+        if not scale.isfinite().all():
+            raise ValueError(f"{self.name}.{part} holds NaN or infinity")
+        return scale

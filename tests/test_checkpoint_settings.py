@@ -1,0 +1,126 @@
+"""A checkpoint's settings decide its arithmetic as they do in the library that wrote it."""
+
+import json
+from itertools import permutations
+
+import packers
+import pytest
+import torch
+from compressed_tensors.quantization import QuantizationConfig as TheirConfig
+from compressed_tensors.quantization import apply_quantization_config
+from packers import AWQ, DOWN, FORMATS, GPTQMODEL_FP8, INT4, MODELOPT, NATIVE_FP8, compressed
+
+from infiniops import QuantizationConfig, hf
+from infiniops.checkpoints import StoredLayer, read_settings
+
+
+def settings_in(folder, inline, **files):
+    for name, keys in ({"config": {"quantization_config": inline}} | files).items():
+        (folder / f"{name}.json").write_text(json.dumps(keys))
+    return read_settings(str(folder), lambda name: folder / name if (folder / name).exists() else None)
+
+
+def read(settings, parts, shape=(128, 320), name=DOWN):
+    return settings.read(StoredLayer(name, name, "Linear", shape, parts), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [
+        ("re:.*down_proj", "re:.*_proj"),
+        ("re:.*down_proj", "re:model", "Linear"),
+        ("re:.*mlp", DOWN, "re:.*(up|gate)_proj"),
+        ("re:.*Linear", "Linear"),
+    ],
+)
+def test_targets_have_the_order_that_compressed_tensors_gives_them(tmp_path, targets):
+    sizes = dict(zip(targets, (16, 32, 64), strict=False))
+    for order in permutations(targets):
+        groups = {each: {"targets": [each], "weights": INT4 | {"group_size": sizes[each]}} for each in order}
+        keys, model = compressed("pack-quantized", None, config_groups=groups), packers.float_model()
+        apply_quantization_config(model, TheirConfig.model_validate(keys), show_progress=False)
+        settings = settings_in(tmp_path, keys)
+        for name, theirs in model.model.layers[0].mlp.named_modules(prefix="model.layers.0.mlp"):
+            if isinstance(theirs, torch.nn.Linear):
+                size, shape = theirs.quantization_scheme.weights.group_size, tuple(theirs.weight.shape)
+                parts, weight = packers.compressed_int4(*shape, group_size=size)
+                assert torch.equal(read(settings, parts, shape, name).dequantize(), weight)
+                assert settings.config.for_layer(name).group_size == size
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_no_scale_gives_absurd_weights_unnoticed(tmp_path, format):
+    _, packer, keys = FORMATS[format]
+    settings, parts = settings_in(tmp_path, keys), packer(128, 320)[0]
+    for name in (name for name in parts if "scale" in name):
+        scale = parts[name].float() if parts[name].is_floating_point() else 2.0 ** (parts[name].float() - 127)
+        one_huge = scale.clone(memory_format=torch.contiguous_format)
+        one_huge.view(-1)[-1] = 1e-6 if "inverse" in format else 1e6
+        for damaged in (one_huge, 0 * scale, *[1 / scale] * name.startswith(("weight", "scale"))):
+            with pytest.raises(ValueError, match=f"{DOWN}.{name} (gives weights of up to|must be positive)"):
+                read(settings, parts | {name: damaged})
+
+
+def test_an_outlier_is_no_absurd_weight(tmp_path):
+    parts, _ = packers.eight_bit(128, 320)
+    parts["weight_scale"][0] = 32
+    assert read(settings_in(tmp_path, FORMATS["ct-fp8"][2]), parts).dequantize().max() > 2048
+
+
+def test_inverse_scales_that_the_settings_do_not_declare(tmp_path):
+    with pytest.raises(ValueError, match=r"weights of up to .* not multiplied by it"):
+        read(settings_in(tmp_path, NATIVE_FP8), packers.inverse_fp8(128, 320, "block")[0])
+
+
+@pytest.mark.parametrize(
+    ("keys", "packer"),
+    [
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, packers.inverse_fp8),
+        ({"quant_method": "fp8", "weight_scale_method": "row"}, packers.inverse_fp8),
+        (GPTQMODEL_FP8 | {"weight_scale_semantics": "multiplier"}, packers.eight_bit),
+        (
+            GPTQMODEL_FP8 | {"dynamic": {"+:.*down": {"weight_scale_method": "tensor"}}},
+            FORMATS["fp8-inverse-tensor"][1],
+        ),
+        (AWQ | {"group_size": 32, "dynamic": {"+:.*down": {"group_size": 64}}}, packers.awq),
+        (
+            AWQ | {"group_size": 32, "zero_point": False, "extra_config": {DOWN: {"group_size": 64, "sym": False}}},
+            packers.awq,
+        ),
+    ],
+)
+def test_a_writers_defaults_and_its_settings_for_one_layer(tmp_path, keys, packer):
+    parts, weight = packer(128, 320)
+    assert torch.equal(read(settings_in(tmp_path, keys), parts).dequantize(), weight)
+
+
+@pytest.mark.parametrize("change", [{"adapter": {"rank": 8}}, {"act_bits": 8}, {"pack_dtype": "int16"}])
+def test_what_we_do_not_serve_is_refused_for_one_layer_too(tmp_path, change):
+    for rule in ({"dynamic": {".*down": change}}, {"extra_config": {DOWN: change}}):
+        with pytest.raises(NotImplementedError, match=next(iter(change))):
+            read(settings_in(tmp_path, AWQ | rule), packers.awq(128, 320)[0])
+
+
+def test_modelopts_settings_in_their_own_file(tmp_path):
+    model, tensors = packers.packed(FORMATS["modelopt-static"][1])
+    tensors["model.layers.0.self_attn.k_proj.k_scale"] = torch.ones(())
+    packers.write(tmp_path, model, tensors, None)
+    keys = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head", "vision*"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": keys}))
+    layer = hf.load(tmp_path, device="cpu").get_submodule(DOWN)
+    assert torch.equal(layer.dequantize(), model.get_submodule(DOWN).weight)
+    assert torch.equal(layer.input_scale, packers.INPUT_SCALE)
+    assert QuantizationConfig.load(tmp_path) == QuantizationConfig("fp8", kv_cache="fp8", ignore=["lm_head", "vision*"])
+
+
+def test_modelopts_settings_for_the_cache_alone(tmp_path):
+    own_file = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    settings = settings_in(tmp_path, None, hf_quant_config=own_file)
+    assert (settings.quantizes_weights, settings.kv_cache) == (False, "fp8")
+
+
+def test_two_files_must_agree_on_what_no_tensor_shows(tmp_path):
+    with pytest.raises(ValueError, match="disagree on quant_algo: fp8 and nvfp4"):
+        settings_in(tmp_path, MODELOPT, hf_quant_config={"quantization": {"quant_algo": "NVFP4"}})
+    with pytest.raises(ValueError, match="disagree on weight_scale_semantics"):
+        settings_in(tmp_path, GPTQMODEL_FP8, quantize_config={"weight_scale_semantics": "multiplier"})
