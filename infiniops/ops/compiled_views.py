@@ -9,6 +9,7 @@ from functools import partial
 from itertools import combinations
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch.fx import GraphModule
 
+_followed: WeakSet[UntypedStorage] = WeakSet()
+"""Of fake tensors, so each belongs to one graph. A whole model writes to one pool many times."""
+
 
 def follow_offset(written: Tensor) -> None:
     """Make the graph that is being traced write wherever `written` lies in each call."""
@@ -28,13 +32,16 @@ def follow_offset(written: Tensor) -> None:
 def _settle_when_traced(context: ComptimeContext) -> None:
     """Only then are all of the graph's inputs known."""
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    output.add_graph_finalizer(partial(_settle, output, context.get_local("written").as_fake().untyped_storage()))
+    written: Any = context.get_local("written").as_fake()
+    if (storage := written.untyped_storage()) not in _followed:
+        _followed.add(storage)
+        output.add_graph_finalizer(partial(_settle, output, storage))
 
 
 def _settle(output: Any, storage: UntypedStorage, module: GraphModule) -> None:
     """Views with no common element are compiled as separate tensors, so that one graph serves every offset. Others get
     a graph for each."""
-    inputs = [each for each in output.graphargs if each.fake_tensor is not None]
+    inputs = [each for each in output.graphargs if getattr(each.fake_tensor, "layout", None) == torch.strided]
     views = [each for each in inputs if each.fake_tensor.untyped_storage() is storage]
     if len(views) < 2:
         return
