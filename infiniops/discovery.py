@@ -63,7 +63,7 @@ def _faults(registry: Registry) -> Iterator[str]:
         if operator not in operators:
             yield unknown("operator", operator, operators)
         if not isinstance(found, Implementation):
-            yield f"{operator} must be an Implementation, got {brief(found)}"
+            yield f"{operator} must be an Implementation, got {found!r:.100}"
         for name in ("run", "rank", "declines"):
             if not callable(getattr(found, name)):
                 yield f"the {name} of {operator} must be a function, got {brief(getattr(found, name))}"
