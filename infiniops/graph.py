@@ -1,7 +1,5 @@
 """Recording a function once and replaying it."""
 
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
@@ -10,13 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from .cuda_graph import CudaGraph
 from .dispatch import forced_backend, use_backend
 
 Result = TypeVar("Result")
-
-_spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
-"""Those of graphs that are gone. cuBLAS keeps a workspace for each stream that it has seen, which a live graph's
-replays may be using: so a new graph can take over only a dead one's."""
 
 
 class Graph(Generic[Result]):
@@ -34,15 +29,10 @@ class Graph(Generic[Result]):
             self._outputs = fn(*self._inputs)
             if not any(isinstance(x, Tensor) for x in self._inputs):
                 gpus = [x.device for x in tree_leaves(self._outputs) if isinstance(x, Tensor) and x.is_cuda]
-            self._graph = self._record(gpus[0]) if gpus else None
+            self._graph = CudaGraph(self._run, gpus[0]) if gpus else None
 
-    def _record(self, device: torch.device) -> torch.cuda.CUDAGraph:
-        graph, spare = torch.cuda.CUDAGraph(), _spare_streams[device]
-        stream = spare.pop() if spare else torch.cuda.Stream(device)
-        weakref.finalize(self, spare.append, stream)
-        with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            self._outputs = self._fn(*self._inputs)
-        return graph
+    def _run(self) -> None:
+        self._outputs = self._fn(*self._inputs)
 
     def __call__(self, *inputs: Any) -> Result:
         self._check(inputs)

@@ -99,6 +99,7 @@ def on_gpu(schemes: list[str]) -> None:
         print(f"{scheme}: {torch.cuda.memory_allocated() / 1e9:.2f} GB resident")
         report_batch("batch 1", model, 1)
         report_batch("batch 1, top-p sampling", model, 1, temperature=0.7, top_p=0.9, seed=0)
+        report_batch("batch 1, repetition penalty", model, 1, repetition_penalty=1.1)
         for batch in (16, 64):
             report_batch(f"batch {batch}", model, batch)
         del model

@@ -134,9 +134,8 @@ def test_what_cannot_be_tokenized_is_named(model, before_the_weights):
 
 def test_a_warning_is_one_line_and_a_tied_head_is_counted_once(model, capsys):
     (model / "mine.yaml").write_text("ignore: lm_haed")
-    assert not generate(model, "--config", model / "mine.yaml", "--top-k", 5)
+    assert not generate(model, "--config", model / "mine.yaml")
     printed = capsys.readouterr()
-    assert "infiniops: warning: --top-k and --top-p have no effect without" in printed.err
     assert printed.err.endswith("warning: quantize_: the ignored pattern 'lm_haed' matches no module of the model\n")
     assert f"weights {(model / 'model.safetensors').stat().st_size / 1e6:.1f} MB before" in printed.out
 
@@ -144,6 +143,34 @@ def test_a_warning_is_one_line_and_a_tied_head_is_counted_once(model, capsys):
 def test_a_models_config_may_start_with_a_byte_order_mark(model):
     (model / "config.json").write_text((model / "config.json").read_text(), encoding="utf-8-sig")
     assert not generate(model)
+
+
+@pytest.mark.parametrize(
+    ("piped", "prompt"),
+    [
+        ("Why?\nTell me.\n", "Why?\nTell me."),
+        ("\ufeffWhy?\r\nTell me.\r\n", "Why?\nTell me."),
+        ("", "What is the capital of France?"),
+    ],
+)
+def test_a_piped_prompt_is_the_one_answered(model, monkeypatch, piped, prompt):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(piped, newline=""))
+    with patch.object(infiniops.hf.tokenizer, "encode_prompt", wraps=infiniops.hf.tokenizer.encode_prompt) as encode:
+        assert not run("generate", model, "--max-new-tokens", 2, "--device", "cpu")
+    assert encode.call_args.args[1] == prompt
+
+
+@pytest.mark.parametrize(
+    ("settings", "loop"),
+    [
+        ('{"repetition_penalty": 1.1}', "InfiniOps' fast path"),
+        ('{"num_beams": 2}', "transformers' model.generate, because of beam search"),
+    ],
+)
+def test_generate_says_which_loop_ran(model, capsys, settings, loop):
+    (model / "generation_config.json").write_text(settings)
+    assert not generate(model)
+    assert f"\nDecoding loop: {loop}\n2 tokens at " in capsys.readouterr().out
 
 
 def test_a_stop_id_in_quotes_is_named(model):

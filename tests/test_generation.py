@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections import Counter
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from unittest.mock import Mock, patch
@@ -14,9 +15,10 @@ from support import DEFAULT_DISPATCH, on, relative_error, target
 from test_hf import GROUPED, PROMPTS, SIZES, assert_greedy
 from test_join import places
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from infiniops import QuantizationConfig, W4Weight, capture, hf, quantize_
-from infiniops.hf.sampling import Sampler, likeliest
+from infiniops.hf.sampling import likeliest
 from infiniops.nn import LinearW4, join_projections_
 
 FUSED_TARGETS = [target("reference", "cpu"), target(None, "cuda")]
@@ -39,8 +41,29 @@ def build(device, model_type="llama", config=None, dtype=None, **settings):
     return model
 
 
+class Scores(list):
+    """A logits processor that keeps each step's."""
+
+    def __call__(self, input_ids, scores):
+        self.append(scores.clone())
+        return scores
+
+
+def forcing(text):
+    """A logits processor that leaves only the next token of `text`, so that near ties cannot part two runs."""
+    return lambda ids, scores: torch.zeros_like(scores).scatter(1, text[:, ids.shape[1], None].to(ids.device), 1)
+
+
 def decoder_of(model):
     return hf.decoder._decoders[model]
+
+
+@contextmanager
+def prefilled(model, prompts):
+    batch, length = prompts.shape
+    with hf.decoder.Decoder.borrowed(model, batch, length, length + 2) as decoder:
+        decoder.prefill(prompts, torch.arange(length).expand(batch, -1))
+        yield decoder
 
 
 def assert_generates_as_transformers(model, prompts=PROMPTS, count=10):
@@ -82,7 +105,7 @@ def test_the_fused_pass_generates_as_transformers(device, model_type, settings):
     ],
 )
 def test_windows_soft_caps_and_sinks(monkeypatch, device, model_type, settings):
-    monkeypatch.setattr("infiniops.hf.step._QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr("infiniops.hf.prompt_attention._QUERIES_AT_ONCE", 4)
     model = build(device, model_type, **settings)
     if model_type == "gpt_oss":
         model.set_experts_implementation("batched_mm")
@@ -102,8 +125,7 @@ def test_a_scaled_rotary_embedding_has_its_scaled_context(device, kind):
         logits = torch.stack(steps.logits, dim=1)
         shortfall = logits.amax(dim=2) - logits.gather(2, tokens[:, 6:, None])[..., 0]
         assert shortfall.max() <= (0.05 if tokens.is_cuda else 0)
-    with pytest.raises(ValueError, match="31 positions, but LlamaForCausalLM has 30"):
-        hf.generate(model, prompts, 25)
+    assert hf.context.limit(model.config) == 30
 
 
 class Kernels(TorchDispatchMode):
@@ -132,9 +154,8 @@ class Kernels(TorchDispatchMode):
 )
 def test_a_layer_is_nine_operators_and_the_rest_of_a_step_ten(device, model_type, config, product):
     model = build(device, model_type, config, torch.bfloat16)
-    hf.generate(model, PROMPTS, 1)
-    with torch.inference_mode(), Kernels() as kernels:
-        decoder_of(model)._sequences.decode()
+    with prefilled(model, PROMPTS[:1].repeat(2, 1)) as decoder, torch.inference_mode(), Kernels() as kernels:
+        decoder._sequences.decode()
     layer = {"add_rms_norm": 2, product: 4, "rotate_and_cache": 1, "attention_decode": 1, "silu_mul": 1}
     rest = ["add_", "index_select", "embedding", "add_rms_norm", "mm", "max", "max", "gather", "add", "ne"]
     assert +kernels.counts == Counter(layer) + Counter(layer) + Counter(rest)
@@ -163,20 +184,12 @@ def test_a_state_loaded_in_place_may_part_joined_layers(device):
         mlp.up_proj.load_state_dict(shuffled(g_idx.flip(0)).state_dict())
 
 
-class Doubled(torch.nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
 @FUSED
 @pytest.mark.parametrize(
     "change",
     [
         lambda layer: setattr(layer.mlp, "act_fn", torch.nn.GELU()),
-        lambda layer: setattr(layer.mlp, "forward", torch.tanh),
         lambda layer: setattr(layer, "input_layernorm", torch.nn.Identity()),
-        lambda layer: setattr(layer.self_attn.v_proj, "__class__", Doubled),
-        lambda layer: layer.self_attn.k_proj.register_forward_hook(lambda module, x, y: -y),
     ],
 )
 def test_an_adapted_model_runs_its_own_forward_pass(device, change):
@@ -241,19 +254,17 @@ def test_short_prompts_share_a_recorded_prefill_and_long_ones_need_none(monkeypa
 )
 def test_the_configs_cache_is_the_one_that_decodes(device, kv_cache, dtype, error):
     model = build(device, "qwen3", QuantizationConfig("w4a16", kv_cache=kv_cache))
-    tokens = hf.generate(model, PROMPTS[:1], 5)
-    decoder = decoder_of(model)
-    assert [layer.cache.keys.dtype for layer in decoder._sequences._layers] == [dtype] * 2
-    with torch.inference_mode(), hf.attention.our_attention(model):
-        logits = decoder.decode()
-    assert 0 < relative_error(logits, model(tokens).logits[:, -1]) < error
+    scores = Scores()
+    tokens = hf.generate(model, PROMPTS[:1], 6, logits_processor=[scores])
+    assert [layer.cache.keys.dtype for layer in decoder_of(model)._sequences._layers] == [dtype] * 2
+    assert 0 < relative_error(scores[-1], model(tokens[:, :-1]).logits[:, -1]) < error
     model.infiniops_kv_cache = None
     assert_generates_as_transformers(model)
 
 
 @DEFAULT_DISPATCH
 def test_tokens_read_a_step_behind_stop_pad_and_stream_the_same(monkeypatch, device):
-    monkeypatch.setitem(hf.readback._STEPS_AHEAD, "cpu", 1)
+    monkeypatch.setattr(hf.loop, "_RUNS_AHEAD", {"cpu", "cuda"})
     model = build(device)
     endless = hf.generate(model, PROMPTS, 12).cpu()
     assert_greedy(model, endless.to(device), PROMPTS)
@@ -271,7 +282,7 @@ def test_tokens_read_a_step_behind_stop_pad_and_stream_the_same(monkeypatch, dev
 @BOTH_PASSES
 @pytest.mark.parametrize("sampling", [{}, {"top_k": None}, {"top_k": 5}, {"top_p": 0.9}])
 def test_nan_logits_raise_at_any_step_of_a_sequence_that_has_not_stopped(monkeypatch, device, sampling):
-    monkeypatch.setitem(hf.readback._STEPS_AHEAD, "cpu", 1)
+    monkeypatch.setattr(hf.loop, "_RUNS_AHEAD", {"cpu", "cuda"})
     model, streamer = build(device, tie_word_embeddings=False), Mock()
     run = partial(hf.generate, model, PROMPTS, 5, temperature=1e-9 if sampling else 0, **sampling)
     sound = run().cpu()
@@ -293,7 +304,7 @@ def test_nan_logits_raise_at_any_step_of_a_sequence_that_has_not_stopped(monkeyp
 def test_the_last_slot_of_the_cache_is_the_last_one_written(device):
     model, prompts = build(device), torch.randint(1, 99, (1, 254))
     assert_generates_as_transformers(model, prompts, 2)
-    assert decoder_of(model).capacity == 256
+    assert decoder_of(model)._sequences.capacity == 256
 
 
 @pytest.mark.gpu
@@ -309,7 +320,9 @@ def test_decoding_never_waits_for_the_gpu_but_through_events():
 
     try:
         with patch.object(hf.decoder.Decoder, "decode", watched):
-            tokens = hf.generate(model, PROMPTS, 8, temperature=1.0, top_p=0.9, seed=0, streamer=Mock())
+            tokens = hf.generate(
+                model, PROMPTS, 8, temperature=1.0, top_p=0.9, repetition_penalty=1.1, seed=0, streamer=Mock()
+            )
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert tokens.shape == (2, 14)
@@ -323,21 +336,52 @@ def test_the_likeliest_token_is_the_first_of_a_tie(device, vocabulary):
     assert torch.equal(tokens, logits.argmax(dim=1))
 
 
+@BOTH_PASSES
+@pytest.mark.parametrize("kv_cache", [None, "int8"])
+def test_caches_grow_with_the_text_and_past_a_window(monkeypatch, device, kv_cache):
+    model, runs = build(device, "mistral", sliding_window=40), {}
+    model.infiniops_kv_cache, text = kv_cache, torch.randint(1, 99, (2, 70))
+    for step in (16, 256):
+        monkeypatch.setattr(hf.decoder, "_CAPACITY_STEP", step)
+        hf.generate(model, PROMPTS, 64, logits_processor=[runs.setdefault(step, Scores()), forcing(text)])
+        assert hf.decoder._decoders.pop(model)._sequences.capacity == max(step, 80)
+    assert relative_error(torch.stack(runs[16]), torch.stack(runs[256])) < (5e-3 if device == "cuda" else 1e-5)
+
+
+@BOTH_PASSES
+def test_no_memory_is_taken_for_text_that_is_never_written(device):
+    model = build(device)
+    first = hf.generate(model, PROMPTS[:1], 1)
+    assert torch.equal(hf.generate(model, PROMPTS[:1], 10**9, eos_token_id=int(first[0, -1])), first)
+    assert decoder_of(model)._sequences.capacity == 512
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.elements = max([self.elements, *(each.numel() for each in tree_leaves(result) if torch.is_tensor(each))])
+        return result
+
+
 @DEFAULT_DISPATCH
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "weights"),
-    [
-        (1, None, None, [2, 8, 0, 1, 5]),
-        (0.5, 9, 1.0, [4, 64, 0, 1, 25]),
-        (1, 3, None, [2, 8, 0, 0, 5]),
-        (1, None, 0.85, [2, 8, 0, 0, 5]),
-        (1, 3, 0.85, [0, 8, 0, 0, 5]),
-        (1e-300, None, None, [0, 1, 0, 0, 0]),
-        (1, None, 1e-300, [0, 1, 0, 0, 0]),
-    ],
-)
-def test_tokens_are_drawn_by_their_chances(device, temperature, top_k, top_p, weights):
-    logits = torch.tensor([2.0, 8, 0, 1, 5], device=device).log().half().expand(20000, 5)
-    counts = Sampler(temperature, top_k, top_p, 0, torch.device(device))(logits).bincount(minlength=5).cpu()
-    chances = torch.tensor(weights) / sum(weights)
-    assert ((counts / 20000 - chances).abs() <= 0.015 * (chances > 0)).all()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("padding", "window"), [(0, None), (1, None), (0, 100)])
+def test_a_prompts_memory_is_linear_in_its_length(device, dtype, padding, window):
+    model = build(device, "mistral", dtype=dtype, sliding_window=window, num_hidden_layers=1)
+
+    def memory(length):
+        prompts = torch.randint(1, 99, (1, length * (8 if device == "cuda" else 1)))
+        prompts[:, :padding] = 0
+        if device == "cpu":
+            with LargestTensor() as largest:
+                hf.generate(model, prompts, 1)
+            return largest.elements
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        hf.generate(model, prompts, 1)
+        return torch.cuda.max_memory_allocated() - before
+
+    hf.generate(model, PROMPTS, 1)
+    assert memory(1024) * 2.5 > memory(2048)

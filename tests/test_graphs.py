@@ -199,3 +199,39 @@ def test_graphs_that_are_gone_leave_no_memory_behind():
         assert (infiniops.capture(lambda x: x @ weight, x)(x) == 512).all()
         allocated.add(torch.cuda.memory_allocated())
     assert len(allocated) == 1
+
+
+@pytest.mark.gpu
+def test_a_graph_that_draws_random_numbers_draws_new_ones():
+    graph = infiniops.capture(torch.rand_like, x := torch.ones(64, device="cuda"))
+    assert not torch.equal(graph(x).clone(), graph(x))
+
+
+@pytest.mark.gpu
+def test_other_threads_may_draw_free_memory_and_replay_during_a_capture():
+    x = torch.ones(64, device="cuda")
+    others = [infiniops.capture(torch.neg, x)]
+
+    def meanwhile():
+        total = others[0](x).sum().item() + torch.rand(2**24, device="cuda").floor().sum().item()
+        others.clear()
+        torch.cuda.empty_cache()
+        return total
+
+    def doubled(x):
+        if torch.cuda.is_current_stream_capturing():
+            assert ThreadPoolExecutor(1).submit(meanwhile).result() == -64
+        return 2 * x
+
+    assert (infiniops.capture(doubled, x)(3 * x) == 6).all()
+    assert not others
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [lambda x: x.sum().item(), lambda x: infiniops.capture(torch.neg, x)])
+def test_a_capture_that_fails_leaves_the_gpu_usable(fault):
+    x, stream = torch.ones(64, device="cuda"), torch.cuda.current_stream()
+    with pytest.raises(RuntimeError, match="captur"):
+        infiniops.capture(fault, x)
+    assert torch.cuda.current_stream() == stream
+    assert (infiniops.capture(torch.neg, x)(torch.rand_like(x)) <= 0).all()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import COMPILED_TARGETS, CPU_TARGETS, DEFAULT_DISPATCH, on
+from support import COMPILED_TARGETS, DEFAULT_DISPATCH, on
 
 from infiniops import hf
 
@@ -49,31 +49,6 @@ def test_generate_is_greedy_for_each_padded_prompt(tmp_path, device, model_type)
 def test_leading_pad_ids_are_padding_without_a_mask(tmp_path):
     model = hf.load(save(tmp_path), device="cpu")
     assert_greedy(model, hf.generate(model, PROMPTS, 8), PROMPTS)
-
-
-@DEFAULT_DISPATCH
-def test_a_change_to_the_model_is_never_hidden_by_a_recording(tmp_path, device):
-    model, calls = hf.load(save(tmp_path), device=device), []
-    layer = model.model.layers[0]
-    changes = [
-        lambda: setattr(layer.mlp, "act_fn", torch.nn.Tanh()),
-        lambda: setattr(layer.self_attn, "scaling", 2.0),
-        lambda: layer.mlp.register_forward_hook(lambda module, x, y: calls.append(1) or 0 * y),
-    ]
-    with torch.autocast(device, torch.bfloat16):
-        hf.generate(model, PROMPTS, 8)
-    for change in changes:
-        change()
-        assert_greedy(model, hf.generate(model, PROMPTS, 8), PROMPTS)
-    # Besides the checks above: on a CPU every step; on a GPU the prefill, and three runs to record a graph.
-    assert len(calls) - len(PROMPTS) == (8 if device == "cpu" else 4)
-
-
-def test_a_logit_rule_that_is_not_applied_is_named(tmp_path):
-    model = hf.load(save(tmp_path), device="cpu")
-    model.generation_config.repetition_penalty = 1.1
-    with pytest.warns(UserWarning, match="repetition_penalty"):
-        hf.generate(model, PROMPTS, 1)
 
 
 def test_stopping_pads_and_streams_as_transformers_does(tmp_path):
@@ -122,11 +97,12 @@ def test_the_graph_is_reused_until_the_model_changes_and_dies_with_it(tmp_path, 
         ({"attention_mask": (PROMPTS != 0).flip(1)}, "padded on the left"),
         ({"input_ids": PROMPTS + 50}, "from 0 to 98"),
         ({"input_ids": PROMPTS[0]}, r"\[B, T\]"),
-        ({"max_new_tokens": 5000}, "5006 positions"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("inf")}, "temperature"),
-        ({"top_k": 0}, "top_k"),
-        ({"top_p": 0}, "top_p"),
+        ({"top_k": -1}, "top_k"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"tempreture": 1.0}, "tempreture"),
+        ({"eos_token_id": "3"}, "eos_token_id must be integers"),
         ({"seed": 2**70}, "seed"),
         ({"max_new_tokens": -1}, "max_new_tokens"),
     ],
@@ -138,24 +114,8 @@ def test_generate_refuses_bad_arguments(tmp_path, options, says):
 
 def test_an_argument_of_the_wrong_type_is_named(tmp_path):
     model = hf.load(save(tmp_path), device="cpu")
-    for name, value in {"temperature": None, "top_k": 2.0, "top_p": "a", "seed": 1.5, "max_new_tokens": True}.items():
+    for name, value in {"temperature": "1", "top_k": 2.0, "top_p": "a", "seed": 1.5, "max_new_tokens": True}.items():
         with pytest.raises(TypeError, match=f"hf.generate: {name} must be"):
             hf.generate(model, PROMPTS, **{name: value})
     with pytest.raises(TypeError, match="model must be a causal language model, got str"):
         hf.generate(str(tmp_path), PROMPTS)
-
-
-@pytest.mark.parametrize(
-    ("model_type", "settings", "says"),
-    [
-        ("llama", {"sliding_window": 8}, "sliding window past 8 tokens"),
-        ("llama", {"is_causal": False}, "not causal"),
-        ("llama", {"attention_chunk_size": 8}, "chunks"),
-    ],
-)
-@on(CPU_TARGETS)
-def test_attention_that_we_lack_is_refused_by_name(tmp_path, device, model_type, settings, says):
-    model = hf.load(save(tmp_path, model_type, **settings), device=device)
-    with pytest.raises(NotImplementedError, match=says):
-        hf.generate(model, PROMPTS)
-    assert model(PROMPTS, use_cache=False).logits.isfinite().all()

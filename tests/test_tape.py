@@ -1,4 +1,6 @@
+import sys
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -37,8 +39,32 @@ def test_a_tape_follows_its_inputs_through_views_copies_and_writes():
         lambda x: torch.where(x > 0)[0],
         lambda x: torch.tensor([0.0, 0, 0]).add_(x),
         lambda x: (x + 1).unsqueeze_(0),
+        lambda x: torch.dropout(x, 0.5, True),
     ],
 )
 def test_a_step_that_a_recording_cannot_follow_is_not_repeatable(step):
     with torch.inference_mode():
         assert not Tape(partial(step, torch.ones(3))).repeatable
+
+
+def test_an_interrupt_at_any_line_of_a_recording_leaves_no_mode_behind():
+    x = torch.ones(2, 3)
+    Tape(x.T.contiguous)
+    for stop in count():
+        lines = count()
+
+        def trace(frame, event, argument, stop=stop, lines=lines):
+            if event == "line" and next(lines) == stop:
+                raise KeyboardInterrupt
+            return trace if frame.f_code.co_filename.endswith(("tape.py", "overrides.py")) else None
+
+        sys.settrace(trace)
+        try:
+            with torch.inference_mode():
+                Tape(lambda: x.T.contiguous())
+            break
+        except KeyboardInterrupt:
+            assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
+        finally:
+            sys.settrace(None)
+    assert stop > 20

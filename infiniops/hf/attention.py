@@ -4,56 +4,62 @@ The model runs without a `transformers` cache or mask. Each forward pass brings 
 `transformers` hands down to every attention layer.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from threading import Lock
+from copy import copy
 from typing import Any
-from weakref import WeakValueDictionary
 
-from torch import Tensor
-from transformers import AttentionInterface
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
 
 from .step import Step
-from .support import check_attention, refusal
+from .support import Unsupported, check_attention
 
 _NAME = "infiniops"
-_locks: "WeakValueDictionary[int, Lock]" = WeakValueDictionary()
 
 
-@contextmanager
-def our_attention(model: Any) -> Iterator[None]:
-    """Route the model's attention here for a while, so that at other times it stays an ordinary model."""
-    config = model.config.get_text_config(decoder=True)
-    with _locks.setdefault(id(config), Lock()):
-        usual, config._attn_implementation = config._attn_implementation, _NAME
-        try:
-            yield
-        finally:
-            config._attn_implementation = usual
+def with_our_attention(model: Any) -> Any:
+    """A copy that shares the model's weights and has configs of its own, which name our attention.
+
+    The model itself is never changed, so other threads may run it meanwhile.
+    """
+    copies: dict[int, Any] = {}
+
+    def routed(value: Any) -> Any:
+        if isinstance(value, PreTrainedConfig):
+            if id(value) not in copies:
+                copies[id(value)] = copy(value)
+                parts = {name: routed(getattr(value, name, None)) for name in value.sub_configs}
+                vars(copies[id(value)]).update(parts, _attn_implementation_internal=_NAME)
+            return copies[id(value)]
+        if not isinstance(value, nn.Module) or not value._modules:
+            return value
+        twin = object.__new__(type(value))
+        vars(twin).update(vars(value), _modules={name: routed(child) for name, child in value._modules.items()})
+        if "config" in vars(value):
+            twin.config = routed(value.config)
+        return twin
+
+    return routed(model)
 
 
 def own_forward(model: Any, tokens: Tensor, step: Step) -> Tensor:
-    """The logits [B, vocabulary] that follow `tokens` [B, T]. Runs inside `our_attention`."""
+    """The logits [B, vocabulary] that follow `tokens` [B, T], from a model `with_our_attention`."""
     config, ids = model.config.get_text_config(decoder=True), step.positions.clone()  # A model may write to them.
-    output = model(tokens, position_ids=ids, use_cache=False, logits_to_keep=1, infiniops_step=step)
+    output = model(tokens, position_ids=ids, use_cache=False, logits_to_keep=1, return_dict=True, infiniops_step=step)
     if step.calls < max(config.num_hidden_layers, len(step.layers)):
-        raise refusal(model, "layers that bypass our attention")
+        raise Unsupported("layers that bypass the attention interface")
     logits: Tensor = output.logits[:, -1]
     return logits
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Takes [B, heads, T, D] and returns [B, T, H, D]."""
     step: Step | None = options.get("infiniops_step")
     if step is None:
-        raise NotImplementedError(
-            f"hf.generate: {type(module).__name__} was called without the model's keyword arguments; either the model "
-            "does not pass them down, or another thread ran it during generate"
-        )
+        raise Unsupported("layers that do not pass keyword arguments down")
     if step.seq_lens is None:
-        check_attention(module, key, value, attention_mask, options, step.longest)
+        check_attention(module, query, key, value, attention_mask, options, step.longest)
     keys, values = (each.transpose(1, 2).flatten(0, 1) for each in (key, value))
     layer = step.next_layer(
         keys,

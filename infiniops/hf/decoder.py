@@ -1,9 +1,12 @@
 """A model's paged caches and its recorded steps, kept from one `generate` to the next."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
@@ -11,78 +14,116 @@ from torch.nn.functional import pad
 from ..graph import capture
 from ..nn.summed import group_of
 from ..planning import ceil_div
-from .attention import own_forward
+from .attention import own_forward, with_our_attention
 from .fusable import fusable
 from .fused import FusedForward
-from .identity import hooks, identity
+from .identity import identity
 from .sequences import Sequences
-from .support import rope_grows
 from .tape import Tape
 
 _CAPACITY_STEP = 256
-"""Caches grow by this many tokens, so that requests of like length share one graph."""
+"""Caches hold a multiple of this many tokens, so that requests of like length share one graph."""
 _RECORDED_PROMPT_TOKENS = {"cuda": 256}
 """Up to this many in a batch, the device would wait for the host's launches, so the prefill too is a graph."""
 _PROMPT_STEP = 64
 """Such prompts are padded to a multiple of this, so that they share a few graphs."""
 _decoders: "weakref.WeakKeyDictionary[Any, Decoder]" = weakref.WeakKeyDictionary()
+"""Those that no call is using."""
 
 
 class Decoder:
-    """Runs the steps of `Sequences`, inside `our_attention`. A caller may put other choices in `tokens`, [B]."""
+    """Runs the steps of `Sequences`, in caches that grow with the text."""
 
-    def __init__(self, model: Any, batch: int, tokens: int) -> None:
-        self.batch, self.capacity = batch, _CAPACITY_STEP * ceil_div(tokens, _CAPACITY_STEP)
+    def __init__(self, model: Any, batch: int, capacity: int) -> None:
         kv_cache = getattr(model, "infiniops_kv_cache", None)
-        self._rope_grows = rope_grows(model.config, tokens)
-        self._fused = FusedForward(model, self.capacity) if fusable(model, kv_cache) and not self._rope_grows else None
+        self._fused = FusedForward(model) if fusable(model, kv_cache) else None
         self._identity = identity(model)
-        self._sequences = Sequences(model, self._fused or own_forward, batch, self.capacity, kv_cache)
-        self.tokens = self._sequences.tokens
+        self._sequences = Sequences(batch, capacity, kv_cache, model.device)
         self._prefills: dict[int, Callable[..., Tensor]] = {}
+        self._step: Callable[[], Tensor] | None = None
         self._group = group_of(model)
-        self._recorded = _can_record(model, self._group)
-        self._step: Callable[[], Tensor] | None = None if self._recorded else self._sequences.decode
+        self._recorded = _can_record(model.device, self._group)
 
     @classmethod
-    def for_model(cls, model: Any, batch: int, tokens: int) -> "Decoder":
-        kept = _decoders.pop(model, None)
-        if not (kept and kept.batch == batch and kept.capacity >= tokens and kept._fits(model, tokens)):
-            del kept  # Free the old caches before making new ones.
-            kept = cls(model, batch, tokens)
-        if kept._fused:
-            kept._fused.prepare(model, tokens)
-        _decoders[model] = kept
-        return kept
+    @contextmanager
+    def borrowed(cls, model: Any, batch: int, prompt: int, longest: int) -> Iterator["Decoder"]:
+        """For texts of `prompt` tokens that may reach `longest`.
 
-    def prefill(self, input_ids: Tensor, positions: Tensor, longest: int) -> Tensor:
+        A call that finds the model's decoder in use makes its own, so none waits for another. After an error, the
+        decoder is in no known state, and is dropped.
+        """
+        capacity = _whole_steps(min(longest, prompt + _CAPACITY_STEP))
+        decoder = _decoders.pop(model, None)
+        with torch.inference_mode():
+            if not (decoder and decoder._fits(model, batch, capacity)):
+                del decoder  # Free the old caches before making new ones.
+                decoder = cls(model, batch, capacity)
+            decoder._begin(model, longest)
+        try:
+            yield decoder
+        finally:
+            del decoder._model, decoder._sequences.forward
+            if model.device.type == "cuda":  # A step may be ahead, and the next call may be on another stream.
+                torch.cuda.current_stream(model.device).synchronize()
+        _decoders[model] = decoder
+
+    @torch.inference_mode()
+    def prefill(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         """As `Sequences.prefill`, from tensors on the CPU."""
-        device, length = self.tokens.device, _PROMPT_STEP * ceil_div(input_ids.shape[1], _PROMPT_STEP)
-        if self._fused and self._recorded and self.batch * length <= _RECORDED_PROMPT_TOKENS.get(device.type, 0):
+        sequences, self._length = self._sequences, int(positions.max()) + 1
+        device, length = sequences.state.device, _PROMPT_STEP * ceil_div(input_ids.shape[1], _PROMPT_STEP)
+        if self._fused and self._recorded and sequences.batch * length <= _RECORDED_PROMPT_TOKENS.get(device.type, 0):
             padding = (length - input_ids.shape[1], 0)
             inputs = (pad(input_ids, padding).to(device), pad(positions, padding, value=-1).to(device), True, 0)
             if length not in self._prefills:
-                self._prefills[length] = capture(self._sequences.prefill, *inputs)
+                self._prefills[length] = capture(sequences.prefill, *inputs)
             return self._prefills[length](*inputs)
-        return self._sequences.prefill(input_ids.to(device), positions.to(device), bool(positions.min() < 0), longest)
+        return sequences.prefill(input_ids.to(device), positions.to(device), bool(positions.min() < 0), self._longest)
 
+    @torch.inference_mode()
     def decode(self) -> Tensor:
+        """Feed the last step's tokens. The logits are overwritten by the next step."""
+        self._length += 1
+        if self._length > self._sequences.capacity:
+            self._grow()
         if self._step is None:
-            self._step = self._record()
+            self._step = self._record() if self._recorded else self._sequences.decode
         return self._step()
 
-    def agreed_outcome(self) -> Tensor:
-        """[2, B]: `tokens`, and 1 where their logits had a NaN.
+    @torch.inference_mode()
+    def choose(self, tokens: Tensor, failed: Tensor) -> None:
+        """Put `tokens`, [B], in place of the likeliest ones."""
+        self._sequences.tokens.copy_(tokens)
+        self._sequences.failed.copy_(failed)
 
-        They are made the first rank's: random draws and near ties then cannot part the ranks of a sharded model.
-        """
+    @torch.inference_mode()
+    def outcome(self) -> Tensor:
+        """[2, B]: the tokens to feed next, and 1 where their logits had a NaN."""
+        return self.agreed(self._sequences.outcome)
+
+    def agreed(self, values: Tensor) -> Tensor:
+        """Make them the first rank's: random draws, near ties and clocks then cannot part a sharded model's ranks."""
         if self._group is not None:
-            dist.broadcast(self._sequences.outcome, group=self._group, group_src=0)
-        return self._sequences.outcome
+            dist.broadcast(values, group=self._group, group_src=0)
+        return values
 
-    def _fits(self, model: Any, tokens: int) -> bool:
-        same = self._identity == identity(model) and self._rope_grows == rope_grows(model.config, tokens)
-        return same and (not self._fused or self._fused.still_fits(model))
+    def _fits(self, model: Any, batch: int, capacity: int) -> bool:
+        sized = self._sequences.batch == batch and self._sequences.capacity >= capacity
+        return sized and self._identity == identity(model) and (not self._fused or self._fused.still_fits(model))
+
+    def _begin(self, model: Any, longest: int) -> None:
+        self._model, self._longest = model, longest
+        if self._fused:
+            self._fused.prepare(model, self._sequences.capacity, longest)
+            self._sequences.forward = partial(self._fused, model)
+        else:
+            self._sequences.forward = partial(own_forward, with_our_attention(model))
+
+    def _grow(self) -> None:
+        """Doubling keeps the copies and the new recordings few."""
+        self._step, self._prefills = None, {}
+        self._sequences.grow(_whole_steps(min(self._longest, 2 * self._sequences.capacity)))
+        self._begin(self._model, self._longest)
 
     def _record(self) -> Callable[[], Tensor]:
         """Recording runs the step. That stores the same keys as the real one will, and the state is put back."""
@@ -99,7 +140,10 @@ class Decoder:
         return graph
 
 
-def _can_record(model: Any, group: "dist.ProcessGroup | None") -> bool:
-    if model.device.type == "cpu":  # A recording is our own choice, and must not keep a hook from being called.
-        return not hooks(list(model.modules()))
-    return group is None or "cuda:gloo" not in dist.get_backend_config(group)  # It adds up on the host.
+def _whole_steps(tokens: int) -> int:
+    return _CAPACITY_STEP * ceil_div(tokens, _CAPACITY_STEP)
+
+
+def _can_record(device: torch.device, group: "dist.ProcessGroup | None") -> bool:
+    """gloo adds up a GPU's tensors on the host."""
+    return device.type == "cpu" or group is None or "cuda:gloo" not in dist.get_backend_config(group)

@@ -10,7 +10,7 @@ from ..backend import CACHE_SCALES, EIGHT_BIT_CACHE, NO_OPTIONS
 from ..device import describe_device
 from ..discovery import load_backends
 from ..dispatch import forced_backend
-from .identity import hooks
+from ..ops.attention_decode import LARGEST_HEAD_DIM
 from .support import window_of
 
 _FAMILIES = {"LlamaForCausalLM": "Llama", "MistralForCausalLM": "Mistral"}
@@ -19,11 +19,11 @@ _OPERATORS = {"add_rms_norm", "silu_mul", "rotate_and_cache"}
 
 
 def fusable(model: Any, kv_cache: str | None) -> bool:
+    """For a model that has no `foreign_code`."""
     family = _FAMILIES.get(type(model).__name__)
     if family is None or not _is_served(model.device, kv_cache):
         return False
-    modules, config = list(model.modules()), model.config
-    if hooks(modules) or any("forward" in vars(each) for each in modules) or getattr(config, "is_causal", 1) is False:
+    if getattr(config := model.config, "is_causal", True) is False:
         return False
     if not _is(family, "ForCausalLM", model) or not _is(family, "Model", body := model.model):
         return False
@@ -62,6 +62,7 @@ def _is_plain_layer(family: str, layer: Any, index: int) -> bool:
         and all(map(_is_linear, (attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj)))
         and all(map(_is_linear, (mlp.gate_proj, mlp.up_proj, mlp.down_proj)))
         and attention.is_causal
+        and attention.head_dim <= LARGEST_HEAD_DIM
         and not (attention.training and attention.attention_dropout)
         and attention.layer_idx == index
         and window == window_of(attention.config, index)

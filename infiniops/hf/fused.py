@@ -19,23 +19,25 @@ class FusedForward:
     Tokens are the rows of every tensor, and heads are counted from the layers' results, so the layers may be shards.
     """
 
-    def __init__(self, model: Any, capacity: int) -> None:
+    def __init__(self, model: Any) -> None:
         self._joined: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         for group in _groups(model):
             if (joined := find_joined(group)) is not None:
                 self._joined[id(group[0])] = joined
         head_dim = model.model.layers[0].self_attn.head_dim
-        self._turns = model.model.embed_tokens.weight.new_zeros(capacity, 2, head_dim)
+        self._turns = model.model.embed_tokens.weight.new_zeros(0, 2, head_dim)
         """The rotary embedding's cosines and sines, by position."""
 
     def still_fits(self, model: Any) -> bool:
         """For the one change that leaves every tensor and setting of the model where it was."""
         return all(take_the_same_input(group) for group in _groups(model) if id(group[0]) in self._joined)
 
-    def prepare(self, model: Any, longest: int) -> None:
-        """Before each text, since some rotary embeddings depend on its length."""
-        positions = torch.arange(longest, device=self._turns.device)
-        self._turns[:longest] = torch.stack(model.model.rotary_emb(self._turns, positions[None]), dim=2)[0]
+    def prepare(self, model: Any, capacity: int, longest: int) -> None:
+        """Before each text, since some rotary embeddings depend on its length, and whenever the caches have grown."""
+        if len(self._turns) != capacity:
+            self._turns = self._turns.new_zeros(capacity, *self._turns.shape[1:])
+        positions = torch.arange(min(capacity, longest), device=self._turns.device)
+        self._turns[: len(positions)] = torch.stack(model.model.rotary_emb(self._turns, positions[None]), dim=2)[0]
 
     def __call__(self, model: Any, tokens: Tensor, step: Step) -> Tensor:
         """The logits [B, vocabulary] that follow `tokens` [B, T]."""

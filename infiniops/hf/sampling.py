@@ -1,14 +1,22 @@
-"""Choosing the next token from its logits, without waiting for the device."""
+"""Choosing the next token from its logits as `transformers` does, without waiting for the device."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
-from ..ops.checks import Checks
-
-_COLDEST = 1e-30
-"""A lower temperature acts the same, but has no reciprocal in float32."""
+_BY_SCORE_ALONE = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
+"""These never ask which token has a score, so they give the same result on any subset that holds the top k."""
+_ROOM_FOR_TIES = 32
+"""Top-k keeps every token that ties with the k-th, as 16-bit logits often do."""
 
 
 def likeliest(logits: Tensor, out: Tensor) -> Tensor:
@@ -24,37 +32,42 @@ def likeliest(logits: Tensor, out: Tensor) -> Tensor:
 
 
 class Sampler:
-    """A draw from the `top_k` likeliest tokens, cut to a mass of `top_p`."""
+    """Applies logits processors, and then takes the likeliest token or draws one.
 
-    def __init__(
-        self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None, device: torch.device
-    ) -> None:
-        check = Checks("hf.generate")
-        if not 0 <= (temperature := check.number("temperature", temperature)) < math.inf:
-            raise ValueError(check.wrong("temperature", "finite, and 0 or more", temperature))
-        if top_k is not None and (top_k := check.integer("top_k", top_k)) < 1:
-            raise ValueError(check.wrong("top_k", "None or an integer from 1 up", top_k))
-        if top_p is not None and not 0 < (top_p := check.number("top_p", top_p)) <= 1:
-            raise ValueError(check.wrong("top_p", "None, or above 0 and at most 1", top_p))
-        if seed is not None and not -(2**63) <= (seed := check.integer("seed", seed)) < 2**64:
-            raise ValueError(check.wrong("seed", "None or an integer of 64 bits", seed))
-        self.greedy = temperature == 0 or top_k == 1
-        self._temperature, self._top_k, self._top_p = max(temperature, _COLDEST), top_k, top_p or 1
-        self._generator = None if seed is None else torch.Generator(device).manual_seed(seed)
+    Where they end in top-k and its kin, those see only the candidates, which saves top-p a sort of the vocabulary.
+    """
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """From [B, vocabulary] to [B]. Logits are put in order only if they must be, and before they are widened."""
-        tokens = None
-        if self._top_k is not None and self._top_k < logits.shape[1]:
-            logits, tokens = logits.topk(self._top_k)
-        elif self._top_p < 1:
-            logits, tokens = logits.sort(descending=True, stable=True)
-        highest = logits.amax(dim=1, keepdim=True) if tokens is None else logits[:, :1]
-        weights = (logits - highest.float()).div_(self._temperature).exp_()
-        if self._top_p < 1:
-            mass = weights.cumsum(dim=1)
-            weights[:, 1:].masked_fill_(mass[:, :-1] >= self._top_p * mass[:, -1:], 0)
-        # Each token waits an exponential time at the rate of its weight, and the first to finish is a fair draw.
-        winner = logits.new_empty(len(logits), dtype=torch.int64)
-        likeliest(weights.div_(torch.empty_like(weights).exponential_(generator=self._generator)), out=winner)
-        return winner if tokens is None else tokens.gather(1, winner[:, None])[:, 0]
+    def __init__(self, processors: list[Any], draws: bool, generator: torch.Generator | None) -> None:
+        split = next((index for index in range(len(processors)) if _narrows(processors[index:])), len(processors))
+        self._on_all, self._on_candidates = (
+            LogitsProcessorList(each) for each in (processors[:split], processors[split:])
+        )
+        self._draws, self._generator = draws, generator
+
+    def __call__(self, input_ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """From [B, T] and [B, vocabulary] to the tokens, [B], and whether each one's scores had a NaN."""
+        scores, candidates = self._on_all(input_ids, logits.to(torch.float32, copy=True)), None
+        shape = scores.shape
+        if self._on_candidates:
+            scores, candidates = scores.topk(min(self._on_candidates[0].top_k + _ROOM_FOR_TIES, shape[1]), sorted=False)
+            scores = self._on_candidates(input_ids, scores)
+        if self._draws:
+            # The exponential race of `torch.multinomial`, on the same random numbers, without its checks on the host.
+            times = scores.new_empty(shape).exponential_(generator=self._generator)
+            scores = scores.softmax(dim=1) / (times if candidates is None else times.gather(1, candidates))
+        if candidates is None:
+            highest = likeliest(scores, out=(tokens := input_ids.new_empty(len(scores))))
+        else:
+            highest, winner = scores.max(dim=1)
+            tokens = candidates.gather(1, winner[:, None])[:, 0]
+        return tokens, highest.isnan()
+
+
+def _narrows(processors: list[Any]) -> bool:
+    return type(processors[0]) is TopKLogitsWarper and all(
+        type(each) in _BY_SCORE_ALONE and getattr(each, "filter_value", -math.inf) == -math.inf for each in processors
+    )
+
+
+def nan_logits(dtype: torch.dtype) -> RuntimeError:
+    return RuntimeError(f"hf.generate: the logits are NaN: a weight is damaged, or {dtype} overflows")

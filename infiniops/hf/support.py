@@ -1,82 +1,111 @@
-"""Which models `generate` can decode. The rest are refused by name, as they would give wrong text without an error."""
+"""Which calls our loop serves. Each check raises `Unsupported`, and the call then goes through `model.generate`."""
 
-import warnings
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
-# Settings that change what `transformers` picks even when it is greedy, each with its neutral value.
-_LOGIT_RULES = {"repetition_penalty": 1, "num_beams": 1, "guidance_scale": 1, "no_repeat_ngram_size": 0}
-_LOGIT_RULES |= dict.fromkeys(["min_length", "min_new_tokens", "bad_words_ids", "sequence_bias", "suppress_tokens"], 0)
-_LOGIT_RULES |= dict.fromkeys(["begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"], 0)
+from ..ops.attention_decode import LARGEST_HEAD_DIM
+from ..ops.checks import ACTIVATIONS
+from .arguments import setting
+from .context import is_learned, limit, rope_settings
+from .foreign_code import foreign_code
+from .model_types import MODEL_TYPES
+
+_KEYWORDS = {name for name in vars(GenerationConfig()) if not name.startswith("_")}
+_KEYWORDS |= {"attention_mask", "generation_config", "logits_processor", "prefix_allowed_tokens_fn"}
+_KEYWORDS |= {"stopping_criteria", "streamer", "tokenizer"}
+_USUAL_ATTENTION = {"eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4"}
 
 
-def check_model(model: Any, tokens: int) -> None:
-    """Raise unless the model's only memory of earlier tokens is attention over all `tokens` of them, or a window."""
+class Unsupported(Exception):
+    """Its message is what the call has, such as "a forward hook"."""
+
+
+def check_call(model: Any, settings: Mapping[str, Any]) -> None:
+    """What shows before `model.generate` has prepared anything."""
     config = model.config.get_text_config(decoder=True)
-    if model.config.is_encoder_decoder or not model._supports_attention_backend:
-        raise refusal(model, "an attention of its own")
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    if layer_types - {"full_attention", "sliding_attention"}:
-        raise refusal(model, "layers other than attention over the whole sequence")
-    rope = getattr(config, "rope_parameters", None) or {}
-    limits = {
-        "attention in chunks": getattr(config, "attention_chunk_size", None),
-        "a changing temperature": getattr(config, "attn_temperature_tuning", None) and config.floor_scale - 1,
-        "a changing rotary embedding": rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"],
-    }
-    for feature, limit in limits.items():
-        if limit and tokens > limit:
-            raise refusal(model, f"{feature} past {limit} tokens")
-    if tokens > (context := _context(config, rope)) > 0:
-        raise ValueError(
-            f"hf.generate: the prompt and new tokens take {tokens} positions, but {type(model).__name__} has {context}"
-        )
-    for name, neutral in _LOGIT_RULES.items():
-        if (value := getattr(model.generation_config, name, None)) and value != neutral:
-            warnings.warn(f"hf.generate does not apply the model's generation_config.{name}={value}", stacklevel=3)
+    if model.config.is_encoder_decoder or not {model.config.model_type, config.model_type} <= MODEL_TYPES:
+        raise Unsupported(f"the architecture {type(model).__name__}")
+    others = [name for name, value in settings.items() if value is not None and name not in _KEYWORDS]
+    others += [name for name in ("return_dict_in_generate", "token_healing") if setting(model, settings, name)]
+    cache = setting(model, settings, "cache_implementation")
+    _decline(
+        {
+            f"the argument {', '.join(others)}": others,
+            f"a {cache} cache": cache not in (None, "dynamic", "hybrid"),
+            f"the attention {config._attn_implementation}": config._attn_implementation not in _USUAL_ATTENTION,
+            f"the dtype {model.dtype}": model.dtype not in ACTIVATIONS,
+            "autocast": torch.is_autocast_enabled(model.device.type),
+            "layers other than attention": {*_layer_types(config)} - {"full_attention", "sliding_attention"},
+        }
+    )
+    if found := foreign_code(model):
+        raise Unsupported(found)
 
 
-def _context(config: Any, rope: dict[str, Any]) -> int:
-    """The positions that a model has, or 0 if it does not say. A config may count them before they are scaled."""
-    stated = getattr(config, "max_position_embeddings", None) or 0
-    if rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
-        return stated
-    return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
-
-
-def rope_grows(config: Any, tokens: int) -> bool:
-    """Whether a text gets to where each step has frequencies of its own, which no table made beforehand holds."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    return rope.get("rope_type") == "dynamic" and tokens >= config.max_position_embeddings
+def check_request(model: Any, generation_config: Any, live: Tensor, tokens: int) -> None:
+    """For prompts whose mask is `live`, [B, T], and texts that may reach this many `tokens`."""
+    config, mode = model.config.get_text_config(decoder=True), generation_config.get_generation_mode().value
+    chunk = getattr(config, "attention_chunk_size", None)
+    _decline(
+        {
+            mode.replace("_", " "): mode not in ("greedy_search", "sample"),
+            "a prompt that ends in padding": not live[:, -1].all(),
+            # In `transformers`, such padding takes up room in the window.
+            "a sliding window over padding inside a prompt": window_of(config, None)
+            and (live[:, 1:] < live[:, :-1]).any(),
+            "attention in chunks": chunk and tokens > chunk,
+            "a rotary embedding that changes with the text's length": _rope_changes(config, tokens),
+            "a text that may outrun its learned positions": tokens > limit(config) > 0 and is_learned(model),
+        }
+    )
 
 
 def check_attention(
-    module: Any, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any], tokens: int
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any], tokens: int
 ) -> None:
-    """The same for what one layer asks of its attention."""
+    """For what one layer asks of its attention."""
     # A model may have its window only in the mask that it does not build for us, or pass one that its mask lacks.
     masked = window_of(module.config, getattr(module, "layer_idx", None)) if hasattr(module, "config") else None
     reaches = {min(window or tokens, tokens) for window in (masked, options.get("sliding_window"))}
-    lacking = {
-        "a mask of its own": mask is not None,
-        "values of another size than its keys": key.shape != value.shape,
-        "attention that is not causal": False in (options.get("is_causal"), getattr(module, "is_causal", None)),
-        f"a sliding window past {min(reaches)} tokens that its config and its attention disagree on": len(reaches) > 1,
-        "a position bias": options.get("position_bias") is not None,
-        "dropout, as it is in training mode": options.get("dropout"),
-    }
-    for feature, present in lacking.items():
-        if present:
-            raise refusal(module, feature)
+    _decline(
+        {
+            "a mask of the model's own": mask is not None,
+            "values of another size than the keys": key.shape != value.shape,
+            f"heads wider than {LARGEST_HEAD_DIM}": key.shape[-1] > LARGEST_HEAD_DIM,
+            "queries, keys and values of different dtypes": not query.dtype == key.dtype == value.dtype,
+            "attention that is not causal": False in (options.get("is_causal"), getattr(module, "is_causal", None)),
+            "a sliding window that only the mask applies, or only the attention": len(reaches) > 1,
+            "a position bias": options.get("position_bias") is not None,
+            "dropout, as the model is in training mode": options.get("dropout"),
+        }
+    )
 
 
 def window_of(config: Any, layer: int | None) -> int | None:
     """The sliding window that a config gives a layer. For a layer with no number, that of any."""
-    kinds = getattr(config, "layer_types", None) or ()
+    kinds = _layer_types(config)
     slides = not kinds or "sliding_attention" in (kinds if layer is None else kinds[layer : layer + 1])
     return (slides and getattr(config, "sliding_window", None)) or None
 
 
-def refusal(module: Any, feature: str) -> NotImplementedError:
-    return NotImplementedError(f"hf.generate: {type(module).__name__} has {feature}, which is not implemented")
+def _layer_types(config: Any) -> list[str]:
+    return getattr(config, "layer_types", None) or []
+
+
+def _rope_changes(config: Any, tokens: int) -> bool:
+    """Whether a text may get to where its frequencies are no longer those that it began with."""
+    return any(
+        ("dynamic" in rope.get("rope_type", "") and tokens >= config.max_position_embeddings)
+        or (rope.get("rope_type") == "longrope" and tokens > rope["original_max_position_embeddings"])
+        for rope in rope_settings(config)
+    )
+
+
+def _decline(features: Mapping[str, object]) -> None:
+    for feature, present in features.items():
+        if present:
+            raise Unsupported(feature)

@@ -3,9 +3,10 @@
 That Python (modules, checks, views) is otherwise over half of a small model's step.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,16 +16,23 @@ from torch.utils._pytree import tree_leaves
 
 from ..ops.operator import bind_call
 
+_OBSTACLES = {
+    torch.Tag.data_dependent_output,
+    torch.Tag.dynamic_output_shape,
+    torch.Tag.inplace_view,
+    torch.Tag.nondeterministic_seeded,
+}
+
 
 class Tape:
     """One run of `fn`, to be repeated in the same memory: every tensor of the run is kept, so views stay valid."""
 
     def __init__(self, fn: Callable[[], Tensor]) -> None:
-        with _Recorder() as recorder, _ValueWatch() as watch:
+        with _mode_stacks_restored(), _Recorder() as recorder, _ValueWatch() as watch:
             self._output = fn()
         self._steps = recorder.steps
         self.repeatable = recorder.repeatable and watch.repeatable
-        """False if values passed between tensors and Python, as in some mixtures of experts: no recording sees that."""
+        """False if it drew random numbers, or if values passed between tensors and Python, which no recording sees."""
 
     def __call__(self) -> Tensor:
         for step in self._steps:
@@ -32,11 +40,32 @@ class Tape:
         return self._output
 
 
+@contextmanager
+def _mode_stacks_restored() -> Iterator[None]:
+    """Ctrl-C can land between a mode's push and the `with` block that would pop it."""
+    dispatch_depth, function_depth = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
+    try:
+        yield
+    finally:
+        while torch._C._len_torch_dispatch_stack() > dispatch_depth:
+            torch._C._pop_torch_dispatch_stack(None)
+        while torch._C._len_torch_function_stack() > function_depth:
+            torch._C._pop_torch_function_stack()
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Callable[[], object]] = []
         self.repeatable = True
+
+    def __enter__(self) -> Self:
+        """PyTorch's own also saves and restores flags of the whole process, which two threads would leave set."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         # Whole, a composite operator could hide a look at the values, and its parts are cheaper to call.
@@ -69,8 +98,7 @@ class _ValueWatch(TorchFunctionMode):
 def _is_repeatable(func: Any, operands: list[Tensor]) -> bool:
     if func is torch.ops.aten.index.Tensor:  # Only a mask makes the result's shape depend on values.
         return all(index.dtype not in (torch.bool, torch.uint8) for index in operands[1:])
-    obstacles = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view)
-    return func is not torch.ops.aten.lift_fresh.default and not any(tag in func.tags for tag in obstacles)
+    return func is not torch.ops.aten.lift_fresh.default and _OBSTACLES.isdisjoint(func.tags)
 
 
 def _tensors(values: Any) -> list[Tensor]:

@@ -1,0 +1,89 @@
+"""The 8-bit KV cache of `model.infiniops_kv_cache` inside `transformers`' own cache, as `model.generate` uses."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import cache_utils as caches
+
+from ..config import QuantizationConfig
+from ..ops.quantize import quantize_fp8, quantize_int8
+
+_SCALE_BYTES = 4
+
+
+def install_kv_cache_hook(model: nn.Module) -> None:
+    if _quantize_cache not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_quantize_cache, with_kwargs=True)
+
+
+def _quantize_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Pickled models refer to this function by name. A static or quantized cache is the caller's choice, and stays."""
+    if (kv_cache := getattr(model, "infiniops_kv_cache", None)) is None:
+        return
+    for given in kwargs.values():
+        past = given.self_attention_cache if isinstance(given, caches.EncoderDecoderCache) else given
+        if isinstance(past, caches.DynamicCache):
+            # A model reads the keys of cross-attention straight from the layer.
+            crossing = getattr(model.config.get_text_config(decoder=True), "cross_attention_layers", None) or ()
+            for index, layer in enumerate(past.layers):
+                if (
+                    isinstance(layer, caches.DynamicLayer)
+                    and not isinstance(layer, _EightBit)
+                    and index not in crossing
+                ):
+                    past.layers[index] = _converted(layer, kv_cache)
+
+
+def _converted(layer: Any, kv_cache: str) -> Any:
+    """With the layer's window, its tokens and any recurrent state."""
+    if type(layer).update not in (caches.DynamicLayer.update, caches.DynamicSlidingWindowLayer.update):
+        raise ValueError(
+            f"kv_cache is {kv_cache!r}, but this model's {type(layer).__name__} has no 8-bit form: "
+            "leave kv_cache out of the config, or set model.infiniops_kv_cache to None"
+        )
+    new = _new_layer(type(layer))
+    vars(new).update(vars(layer), kv_cache=QuantizationConfig(kv_cache=kv_cache).kv_cache)
+    if layer.is_initialized:
+        new.keys, new.values = new.pack(layer.keys), new.pack(layer.values)
+    return new
+
+
+class _EightBit:
+    """Stores [B, heads, T, D + 4]: each token's codes, then the bytes of its float32 scale.
+
+    Whatever the layer does to its tokens (sliding, cropping, reordering beams) then carries the scales along.
+    """
+
+    kv_cache: str
+    get_seq_length: Any
+
+    def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        is_prompt = not self.get_seq_length()
+        keys, values = super().update(self.pack(key), self.pack(value), *args, **kwargs)  # type: ignore[misc]
+        # As in our own loop, a prompt attends to its keys unquantized.
+        return (key, value) if is_prompt else (_unpack(keys, key.dtype), _unpack(values, value.dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The class is made when first needed, so a pickle names the one that it derives from."""
+        return _new_layer, (type(self).__bases__[1],), vars(self)
+
+    def pack(self, states: Tensor) -> Tensor:
+        codes, scales = (quantize_fp8 if self.kv_cache == "fp8" else quantize_int8)(states)[:2]
+        return torch.cat([codes, scales.view(codes.dtype)], dim=-1) if states.numel() else codes
+
+
+def _unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:
+    codes, scales = packed[..., :-_SCALE_BYTES], packed[..., -_SCALE_BYTES:]
+    return codes.float().mul_(scales.clone(memory_format=torch.contiguous_format).view(torch.float32)).to(dtype)
+
+
+@cache
+def _eight_bit(kind: type) -> type:
+    # With a `_layer_type`, `transformers` would register the subclass for every model.
+    return type(f"EightBit{kind.__name__}", (_EightBit, kind), {"_layer_type": None})
+
+
+def _new_layer(kind: type) -> Any:
+    return object.__new__(_eight_bit(kind))

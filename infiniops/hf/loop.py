@@ -1,0 +1,110 @@
+"""Our token loop. `model.generate` prepares its inputs, logits processors and stopping criteria, and then calls it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
+
+from .decoder import Decoder
+from .sampling import Sampler, nan_logits
+from .support import check_request
+
+_RUNS_AHEAD = {"cuda"}
+"""These devices are given the next forward pass before the host waits for a token. A stop wastes that one pass."""
+_BY_TOKENS_ALONE = (MaxLengthCriteria, EosTokenCriteria, StopStringCriteria)
+"""These criteria read the host's copy of the text, and so do not wait for the pass that is ahead."""
+
+
+@dataclass
+class TokenLoop:
+    """A `custom_generate` function. `model.generate` gives one of those no streamer."""
+
+    streamer: Any
+    generator: torch.Generator | None
+
+    def __call__(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: list[Any],
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_inputs: Any,
+    ) -> Tensor:
+        prompts, mask = input_ids.cpu(), model_inputs.get("attention_mask")
+        max_length = max(stopping_criteria.max_length, prompts.shape[1] + 1)
+        live = torch.ones_like(prompts, dtype=torch.bool) if mask is None else mask.cpu() != 0
+        positions = (live.cumsum(dim=1) - 1).where(live, -1)
+        longest_prompt = int(positions.max()) + 1
+        longest = longest_prompt + max_length - prompts.shape[1]
+        check_request(model, generation_config, live, longest)
+        draws = bool(generation_config.do_sample)
+        sampler = Sampler(logits_processor, draws, self.generator) if logits_processor or draws else None
+        text = _Text(input_ids, prompts, stopping_criteria, generation_config, read_on_device=sampler is not None)
+
+        with Decoder.borrowed(model, len(prompts), longest_prompt, longest) as decoder:
+            logits = decoder.prefill(prompts, positions)
+            self._stream(prompts)  # Only now, as the prefill may find that the model is not for this loop.
+            for length in range(prompts.shape[1] + 1, max_length + 1):
+                if sampler:
+                    decoder.choose(*sampler(text.on_device, logits))
+                outcome = _HostCopy(decoder.outcome())
+                # A user waits for the first token, and the first decoding step may have to be recorded.
+                if ahead := model.device.type in _RUNS_AHEAD and prompts.shape[1] + 1 < length < max_length:
+                    logits = decoder.decode()
+                tokens, failed = outcome.wait()
+                if failed[text.running].any():
+                    raise nan_logits(model.dtype)
+                self._stream(text.append(tokens, decoder))
+                if not text.running.any():
+                    break
+                if not ahead:
+                    logits = decoder.decode()
+        return text.on_host.to(model.device)
+
+    def _stream(self, tokens: Tensor) -> None:
+        if self.streamer is not None:
+            self.streamer.put(tokens.clone())
+
+
+class _Text:
+    """The sequences so far, [B, T], and which of them are still running."""
+
+    def __init__(
+        self, on_device: Tensor, on_host: Tensor, criteria: list[Any], config: Any, read_on_device: bool
+    ) -> None:
+        self.on_device, self.on_host = on_device, on_host
+        self.running = on_host.new_ones(len(on_host), dtype=torch.bool)
+        self._host_criteria = StoppingCriteriaList(each for each in criteria if type(each) in _BY_TOKENS_ALONE)
+        self._device_criteria = StoppingCriteriaList(each for each in criteria if type(each) not in _BY_TOKENS_ALONE)
+        self._read_on_device = read_on_device or bool(self._device_criteria)
+        pads = any(hasattr(each, "eos_token_id") for each in criteria) and config._pad_token_tensor is not None
+        self._pad_id = int(config._pad_token_tensor) if pads else None
+
+    def append(self, tokens: Tensor, decoder: Decoder) -> Tensor:
+        """Add `tokens`, [B], with padding for sequences that have stopped, and return them so."""
+        if self._pad_id is not None:
+            tokens.masked_fill_(~self.running, self._pad_id)
+        self.on_host = torch.cat([self.on_host, tokens[:, None]], dim=1)
+        self.running &= ~self._host_criteria(self.on_host, None)
+        if self._read_on_device:
+            new = tokens.to(self.on_device.device, non_blocking=True)
+            self.on_device = torch.cat([self.on_device, new[:, None]], dim=1)
+        if self._device_criteria:
+            self.running &= ~decoder.agreed(self._device_criteria(self.on_device, None)).cpu()
+        return tokens
+
+
+class _HostCopy:
+    """From a GPU, it goes to pinned memory when the stream gets to it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._values = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
+        self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait(self) -> tuple[Tensor, ...]:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._values.unbind()
