@@ -39,6 +39,11 @@ def test_another_models_files_are_refused_at_once(model, before_the_weights, tmp
     }
 
 
+def test_what_would_not_be_portable_is_refused_at_once(model, before_the_weights):
+    (model / "mixed.yaml").write_text("overrides: {v_proj: fp8}")
+    assert "vLLM joins" in run("quantize", model, "--config", model / "mixed.yaml", "--output", model / "out")
+
+
 def test_a_float_model_is_replaced_only_on_request(model, tmp_path_factory):
     other = shutil.copytree(model, tmp_path_factory.mktemp("other"), dirs_exist_ok=True)
     assert "--overwrite" in quantize(model, other)

@@ -76,6 +76,15 @@ def test_a_name_that_transformers_does_not_know_is_traced_to_its_key(tmp_path, c
         hf.load(tmp_path)
 
 
+def test_the_weights_are_those_that_the_config_names(tmp_path):
+    expected, config = hf.load(save(tmp_path), device="cpu").lm_head.weight, tmp_path / "config.json"
+    (tmp_path / "model.safetensors").rename(tmp_path / "named.safetensors")
+    (tmp_path / "model.safetensors").write_text("other weights")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"transformers_weights": "named.safetensors"}))
+    hf.save(hf.load(tmp_path, device="cpu"), tmp_path / "saved")
+    assert torch.equal(hf.load(tmp_path / "saved", device="cpu").lm_head.weight, expected)
+
+
 def test_a_config_without_a_cache_format_keeps_the_models(tmp_path):
     hf.save(hf.load(save(tmp_path), QuantizationConfig("w8a8", kv_cache="fp8"), device="cpu"), tmp_path / "saved")
     model = hf.load(tmp_path / "saved", "w8a8", device="cpu")

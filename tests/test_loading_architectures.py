@@ -132,6 +132,35 @@ def test_a_class_for_another_task_is_kept(tmp_path, kind):
     assert type(hf.load(tmp_path / "saved", device="cpu")) is kind
 
 
+@pytest.mark.parametrize(
+    ("model_type", "settings", "read", "called"),
+    [
+        ("mamba", {}, "dt_proj", "in_proj"),
+        ("mamba2", {"num_heads": 4, "head_dim": 64, "n_groups": 1, "chunk_size": 8}, "lm_head", "out_proj"),
+    ],
+)
+def test_a_layer_whose_weight_the_architecture_reads_is_in_floating_point(tmp_path, model_type, settings, read, called):
+    packers.float_model(model_type, **settings).save_pretrained(tmp_path / "source")
+    hf.save(quantize_(packers.float_model(model_type, **settings), QuantizationConfig(ignore=())), tmp_path / "saved")
+    for model in (
+        hf.load(tmp_path / "source", QuantizationConfig(ignore=()), device="cpu"),
+        hf.load(tmp_path / "saved", device="cpu"),
+    ):
+        quantized = {name.rpartition(".")[2] for name in weights(model)}
+        assert called in quantized
+        assert read not in quantized
+        assert model(IDS).logits.isfinite().all()
+
+
+def test_an_encoder_and_a_decoder(tmp_path):
+    config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=48, num_layers=1, decoder_start_token_id=0)
+    original = transformers.T5ForConditionalGeneration(config).eval().requires_grad_(False)
+    original.save_pretrained(tmp_path)
+    model = hf.load(tmp_path, "w8a8", device="cpu")
+    assert {name.partition(".")[0] for name in weights(model)} == {"encoder", "decoder"}
+    assert relative_error(*(each(IDS, decoder_input_ids=IDS).logits for each in (model, original))) < 0.05
+
+
 @pytest.mark.parametrize("part", ["mtp", "model.layers.1"])
 def test_layers_that_predict_further_tokens_are_saved_though_not_loaded(tmp_path, part):
     source = tmp_path / "source"

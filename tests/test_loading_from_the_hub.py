@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -130,8 +131,9 @@ def test_a_cache_without_the_list_of_files_is_not_taken_for_whole(hub, tmp_path)
     hub.failing = ["/api/"]
     huggingface_hub.hf_hub_download(REPO, "generation_config.json")
     model = hf.load(REPO, "w8a8", device="cpu")
-    with pytest.raises(OSError, match="cannot be reached for the list"):
+    with pytest.raises(OSError, match="tokenizer=, as its files cannot be had"):
         hf.save(model, tmp_path / "saved")
+    hf.save(model, tmp_path / "saved", tokenizer=Mock())
 
 
 def test_a_model_that_we_did_not_load_gets_its_sources_files(hub, tmp_path):

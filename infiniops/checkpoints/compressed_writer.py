@@ -43,6 +43,11 @@ def write_settings(
     }
 
 
+def written_group_size(group_size: int, k: int) -> int:
+    """The format has no short last group: narrower ones that divide K repeat its scales."""
+    return -1 if group_size == -1 or k < group_size else math.gcd(k, group_size)
+
+
 def _write_8bit(name: str, layer: LinearW8A8 | LinearFP8) -> Written:
     if isinstance(layer, LinearFP8) and layer.input_limit is not None:
         raise NotImplementedError(
@@ -65,9 +70,8 @@ def _write_8bit(name: str, layer: LinearW8A8 | LinearFP8) -> Written:
 def _write_4bit(name: str, layer: LinearW4) -> Written:
     weight = layer.quantized_weight.unpack()
     (n, k), width = weight.shape, weight.group_width
-    whole_rows = weight.group_size == -1 or k < weight.group_size
-    # The format has no short last group: narrower ones that divide K repeat its scales.
-    size = k if whole_rows else math.gcd(k, width)
+    group_size = written_group_size(weight.group_size, k)
+    size = k if group_size == -1 else group_size
     stored_group = torch.arange(0, k, size, device=weight.device) // width
     scales, zeros, symmetric = weight.scales[:, stored_group], weight.zeros[:, stored_group], (weight.zeros == 8).all()
     tensors = {"weight_packed": weight.codes, "weight_scale": scales, "weight_shape": torch.tensor([n, k])}
@@ -81,5 +85,5 @@ def _write_4bit(name: str, layer: LinearW4) -> Written:
         tensors["weight_packed"] = pack_nibbles(restore_columns(unpack_nibbles(weight.codes)[:, :k], weight.order, k))
         if size < k:
             tensors["weight_g_idx"] = (weight.order.argsort() // size).int()
-    strategy, group_size = ("channel", -1) if whole_rows else ("group", size)
+    strategy = "channel" if group_size == -1 else "group"
     return Scheme(layer.scheme, strategy, group_size, bool(symmetric), "weight_g_idx" in tensors), tensors

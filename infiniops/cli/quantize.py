@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ..config import QuantizationConfig
 from ..paths import expand_path
 from .options import CONFIG_HELP, DeviceName, Model
 from .stages import Stages
@@ -37,6 +38,8 @@ def quantize(
     files.companions()  # A file that cannot be fetched would otherwise stop the save, after the slow work.
     if config is None and not files.settings.quantizes_weights:
         raise ValueError(f"{model} is in floating point: say how to quantize it, such as with --config w4a16")
+    if portable and config is not None and not files.settings.quantizes_weights:
+        hf.portability.check_plan_portable(hf.skeleton.read_skeleton(files), QuantizationConfig.load(config))
     with Stages(model) as stages:
         quantized = hf.load(
             model,

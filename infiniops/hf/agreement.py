@@ -10,7 +10,7 @@ from torch import nn
 from ..checkpoints import Settings
 from ..config import QuantizationConfig
 from ..nn import LinearW4, QuantizedLinear
-from .architecture import outside_language_model
+from .architecture import left_in_floating_point
 from .assembly import Assembly
 from .skeleton import linear_shapes
 
@@ -33,10 +33,10 @@ def check_agrees(config: QuantizationConfig, settings: Settings, assembly: Assem
 
 
 def governed_layers(model: Any, quantized: Collection[str]) -> list[str]:
-    """Those that a config has to describe: all but the towers' layers that are in floating point."""
-    towers = outside_language_model(model)
+    """Those that a config has to describe: all but those that `hf.load` would leave in floating point."""
+    spared = left_in_floating_point(model)
     return [
-        name for name in dict.fromkeys([*linear_shapes(model), *quantized]) if name in quantized or name not in towers
+        name for name in dict.fromkeys([*linear_shapes(model), *quantized]) if name in quantized or name not in spared
     ]
 
 

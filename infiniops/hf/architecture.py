@@ -6,6 +6,8 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from .weight_readers import layers_read_directly
+
 _MAPPINGS = ("MULTIMODAL_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
 
 
@@ -41,6 +43,11 @@ def outside_language_model(model: Any) -> set[str]:
         if not isinstance(config, text) if isinstance(config, PreTrainedConfig) else name.rpartition(".")[0] in outside:
             outside.add(name)
     return outside - {head_name(model)}
+
+
+def left_in_floating_point(model: Any) -> set[str]:
+    """The layers that `hf.load` does not quantize, whatever the config says."""
+    return outside_language_model(model) | layers_read_directly(model)
 
 
 def head_name(model: Any) -> str | None:

@@ -14,6 +14,9 @@ from .companions import FOLDERS, is_companion
 from .hub import Snapshot
 from .staging import undo_killed_saves
 
+WEIGHTS_KEY = "transformers_weights"
+"""In config.json, the file of weights to read in place of the usual one."""
+
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -82,7 +85,11 @@ class ModelFiles:
 
     def tensors(self) -> dict[str, Tensor]:
         """All of them, memory-mapped: from the one file of weights, or the shards that its index lists."""
-        for name in dict.fromkeys(["model.safetensors", f"{self.settings.base_name}.safetensors"]):
+        usual = dict.fromkeys(["model.safetensors", f"{self.settings.base_name}.safetensors"])
+        named = str(self.settings.model.get(WEIGHTS_KEY) or "").removesuffix(".index.json")
+        if named and not _is_safetensors(named):
+            raise ValueError(f"{self.source}: config.json's {WEIGHTS_KEY}, {named!r}, is not safetensors beside it")
+        for name in [named] if named else usual:
             if path := self.find(name):
                 return self._map(path)
             if path := self.find(f"{name}.index.json"):
@@ -124,12 +131,17 @@ def _check_subfolder(subfolder: str | os.PathLike[str] | None) -> str:
     return "/".join(path.parts)
 
 
+def _is_safetensors(name: object) -> bool:
+    """Whether it names such a file in the model's own folder."""
+    return isinstance(name, str) and Path(name).name == name and name.endswith(".safetensors")
+
+
 def read_index(path: Path) -> dict[str, str]:
     """The shard that holds each tensor."""
     places = read_json(path).get("weight_map")
     if not isinstance(places, dict):
         raise ValueError(f"{path} has no weight_map")
     for shard in places.values():
-        if not isinstance(shard, str) or Path(shard).name != shard or not shard.endswith(".safetensors"):
+        if not _is_safetensors(shard):
             raise ValueError(f"{path} lists {shard!r}, which is not a safetensors file beside it")
     return places

@@ -9,7 +9,7 @@ from typing import Any
 
 from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
-from tqdm import tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 _NEVER_PRESUMED_ABSENT = ("config.json", "generation_config.json", "chat_template.jinja")
 """Without one of the last two, a model gives other text and no error. `transformers` caches their absence too."""
@@ -52,13 +52,13 @@ class Snapshot:
         return [str(path.relative_to(self._subfolder)) for path in paths if path.is_relative_to(self._subfolder)]
 
 
-def cached_commit(repo: str) -> str | None:
-    """The one that the main branch named when a model's files were last fetched."""
-    config = try_to_load_from_cache(repo, "config.json")
-    return Path(config).parent.name if isinstance(config, str) else None
+def cached_folder(repo: str, commit: str | None) -> Path | None:
+    """It has the commit's name. With none given, it is that of the main branch when files were last fetched."""
+    config = try_to_load_from_cache(repo, "config.json", revision=commit)
+    return Path(config).parent if isinstance(config, str) else None
 
 
-class _Silent(tqdm):  # type: ignore[misc]
+class _Silent(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"disable": True})
 

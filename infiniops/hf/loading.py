@@ -16,12 +16,13 @@ from ..nn.convert import Progress, mark_quantized, plan_layers, quantize_linear,
 from ..nn.join import join_with_siblings
 from ..ops.checks import ACTIVATIONS, Checks
 from .agreement import check_agrees
-from .architecture import outside_language_model, untie_embeddings
+from .architecture import left_in_floating_point, untie_embeddings
 from .assembly import Assembly, assemble
 from .files import ModelFiles
 from .remainder import keep_remainder
 from .sharding import Sharding, device_in
 from .skeleton import linear_shapes, turn_into_linear
+from .weight_readers import layers_read_directly
 
 
 def load(
@@ -66,6 +67,8 @@ def load(
     if config and assembly.stored:
         check_agrees(config, settings, assembly, device)
     plan = {} if config is None or assembly.stored else _plan(model, config)
+    for name in assembly.stored.keys() & layers_read_directly(model):
+        _dequantize(assembly, settings, name)
     quantized = plan | {name: settings.config and settings.config.for_layer(name) for name in assembly.stored}
     sharding = None if mesh is None else Sharding(model, mesh, quantized)
     loaded, done = set[str](), 0
@@ -122,9 +125,15 @@ def _move_layer(
     return layer.to(device, None if isinstance(layer, QuantizedLinear) else assembly.dtypes[name])
 
 
+def _dequantize(assembly: Assembly, settings: Settings, name: str) -> None:
+    linear = assembly.model.get_submodule(name)
+    assembly.dtypes[name] = linear.weight.dtype
+    linear.weight = nn.Parameter(settings.read(assembly.stored.pop(name), torch.device("cpu")).dequantize())
+
+
 def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfig]:
-    towers = outside_language_model(model)
+    spared = left_in_floating_point(model)
     for name in linear_shapes(model):
-        if name not in towers and config.for_layer(name):
+        if name not in spared and config.for_layer(name):
             turn_into_linear(model, name)
-    return {name: layer_config for names, layer_config in plan_layers(model, config, towers) for name in names}
+    return {name: layer_config for names, layer_config in plan_layers(model, config, spared) for name in names}

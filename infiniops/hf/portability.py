@@ -6,6 +6,9 @@ from dataclasses import asdict
 from transformers.pytorch_utils import Conv1D
 
 from ..checkpoints.compressed_scheme import Scheme
+from ..checkpoints.compressed_writer import written_group_size
+from ..config import QuantizationConfig
+from .architecture import left_in_floating_point
 from .skeleton import Skeleton
 
 _JOINED = (
@@ -31,6 +34,18 @@ def check_portable(skeleton: Skeleton, schemes: Mapping[str, Scheme], layers: Co
         )
 
 
+def check_plan_portable(skeleton: Skeleton, config: QuantizationConfig) -> None:
+    """As `check_portable` would after the model was quantized by `config`, but with no weights."""
+    spared, schemes = left_in_floating_point(skeleton.model), {}
+    for name, (_, k) in skeleton.linears.items():
+        if name not in spared and (each := config.for_layer(name)):
+            groups = (
+                (written_group_size(each.group_size, k), each.symmetric) if each.scheme.startswith("w4") else (-1, True)
+            )
+            schemes[name] = Scheme(each.scheme, "", *groups)
+    check_portable(skeleton, schemes, skeleton.linears)
+
+
 def joined_with(name: str) -> list[str]:
     """The names that the other layers of its group would have."""
     last = name.rpartition(".")[2]
@@ -47,6 +62,8 @@ def _obstacles(skeleton: Skeleton, schemes: Mapping[str, Scheme], layers: Collec
         for other in joined_with(name):
             if other in layers and schemes.get(other) != scheme:
                 yield f"vLLM joins {name} with {other}, but {_difference(scheme, schemes.get(other))}"
+    if rearranged := skeleton.first_rearranged(schemes):
+        yield f"{rearranged} is published joined or split, and can be written only as the model holds it"
     for name, tensor in skeleton.state.items():
         if ".experts." in name and tensor.ndim == 3:
             yield f"{name} holds experts in floating point, where transformers expects quantized ones"

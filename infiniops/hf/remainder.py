@@ -22,7 +22,7 @@ from ..checkpoints.stored_layer import is_quantized_part
 from ..nn.convert import quantize_linear
 from .companions import is_companion
 from .files import ModelFiles
-from .hub import cached_commit
+from .hub import cached_folder
 from .portability import joined_with
 from .skeleton import read_skeleton
 
@@ -43,30 +43,32 @@ def hub_commit(model: Any) -> str | None:
     if not model.name_or_path or Path(model.name_or_path).is_absolute():
         return None
     noted: str | None = getattr(model, "infiniops_commit", getattr(model.config, "_commit_hash", None))
-    return noted or (None if Path(model.name_or_path).is_dir() else cached_commit(model.name_or_path))
+    if noted or Path(model.name_or_path).is_dir():
+        return noted
+    return cached.name if (cached := cached_folder(model.name_or_path, None)) else None
 
 
-def remainder_of(model: Any, has_tokenizer: bool) -> Remainder:
+def remainder_of(model: Any, needs_companions: bool) -> Remainder:
     """What `hf.load` kept, or else what the model's source has now."""
     source, commit, subfolder = model.name_or_path, hub_commit(model), getattr(model, "infiniops_subfolder", None)
     if (kept := getattr(model, "infiniops_remainder", None)) is not None:
         return kept if commit else _with_edits(kept, Path(source))
     if not source:
         return {}
+    folder = cached_folder(source, commit) if commit else Path(source)
+    if not needs_companions and not (commit and subfolder):  # Then the weights that it was loaded from will do.
+        return _read_source(model, ModelFiles(folder)) if folder and (folder / "config.json").exists() else {}
     if Path(source).is_absolute() and not Path(source, "config.json").exists():
-        if not has_tokenizer:
-            warnings.warn(f"hf.save: saving no tokenizer, as the model's source {source} is gone", stacklevel=3)
+        warnings.warn(f"hf.save: saving no tokenizer, as the model's source {source} is gone", stacklevel=3)
         return {}
     try:
-        files = (
-            ModelFiles(source) if Path(source).is_dir() else ModelFiles(source, revision=commit, subfolder=subfolder)
-        )
-        companions = files.companions(whole=not has_tokenizer)
+        if Path(source).is_dir():
+            return _read_source(model, ModelFiles(source))
+        return _read_source(model, ModelFiles(source, revision=commit, subfolder=subfolder))
     except OSError as error:
-        if has_tokenizer and isinstance(error, FileNotFoundError) and not commit:
-            return {}
-        raise OSError(f"hf.save: the tokenizer and processor files must come from {source}, but {error}") from error
-    return _read(files, companions, _unloaded_tensors(model, files))
+        raise OSError(
+            f"hf.save: give the model's tokenizer or processor as tokenizer=, as its files cannot be had: {error}"
+        ) from error
 
 
 def write_unloaded(remainder: Remainder, schemes: dict[str, Scheme]) -> tuple[dict[str, Tensor], dict[str, Scheme]]:
@@ -109,8 +111,12 @@ def _with_edits(kept: Remainder, folder: Path) -> Remainder:
     return others | {name: path.read_bytes() for name, path in ModelFiles(folder).companions().items()}
 
 
+def _read_source(model: Any, files: ModelFiles) -> Remainder:
+    return _read(files, files.companions(), _unloaded_tensors(model, files))
+
+
 def _unloaded_tensors(model: Any, files: ModelFiles) -> dict[str, Tensor]:
-    """None if the model was loaded as another class than its source names, or from files that we do not read."""
+    """Empty if the model is of another class than its source names, or came from files that we do not read."""
     with suppress(FileNotFoundError, ValueError, NotImplementedError):
         if isinstance(model, type((skeleton := read_skeleton(files)).model)):
             return {key: tensor for key, tensor in files.tensors().items() if skeleton.leaves_unloaded(key)}

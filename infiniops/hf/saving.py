@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, ProcessorMixin
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoints import CACHE_KEY
@@ -23,8 +23,9 @@ from ..nn import LinearFP8, LinearW4, LinearW8A8
 from ..nn.summed import is_sharded
 from ..paths import expand_path
 from .agreement import describes, governed_layers
-from .architecture import configs_of, head_name, untie_embeddings
+from .architecture import configs_of, head_name, outside_language_model, untie_embeddings
 from .destination import check_destination, check_replaceable, outdated
+from .files import WEIGHTS_KEY
 from .portability import check_portable
 from .remainder import hub_commit, linear_names, remainder_of, write_unloaded
 from .sharding import refuse_to_save
@@ -57,7 +58,8 @@ def save(
     folder = Path(expand_path("hf.save: folder", folder))
     check_destination(folder, "" if hub_commit(model) else model.name_or_path, overwrite)
     # Before the folder is made: it may have the model's name on the Hub, and would then pass for the source.
-    remainder = remainder_of(model, has_tokenizer=tokenizer is not None)
+    lacks_processor = outside_language_model(model) and not isinstance(tokenizer, ProcessorMixin)
+    remainder = remainder_of(model, needs_companions=tokenizer is None or bool(lacks_processor))
     skeleton = Skeleton(model.config, type(model))
     tensors, schemes = _collect(model, skeleton)
     unloaded, unloaded_schemes = write_unloaded(remainder, schemes)
@@ -71,6 +73,8 @@ def save(
         config[CACHE_KEY] = kv_cache
     if every_scheme:
         config["quantization_config"] = write_settings(every_scheme, floats, head, _made_by(model, schemes))
+    if not skeleton.first_rearranged(schemes):
+        tensors = _as_published(model, tensors)
     with staging(folder, lambda new: outdated(folder, new)) as new:
         write_companions(new, remainder, tokenizer)
         # Not `save_pretrained`, which refuses settings that many published models have.
@@ -78,7 +82,7 @@ def save(
             generation.to_json_file(new / "generation_config.json")
         (new / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         try:
-            save_torch_state_dict(unloaded | _as_published(model, tensors), new)
+            save_torch_state_dict(unloaded | tensors, new)
         except SafetensorError as error:
             raise OSError(f"hf.save: cannot write the weights to {folder}: {error}") from None
         for path in new.glob("*.safetensors"):  # They are written for their owner alone, whatever the umask.
@@ -93,7 +97,7 @@ def _config_of(model: Any, untied: bool) -> Keys:
         each.dtype = model.dtype
     if untied:
         untie_embeddings(config)
-    return dict(json.loads(config.to_json_string()))
+    return {key: value for key, value in json.loads(config.to_json_string()).items() if key != WEIGHTS_KEY}
 
 
 def _collect(model: Any, skeleton: Skeleton) -> tuple[dict[str, Tensor], dict[str, Scheme]]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -91,6 +91,11 @@ class Skeleton:
         prefix = self.model.base_model_prefix
         name, converter = rename_source_key(key, self._renamings, self._converters, prefix, self.state)
         return name, converter is None
+
+    def first_rearranged(self, layers: Iterable[str]) -> str | None:
+        """One whose weight is published joined with others, split or permuted, which its codes and scales cannot be."""
+        reverse = [converter.reverse_transform() for converter in self._converters]
+        return next((name for name in layers if rename_source_key(f"{name}.weight", [], reverse)[1]), None)
 
     def linear_name(self, owner: str) -> str | None:
         """The model's name for a stored linear layer."""
