@@ -26,6 +26,10 @@ KV_CACHES = ("fp8", "int8")
 MOST_OVERRIDES = 10_000
 
 
+class _Default(str):
+    """Equal to the scheme of that name, and tells a config that leaves its scheme out from one that names it."""
+
+
 @dataclass(frozen=True)
 class QuantizationConfig:
     """A frozen choice of scheme for a model's linear layers.
@@ -42,7 +46,7 @@ class QuantizationConfig:
         overrides: pattern to the config, preset or changed keys for those layers. The first match wins.
     """
 
-    scheme: str = "w4a16"
+    scheme: str = _Default("w4a16")
     group_size: int = 128
     symmetric: bool = False
     kv_cache: str | None = None
@@ -51,7 +55,7 @@ class QuantizationConfig:
 
     def __post_init__(self) -> None:
         weights = {
-            "scheme": _choice("scheme", self.scheme, SCHEMES),
+            "scheme": _choice("scheme", self.scheme, SCHEMES) if self.names_scheme else self.scheme,
             "group_size": _group_size(self.group_size),
             "symmetric": truth("symmetric", self.symmetric),
         }
@@ -62,6 +66,11 @@ class QuantizationConfig:
         }
         for name, value in (weights | rest).items():
             object.__setattr__(self, name, value)
+
+    @property
+    def names_scheme(self) -> bool:
+        """False if the scheme was left out, so that a quantized checkpoint's own may stand."""
+        return not isinstance(self.scheme, _Default)
 
     @classmethod
     def load(cls, source: "ConfigLike") -> "QuantizationConfig":
@@ -99,7 +108,7 @@ class QuantizationConfig:
 
     def to_dict(self) -> dict[str, Any]:
         overrides = {pattern: config.to_dict() for pattern, config in (self.overrides or {}).items()}
-        return vars(self) | {"ignore": list(self.ignore), "overrides": overrides or None}
+        return vars(self) | {"scheme": str(self.scheme), "ignore": list(self.ignore), "overrides": overrides or None}
 
     def for_layer(self, name: str) -> "QuantizationConfig | None":
         """The config that governs a layer, or None if it stays in floating point."""
@@ -108,7 +117,7 @@ class QuantizationConfig:
         return next((config for pattern, config in (self.overrides or {}).items() if matches(pattern, name)), self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(self.to_dict().values())
+        return type(self), tuple((self.to_dict() | {"scheme": self.scheme}).values())
 
 
 ConfigLike = QuantizationConfig | str | os.PathLike[str]

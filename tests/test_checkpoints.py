@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from unittest.mock import patch
 
 import packers
 import pytest
 import torch
+from mock_hub import serving
 from packers import (
     AWQ,
     DOWN,
@@ -202,8 +202,8 @@ def test_shards(tmp_path):
 
 def test_a_name_on_the_hub(tmp_path):
     expected, _ = checkpoint(tmp_path, "ct-int4"), shard(tmp_path)
-    with patch("infiniops.hf.files.cached_file") as fetch:
-        fetch.side_effect = lambda _, name, **options: str(tmp_path / name) if (tmp_path / name).exists() else None
+    with serving(tmp_path / "cache") as hub:
+        hub.push(tmp_path)
         model = hf.load("someone/model", device="cpu")
     assert_same_model(model, expected)
     assert model.name_or_path == "someone/model"

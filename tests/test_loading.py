@@ -1,6 +1,7 @@
 """Loading tiny random models, and what a faulty checkpoint or argument raises."""
 
 import json
+import pickle
 
 import pytest
 import torch
@@ -83,6 +84,17 @@ def test_the_weights_are_those_that_the_config_names(tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"transformers_weights": "named.safetensors"}))
     hf.save(hf.load(tmp_path, device="cpu"), tmp_path / "saved")
     assert torch.equal(hf.load(tmp_path / "saved", device="cpu").lm_head.weight, expected)
+
+
+def test_naming_the_default_scheme_differs_from_leaving_it_out(tmp_path):
+    hf.save(hf.load(save(tmp_path), "w8a8", device="cpu"), tmp_path / "saved")
+    (tmp_path / "named.yaml").write_text("{scheme: w4a16, kv_cache: fp8}")
+    (tmp_path / "cache.yaml").write_text("kv_cache: fp8")
+    for config in ("w4a16", QuantizationConfig("w4a16", kv_cache="fp8"), tmp_path / "named.yaml"):
+        with pytest.raises(ValueError, match="already quantized, as w8a8"):
+            hf.load(tmp_path / "saved", config, device="cpu")
+    for config in (pickle.loads(pickle.dumps(QuantizationConfig(kv_cache="fp8"))), tmp_path / "cache.yaml"):
+        assert hf.load(tmp_path / "saved", config, device="cpu").infiniops_kv_cache == "fp8"
 
 
 def test_a_config_without_a_cache_format_keeps_the_models(tmp_path):

@@ -65,7 +65,14 @@ def _answer(
         input_ids = hf.tokenizer.encode_prompt(tokenizer, _piped_prompt(place) if prompt is None else prompt)
         hf.context.check_length(weightless, input_ids.numel() + max_new_tokens)
         default = None if files.settings.quantizes_weights else "w8a8"
-        quantized = hf.load(model, chosen or default, device=place.device, mesh=place.mesh, progress=stages.quantizing)
+        quantized = hf.load(
+            model,
+            chosen or default,
+            revision=files.commit,
+            device=place.device,
+            mesh=place.mesh,
+            progress=stages.quantizing,
+        )
         stages.begin("Building kernels")
         run = partial(hf.generate, quantized, input_ids, tokenizer=tokenizer, num_return_sequences=1)
         run(min(2, max_new_tokens))

@@ -19,7 +19,7 @@ def check_agrees(config: QuantizationConfig, settings: Settings, assembly: Assem
     """Quantizing twice would add the two errors, and passing over a config would mislead."""
     own, weights = settings.config, replace(config, kv_cache=None)
     assert own
-    only_cache = config.kv_cache and weights == QuantizationConfig()
+    only_cache = config.kv_cache and not config.names_scheme and weights == QuantizationConfig()
     if only_cache or weights in (replace(own, kv_cache=None), QuantizationConfig(own.scheme)):
         return
     for name in governed_layers(assembly.model, assembly.stored):
