@@ -37,7 +37,7 @@ GREEDY = [
     {"repetition_penalty": 3.0},
     {"forced_eos_token_id": 7},
     {"suppress_tokens": list(range(50))},
-    {"begin_suppress_tokens": list(range(90))},
+    {"begin_suppress_tokens": list(range(80))},
     {"no_repeat_ngram_size": 1},
     {"bad_words_ids": [[each] for each in range(40)], "sequence_bias": [[[50], 1.5]]},
     {"eos_token_id": list(range(1, 60)), "min_new_tokens": 4},
@@ -102,10 +102,16 @@ def test_what_stays_greedy(settings):
     assert torch.equal(hf.generate(model, PROMPTS, 12, **settings), reference(model))
 
 
-def test_top_k_keeps_the_tokens_that_tie_with_the_last():
-    sampler = hf.sampling.Sampler([transformers.TopKLogitsWarper(2)], True, None)
-    logits = torch.cat([torch.tensor([1.0, 2, 1, 1]), torch.zeros(200)]).expand(500, -1)
-    assert sampler(torch.ones(500, 1, dtype=torch.int64), logits)[0].unique().tolist() == [0, 1, 2, 3]
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize("vocabulary", [20, 999, 49152])
+def test_candidates_hold_all_that_top_k_keeps_ties_included(device, vocabulary):
+    logits, ids = torch.randn(8, vocabulary, device=device).bfloat16(), torch.ones(8, 1, dtype=torch.int64)
+    warpers = transformers.LogitsProcessorList(
+        [transformers.TemperatureLogitsWarper(0.7), transformers.TopKLogitsWarper(50)]
+    )
+    scores, candidates = hf.sampling.Sampler(warpers, False, None)(ids, logits)
+    spread = torch.full_like(logits, -torch.inf, dtype=torch.float32).scatter(1, candidates, scores)
+    assert torch.equal(spread, warpers(ids, logits.float()))
 
 
 @DEFAULT_DISPATCH

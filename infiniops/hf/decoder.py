@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,14 +11,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..graph import capture
+from ..graph import Graph, capture
 from ..nn.summed import group_of
 from ..planning import ceil_div
 from .attention import own_forward, with_our_attention
+from .foreign_code import foreign_code
 from .fusable import fusable
 from .fused import FusedForward
 from .identity import identity
 from .sequences import Sequences
+from .support import Unsupported
 from .tape import Tape
 
 _CAPACITY_STEP = 256
@@ -35,6 +37,8 @@ class Decoder:
     """Runs the steps of `Sequences`, in caches that grow with the text."""
 
     def __init__(self, model: Any, batch: int, capacity: int) -> None:
+        if found := foreign_code(model):  # Code that comes later changes the identity.
+            raise Unsupported(found)
         kv_cache = getattr(model, "infiniops_kv_cache", None)
         self._fused = FusedForward(model) if fusable(model, kv_cache) else None
         self._identity = identity(model)
@@ -67,6 +71,11 @@ class Decoder:
                 torch.cuda.current_stream(model.device).synchronize()
         _decoders[model] = decoder
 
+    @property
+    def has_graph(self) -> bool:
+        """Whether a decoding step is one launch."""
+        return isinstance(self._step, Graph)
+
     @torch.inference_mode()
     def prefill(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         """As `Sequences.prefill`, from tensors on the CPU."""
@@ -91,10 +100,9 @@ class Decoder:
         return self._step()
 
     @torch.inference_mode()
-    def choose(self, tokens: Tensor, failed: Tensor) -> None:
-        """Put `tokens`, [B], in place of the likeliest ones."""
-        self._sequences.tokens.copy_(tokens)
-        self._sequences.failed.copy_(failed)
+    def choose(self, scores: Tensor, candidates: Tensor | None) -> None:
+        """Feed the tokens with the highest `scores` next, in place of those with the highest logits."""
+        self._sequences.choose(scores, candidates)
 
     @torch.inference_mode()
     def outcome(self) -> Tensor:
@@ -127,17 +135,23 @@ class Decoder:
 
     def _record(self) -> Callable[[], Tensor]:
         """Recording runs the step. That stores the same keys as the real one will, and the state is put back."""
-        state = self._sequences.state
-        before, step = state.clone(), self._sequences.decode
-        if state.is_cpu or not self._fused:
-            tape = Tape(step)
-            state.copy_(before)
-            if not tape.repeatable:
+        state, step = self._sequences.state, self._sequences.decode
+        before = state.clone()
+        try:
+            if self._fused and not state.is_cpu:
+                return capture(step)
+            if not (tape := Tape(step)).repeatable:
                 return step
-            step = tape if state.is_cpu else step
-        graph = capture(step)
-        state.copy_(before)
-        return graph
+            state.copy_(before)
+            if state.is_cpu:
+                return capture(tape)
+            del tape
+            # A kernel may wait for the host where no tape sees it, as `grouped_mm` does for any dtype but bfloat16.
+            with suppress(RuntimeError):
+                return capture(step)
+            return step
+        finally:
+            state.copy_(before)
 
 
 def _whole_steps(tokens: int) -> int:

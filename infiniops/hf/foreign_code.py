@@ -18,35 +18,35 @@ _INERT_HOOKS = ("transformers.utils.output_capturing", "infiniops.hf.kv_cache")
 
 def foreign_code(model: Any) -> str | None:
     """The first that there is, in words."""
-    modules = list(model.modules())
-    hooks = [*nn.modules.module._global_forward_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
-    hooks += [
-        hook for each in modules for kind in (each._forward_hooks, each._forward_pre_hooks) for hook in kind.values()
-    ]
-    if any(getattr(hook, "__module__", None) not in _INERT_HOOKS for hook in hooks):
+    modules: list[Any] = list(model.modules())
+    kinds = list(dict.fromkeys(map(type, modules)))
+    if any(getattr(hook, "__module__", None) not in _INERT_HOOKS for hook in hooks_of(modules).values()):
         return "a forward hook"
     for each in modules:
         for name, value in vars(each).items():
             if callable(value) and (name == "forward" or not _is_known(value)):
                 return f"a replaced {type(each).__name__}.{name}"
-    for kind in dict.fromkeys(type(each) for each in modules):
-        if not _is_known(kind):
-            return f"a module from another library, {kind.__module__}.{kind.__name__}"
-        if not _is_known(kind.forward):
-            return f"a patched {kind.__name__}.forward"
-    for function in functions_of(modules):
-        if not _is_known(function):
-            return f"a patched function, {function.__qualname__}"
+    for code in (*kinds, *functions_of(kinds)):
+        if not _is_known(code):
+            return f"code from elsewhere, in {getattr(code, '__qualname__', code)}"
     weights = {type(weight) for each in modules for weight in each._parameters.values() if weight is not None}
     return next((f"weights of the type {kind.__name__}" for kind in weights - {Tensor, nn.Parameter}), None)
 
 
-def functions_of(modules: Sequence[nn.Module]) -> list[FunctionType]:
-    """The methods of the modules' classes, and the functions of the files that model them."""
-    kinds = dict.fromkeys(map(type, modules))
-    files = dict.fromkeys(kind.__module__ for kind in kinds if kind.__module__.startswith("transformers.models."))
-    owners = [*kinds, *(sys.modules[name] for name in files)]
-    return [value for owner in owners for value in vars(owner).values() if isinstance(value, FunctionType)]
+def hooks_of(modules: Sequence[nn.Module]) -> dict[int, Any]:
+    """The forward hooks that reach these modules, by their handles' ids."""
+    tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    tables += [table for each in modules for table in (each._forward_hooks, each._forward_pre_hooks) if table]
+    return {key: hook for table in tables for key, hook in table.items()}
+
+
+def functions_of(kinds: Sequence[Any]) -> list[Any]:
+    """The methods of these classes of module, and the functions of the files in `transformers` that model them."""
+    distinct = dict.fromkeys(kinds)
+    files = dict.fromkeys(kind.__module__ for kind in distinct if kind.__module__.startswith("transformers.models."))
+    owners = [*distinct, *(sys.modules[name] for name in files)]
+    defined = [value for owner in owners for value in vars(owner).values() if type(value) is FunctionType]
+    return [kind.forward for kind in distinct] + defined
 
 
 def _is_known(code: Any) -> bool:

@@ -90,11 +90,11 @@ def _head_norms(attention: Any) -> dict[str, Any]:
 
 
 def _qkv(attention: Any) -> tuple[nn.Module, ...]:
-    return tuple(getattr(attention, name) for name in QKV)
+    return tuple(attention._modules[name] for name in QKV)
 
 
 def _gate_and_up(mlp: Any) -> tuple[nn.Module, ...]:
-    return tuple(getattr(mlp, name) for name in GATE_AND_UP)
+    return tuple(mlp._modules[name] for name in GATE_AND_UP)
 
 
 def _groups(model: Any) -> list[tuple[nn.Module, ...]]:

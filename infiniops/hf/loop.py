@@ -42,7 +42,7 @@ class TokenLoop:
         check_request(model, generation_config, live, longest)
         draws = bool(generation_config.do_sample)
         sampler = Sampler(logits_processor, draws, self.generator) if logits_processor or draws else None
-        text = _Text(input_ids, prompts, stopping_criteria, generation_config, read_on_device=sampler is not None)
+        text = _Text(input_ids, prompts, stopping_criteria, generation_config, bool(sampler and sampler.reads_text))
 
         with Decoder.borrowed(model, len(prompts), longest_prompt, longest) as decoder:
             logits = decoder.prefill(prompts, positions)
@@ -51,8 +51,9 @@ class TokenLoop:
                 if sampler:
                     decoder.choose(*sampler(text.on_device, logits))
                 outcome = _HostCopy(decoder.outcome())
-                # A user waits for the first token, and the first decoding step may have to be recorded.
-                if ahead := model.device.type in _RUNS_AHEAD and prompts.shape[1] + 1 < length < max_length:
+                # A user waits for the first token, so no recording may come before it.
+                may_go_on = length < max_length and (length > prompts.shape[1] + 1 or decoder.has_graph)
+                if ahead := may_go_on and model.device.type in _RUNS_AHEAD:
                     logits = decoder.decode()
                 tokens, failed = outcome.wait()
                 if failed[text.running].any():

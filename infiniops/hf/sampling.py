@@ -14,7 +14,7 @@ from transformers import (
 )
 
 _BY_SCORE_ALONE = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
-"""These never ask which token has a score, so they give the same result on any subset that holds the top k."""
+"""These read neither the text nor which token has a score."""
 _ROOM_FOR_TIES = 32
 """Top-k keeps every token that ties with the k-th, as 16-bit logits often do."""
 
@@ -32,41 +32,53 @@ def likeliest(logits: Tensor, out: Tensor) -> Tensor:
 
 
 class Sampler:
-    """Applies logits processors, and then takes the likeliest token or draws one.
+    """Applies logits processors and, to draw a token, random noise. The token is then the one with the highest score.
 
-    Where they end in top-k and its kin, those see only the candidates, which saves top-p a sort of the vocabulary.
+    Where the processors end in top-k and its kin, those see only candidates, which saves sorting the vocabulary.
     """
 
     def __init__(self, processors: list[Any], draws: bool, generator: torch.Generator | None) -> None:
-        split = next((index for index in range(len(processors)) if _narrows(processors[index:])), len(processors))
-        self._on_all, self._on_candidates = (
-            LogitsProcessorList(each) for each in (processors[:split], processors[split:])
-        )
-        self._draws, self._generator = draws, generator
+        self.reads_text = any(type(each) not in _BY_SCORE_ALONE for each in processors)
+        split = next((index for index in range(len(processors)) if _top_k(processors[index:])), len(processors))
+        self._on_all = LogitsProcessorList(processors[:split])
+        self._on_candidates = LogitsProcessorList(processors[split:])
+        self._top_k, self._draws, self._generator = _top_k(self._on_candidates), draws, generator
 
-    def __call__(self, input_ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """From [B, T] and [B, vocabulary] to the tokens, [B], and whether each one's scores had a NaN."""
-        scores, candidates = self._on_all(input_ids, logits.to(torch.float32, copy=True)), None
+    def __call__(self, input_ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """From [B, T] and [B, vocabulary] to scores, and their tokens unless they are the whole vocabulary."""
+        scores, candidates = logits, None
+        if self._on_all:
+            scores = self._on_all(input_ids, logits.to(torch.float32, copy=True))
         shape = scores.shape
-        if self._on_candidates:
-            scores, candidates = scores.topk(min(self._on_candidates[0].top_k + _ROOM_FOR_TIES, shape[1]), sorted=False)
-            scores = self._on_candidates(input_ids, scores)
+        if self._top_k:
+            scores, candidates = _highest(scores, self._top_k + _ROOM_FOR_TIES)
+        scores = self._on_candidates(input_ids, scores.float())
         if self._draws:
             # The exponential race of `torch.multinomial`, on the same random numbers, without its checks on the host.
             times = scores.new_empty(shape).exponential_(generator=self._generator)
             scores = scores.softmax(dim=1) / (times if candidates is None else times.gather(1, candidates))
-        if candidates is None:
-            highest = likeliest(scores, out=(tokens := input_ids.new_empty(len(scores))))
-        else:
-            highest, winner = scores.max(dim=1)
-            tokens = candidates.gather(1, winner[:, None])[:, 0]
-        return tokens, highest.isnan()
+        return scores, candidates
 
 
-def _narrows(processors: list[Any]) -> bool:
-    return type(processors[0]) is TopKLogitsWarper and all(
-        type(each) in _BY_SCORE_ALONE and getattr(each, "filter_value", -math.inf) == -math.inf for each in processors
-    )
+def _top_k(processors: list[Any]) -> int:
+    """The k of processors that would give the same result on any candidates that include the top k, or else 0."""
+    if any(
+        type(each) not in _BY_SCORE_ALONE or getattr(each, "filter_value", -math.inf) > -math.inf for each in processors
+    ):
+        return 0
+    cutoffs = [each for each in processors if type(each) is not TemperatureLogitsWarper]
+    return cutoffs[0].top_k if cutoffs and type(cutoffs[0]) is TopKLogitsWarper else 0
+
+
+def _highest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, in no order, over two short rows: the highest scores lie in the blocks with the highest maxima."""
+    width = math.gcd(scores.shape[1], 32)
+    if count * width * 2 > scores.shape[1]:
+        return scores.topk(min(count, scores.shape[1]), sorted=False)
+    blocks = scores.unflatten(1, (-1, width)).amax(dim=2).topk(count, sorted=False).indices
+    tokens = torch.add(torch.arange(width, device=scores.device), blocks[..., None], alpha=width).flatten(1)
+    best, places = scores.gather(1, tokens).topk(count, sorted=False)
+    return best, tokens.gather(1, places)
 
 
 def nan_logits(dtype: torch.dtype) -> RuntimeError:

@@ -26,7 +26,7 @@ class Sequences:
         self.state = torch.zeros(5, batch, dtype=torch.int64, device=device)
         """The tokens to feed next, and 1 where their logits had a NaN; then the last step's position, length, slot."""
         self.outcome, self._places = self.state[:2], self.state[2:]
-        self.tokens, self.failed = self.outcome.unbind()
+        self.tokens, self._failed = self.outcome.unbind()
         self._lay_out(capacity)
 
     def prefill(self, input_ids: Tensor, positions: Tensor, padded: bool, longest: int) -> Tensor:
@@ -38,6 +38,15 @@ class Sequences:
     def decode(self) -> Tensor:
         positions, lengths, slots = self._places.add_(1).unbind()
         return self._run(self.tokens[:, None], positions[:, None], slots, seq_lens=lengths)
+
+    def choose(self, scores: Tensor, candidates: Tensor | None = None) -> None:
+        """Take each row's highest score. They are those of the whole vocabulary, or of these tokens."""
+        if candidates is None:
+            highest = likeliest(scores, out=self.tokens)
+        else:
+            highest, winner = scores.max(dim=1)
+            torch.gather(candidates, 1, winner[:, None], out=self.tokens[:, None])
+        torch.ne(highest, highest, out=self._failed)  # `isnan` has no `out`, and would need a copy.
 
     def grow(self, capacity: int) -> None:
         """Give each sequence room for `capacity` tokens. The caches move, a tensor at a time."""
@@ -58,6 +67,5 @@ class Sequences:
 
     def _run(self, tokens: Tensor, positions: Tensor, slots: Tensor, **kind: Any) -> Tensor:
         logits = self.forward(tokens, Step(self._layers, self._block_table, self._kv_cache, positions, slots, **kind))
-        highest = likeliest(logits, out=self.tokens)
-        torch.ne(highest, highest, out=self.failed)  # `isnan` has no `out`, and would need a copy.
+        self.choose(logits)
         return logits

@@ -11,7 +11,6 @@ from ..ops.attention_decode import LARGEST_HEAD_DIM
 from ..ops.checks import ACTIVATIONS
 from .arguments import setting
 from .context import is_learned, limit, rope_settings
-from .foreign_code import foreign_code
 from .model_types import MODEL_TYPES
 
 _KEYWORDS = {name for name in vars(GenerationConfig()) if not name.startswith("_")}
@@ -38,12 +37,11 @@ def check_call(model: Any, settings: Mapping[str, Any]) -> None:
             f"a {cache} cache": cache not in (None, "dynamic", "hybrid"),
             f"the attention {config._attn_implementation}": config._attn_implementation not in _USUAL_ATTENTION,
             f"the dtype {model.dtype}": model.dtype not in ACTIVATIONS,
+            "a generate method of the model's own": "generate" in vars(model),
             "autocast": torch.is_autocast_enabled(model.device.type),
             "layers other than attention": {*_layer_types(config)} - {"full_attention", "sliding_attention"},
         }
     )
-    if found := foreign_code(model):
-        raise Unsupported(found)
 
 
 def check_request(model: Any, generation_config: Any, live: Tensor, tokens: int) -> None:
