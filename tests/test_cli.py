@@ -115,6 +115,7 @@ def test_a_folder_may_have_any_name(model, monkeypatch, tmp_path_factory):
     [
         ("chat_template.jinja", "{{ raise_exception('no system') }}", "chat template of .*no system"),
         ("tokenizer_config.json", "\ufeff{}", r"tokenizer_config\.json, which must be JSON .* no byte-order mark"),
+        ("config.json", '{"model_type": "llama", "architectures": ["LlamaModel"]}', "does not generate text"),
         ("tokenizer.json", "{", r"tokenizer\.json, which must be JSON"),
         ("config.json", '{"model_type": "llama9"}', "does not know config.json's model_type, 'llama9'"),
     ],

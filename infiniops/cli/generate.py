@@ -61,6 +61,8 @@ def _answer(
     with Stages(model, quiet=not place.speaks) as stages:
         files = hf.files.ModelFiles(model)
         weightless = hf.skeleton.read_skeleton(files).model
+        if not weightless.can_generate():
+            raise ValueError(f"{model} is a {type(weightless).__name__}, which does not generate text")
         tokenizer = hf.tokenizer.load_tokenizer(files, weightless.config)
         input_ids = hf.tokenizer.encode_prompt(tokenizer, _piped_prompt(place) if prompt is None else prompt)
         hf.context.check_length(weightless, input_ids.numel() + max_new_tokens)
