@@ -6,8 +6,6 @@ from itertools import permutations
 import packers
 import pytest
 import torch
-from compressed_tensors.quantization import QuantizationConfig as TheirConfig
-from compressed_tensors.quantization import apply_quantization_config
 from packers import AWQ, DOWN, FORMATS, GPTQMODEL_FP8, INT4, MODELOPT, NATIVE_FP8, compressed
 
 from infiniops import QuantizationConfig, hf
@@ -34,6 +32,9 @@ def read(settings, parts, shape=(128, 320), name=DOWN):
     ],
 )
 def test_targets_have_the_order_that_compressed_tensors_gives_them(tmp_path, targets):
+    from compressed_tensors.quantization import QuantizationConfig as TheirConfig
+    from compressed_tensors.quantization import apply_quantization_config
+
     sizes = dict(zip(targets, (16, 32, 64), strict=False))
     for order in permutations(targets):
         groups = {each: {"targets": [each], "weights": INT4 | {"group_size": sizes[each]}} for each in order}

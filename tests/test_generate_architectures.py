@@ -15,7 +15,8 @@ from infiniops.hf.model_types import MODEL_TYPES
 
 SMALL = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 4, "ffn_dim": 96}
 SMALL |= {"word_embed_proj_dim": 64, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "dff": 96}
-SMALL |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 4)
+# Every token takes both experts, so that rounding cannot change the choice.
+SMALL |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 2)
 SMALL |= {"num_experts_per_tok": 2, "moe_k": 2, "n_group": 1, "topk_group": 1, "n_shared_experts": 1}
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 8, "patch_size": 4, "head_dim": 16}

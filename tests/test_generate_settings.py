@@ -37,7 +37,7 @@ GREEDY = [
     {"repetition_penalty": 3.0},
     {"forced_eos_token_id": 7},
     {"suppress_tokens": list(range(50))},
-    {"begin_suppress_tokens": list(range(80))},
+    {"begin_suppress_tokens": list(range(94))},
     {"no_repeat_ngram_size": 1},
     {"bad_words_ids": [[each] for each in range(40)], "sequence_bias": [[[50], 1.5]]},
     {"eos_token_id": list(range(1, 60)), "min_new_tokens": 4},
@@ -120,7 +120,7 @@ def test_candidates_hold_all_that_top_k_keeps_ties_included(device, vocabulary):
     [
         {"stopping_criteria": [EndsIn()]},
         {"stopping_criteria": [EndsIn()], "eos_token_id": 1},
-        {"stopping_criteria": [transformers.MaxLengthCriteria(23)]},
+        {"stopping_criteria": [transformers.MaxLengthCriteria(9)]},
         {"max_time": 0.0},
         {"logits_processor": [lambda ids, scores: scores.roll(int(ids.sum()), dims=1)]},
         {"prefix_allowed_tokens_fn": lambda row, ids: [len(ids) + row, 90]},
@@ -162,6 +162,7 @@ def test_the_length_is_64_new_tokens_unless_the_call_gives_another():
     [
         ({"num_beams": 3}, "beam search"),
         ({"prompt_lookup_num_tokens": 2}, "assisted generation"),
+        ({"stopping_criteria": [transformers.MaxLengthCriteria(23)]}, "a stopping criterion that raises the length"),
         ({"position_ids": torch.tensor([[0, 2, 4, 6, 8, 10]])}, "the argument position_ids"),
         ({"prompts": torch.tensor([[5, 17, 0]])}, "a prompt that ends in padding"),
     ],

@@ -87,6 +87,19 @@ def checked_inputs(model: Any, input_ids: Tensor | None, settings: Mapping[str, 
     return {name: value.to(model.device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
 
+def prompts_and_mask(model: Any, input_ids: Tensor, settings: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """On the CPU, with a row for each sequence to return. Pad ids are padding unless that id also ends texts."""
+    prompts, pad_id = input_ids.cpu(), setting(model, settings, "pad_token_id")
+    if (mask := settings.get("attention_mask")) is not None:
+        live = mask.cpu() != 0
+    elif pad_id is None or int(pad_id) in stop_ids(model, settings):
+        live = torch.ones_like(prompts, dtype=torch.bool)
+    else:
+        live = prompts != int(pad_id)
+    copies = setting(model, settings, "num_return_sequences") or 1
+    return prompts.repeat_interleave(copies, dim=0), live.repeat_interleave(copies, dim=0)
+
+
 def stop_ids(model: Any, settings: Mapping[str, Any]) -> Tensor:
     ids = setting(model, settings, "eos_token_id")
     return torch.as_tensor([] if ids is None else ids, device="cpu").flatten()

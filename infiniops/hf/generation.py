@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteriaList, StopStringCriteria
 
-from .arguments import checked_inputs, checked_seed, checked_settings, setting
+from .arguments import checked_inputs, checked_seed, checked_settings
 from .fallback import through_transformers
-from .loop import TokenLoop
-from .support import Unsupported, check_call
+from .loop import through_our_loop
+from .support import Unsupported
 
 _log = logging.getLogger(__name__)
 
@@ -42,8 +41,10 @@ def generate(
             raise TypeError(f"hf.generate: model must be a causal language model, got {type(model).__name__}")
         inputs = checked_inputs(model, input_ids, checked_settings(max_new_tokens, settings))
         generator = None if (seed := checked_seed(seed)) is None else torch.Generator(model.device).manual_seed(seed)
+        if inputs.get("max_new_tokens") == 0 and "input_ids" in inputs:
+            return _prompts_alone(inputs["input_ids"], inputs.get("streamer"))
         try:
-            output = _through_our_loop(model, inputs, generator)
+            output = through_our_loop(model, inputs, generator)
         except Unsupported as feature:
             _log.info("Decoding loop: transformers' model.generate, because of %s", str(feature))
         else:
@@ -56,29 +57,9 @@ def generate(
         raise
 
 
-def _through_our_loop(model: Any, inputs: dict[str, Any], generator: torch.Generator | None) -> Tensor:
-    settings = dict(inputs)
-    output: Tensor = settings.pop("input_ids", None)
-    streamer = settings.pop("streamer", None)
-    if output is not None and settings.get("max_new_tokens") == 0:  # `transformers` refuses this.
-        output = output.clone()
-        if streamer is not None:
-            streamer.put(output.cpu())
-    else:
-        check_call(model, settings)
-        loop = TokenLoop(streamer, generator)
-        output = model.generate(output, custom_generate=loop, **settings | _stop_strings(model, settings))
+def _prompts_alone(input_ids: Tensor, streamer: Any) -> Tensor:
+    """For no new tokens, which `transformers` refuses."""
     if streamer is not None:
+        streamer.put(input_ids.cpu())
         streamer.end()
-    return output
-
-
-def _stop_strings(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    """As a criterion, since `model.generate` forgets the tokenizer when it is given a loop."""
-    strings, tokenizer = setting(model, settings, "stop_strings"), settings.get("tokenizer")
-    if strings is None or tokenizer is None:
-        return {}
-    criteria = StoppingCriteriaList(settings.get("stopping_criteria") or ())
-    if StopStringCriteria not in map(type, criteria):
-        criteria.append(StopStringCriteria(tokenizer, strings))
-    return {"stop_strings": None, "stopping_criteria": criteria}
+    return input_ids.clone()

@@ -1,4 +1,4 @@
-"""Our token loop. `model.generate` prepares its inputs, logits processors and stopping criteria, and then calls it."""
+"""Our token loop. `model.generate` prepares the settings, logits processors and stopping criteria, and calls it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
 
+from .arguments import prompts_and_mask, setting
 from .decoder import Decoder
 from .sampling import Sampler, nan_logits
-from .support import check_request
+from .support import check_call, check_prepared, check_prompts
 
 _RUNS_AHEAD = {"cuda"}
 """These devices are given the next forward pass before the host waits for a token. A stop wastes that one pass."""
@@ -17,10 +18,44 @@ _BY_TOKENS_ALONE = (MaxLengthCriteria, EosTokenCriteria, StopStringCriteria)
 """These criteria read the host's copy of the text, and so do not wait for the pass that is ahead."""
 
 
-@dataclass
-class TokenLoop:
-    """A `custom_generate` function. `model.generate` gives one of those no streamer."""
+def through_our_loop(model: Any, inputs: dict[str, Any], generator: torch.Generator | None) -> Tensor:
+    """Raises `Unsupported` before the streamer or a processor has seen anything."""
+    settings = dict(inputs)
+    input_ids, streamer = settings.pop("input_ids", None), settings.pop("streamer", None)
+    check_call(model, settings)
+    prompts, live = prompts_and_mask(model, input_ids, settings)
+    positions = (live.cumsum(dim=1) - 1).where(live, -1)
+    new = setting(model, settings, "max_new_tokens") or (setting(model, settings, "max_length") or 0) - live.shape[1]
+    longest_prompt = int(positions.max()) + 1
+    check_prompts(model, live, longest_prompt, new)
+    with Decoder.borrowed(model, len(prompts), longest_prompt, longest_prompt + new) as decoder:
+        # The device works on the prompt while `model.generate` prepares, which takes it milliseconds.
+        loop = _TokenLoop(decoder, prompts, decoder.prefill(prompts, positions), new, streamer, generator)
+        output: Tensor = model.generate(input_ids, custom_generate=loop, **settings | _stop_strings(model, settings))
+    if streamer is not None:
+        streamer.end()
+    return output
 
+
+def _stop_strings(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """As a criterion, since `model.generate` forgets the tokenizer when it is given a loop."""
+    strings, tokenizer = setting(model, settings, "stop_strings"), settings.get("tokenizer")
+    if strings is None or tokenizer is None:
+        return {}
+    criteria = StoppingCriteriaList(settings.get("stopping_criteria") or ())
+    if StopStringCriteria not in map(type, criteria):
+        criteria.append(StopStringCriteria(tokenizer, strings))
+    return {"stop_strings": None, "stopping_criteria": criteria}
+
+
+@dataclass
+class _TokenLoop:
+    """A `custom_generate` function, for a decoder that has been given the `prompts` and has returned `logits`."""
+
+    decoder: Decoder
+    prompts: Tensor
+    logits: Tensor
+    max_new_tokens: int
     streamer: Any
     generator: torch.Generator | None
 
@@ -33,36 +68,29 @@ class TokenLoop:
         generation_config: Any,
         **model_inputs: Any,
     ) -> Tensor:
-        prompts, mask = input_ids.cpu(), model_inputs.get("attention_mask")
-        max_length = max(stopping_criteria.max_length, prompts.shape[1] + 1)
-        live = torch.ones_like(prompts, dtype=torch.bool) if mask is None else mask.cpu() != 0
-        positions = (live.cumsum(dim=1) - 1).where(live, -1)
-        longest_prompt = int(positions.max()) + 1
-        longest = longest_prompt + max_length - prompts.shape[1]
-        check_request(model, generation_config, live, longest)
-        draws = bool(generation_config.do_sample)
+        check_prepared(generation_config, stopping_criteria, self.prompts.shape[1] + self.max_new_tokens)
+        decoder, logits, draws = self.decoder, self.logits, bool(generation_config.do_sample)
         sampler = Sampler(logits_processor, draws, self.generator) if logits_processor or draws else None
-        text = _Text(input_ids, prompts, stopping_criteria, generation_config, bool(sampler and sampler.reads_text))
-
-        with Decoder.borrowed(model, len(prompts), longest_prompt, longest) as decoder:
-            logits = decoder.prefill(prompts, positions)
-            self._stream(prompts)  # Only now, as the prefill may find that the model is not for this loop.
-            for length in range(prompts.shape[1] + 1, max_length + 1):
-                if sampler:
-                    decoder.choose(*sampler(text.on_device, logits))
-                outcome = _HostCopy(decoder.outcome())
-                # A user waits for the first token, so no recording may come before it.
-                may_go_on = length < max_length and (length > prompts.shape[1] + 1 or decoder.has_graph)
-                if ahead := may_go_on and model.device.type in _RUNS_AHEAD:
-                    logits = decoder.decode()
-                tokens, failed = outcome.wait()
-                if failed[text.running].any():
-                    raise nan_logits(model.dtype)
-                self._stream(text.append(tokens, decoder))
-                if not text.running.any():
-                    break
-                if not ahead:
-                    logits = decoder.decode()
+        text = _Text(
+            input_ids, self.prompts, stopping_criteria, generation_config, bool(sampler and sampler.reads_text)
+        )
+        self._stream(self.prompts)
+        for count in range(1, self.max_new_tokens + 1):
+            if sampler:
+                decoder.choose(*sampler(text.on_device, logits))
+            outcome = _HostCopy(decoder.outcome())
+            # A user waits for the first token, so no recording may come before it.
+            may_go_on = count < self.max_new_tokens and (count > 1 or decoder.has_graph)
+            if ahead := may_go_on and model.device.type in _RUNS_AHEAD:
+                logits = decoder.decode()
+            tokens, failed = outcome.wait()
+            if failed[text.running].any():
+                raise nan_logits(model.dtype)
+            self._stream(text.append(tokens, decoder))
+            if not text.running.any():
+                break
+            if not ahead:
+                logits = decoder.decode()
         return text.on_host.to(model.device)
 
     def _stream(self, tokens: Tensor) -> None:
@@ -79,6 +107,7 @@ class _Text:
         self.on_device, self.on_host = on_device, on_host
         self.running = on_host.new_ones(len(on_host), dtype=torch.bool)
         self._host_criteria = StoppingCriteriaList(each for each in criteria if type(each) in _BY_TOKENS_ALONE)
+        self._host_criteria(on_host, None)  # They move their tensors to the host now, while no pass is ahead.
         self._device_criteria = StoppingCriteriaList(each for each in criteria if type(each) not in _BY_TOKENS_ALONE)
         self._read_on_device = read_on_device or bool(self._device_criteria)
         pads = any(hasattr(each, "eos_token_id") for each in criteria) and config._pad_token_tensor is not None

@@ -24,7 +24,7 @@ class Unsupported(Exception):
 
 
 def check_call(model: Any, settings: Mapping[str, Any]) -> None:
-    """What shows before `model.generate` has prepared anything."""
+    """For the model and the keywords."""
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder or not {model.config.model_type, config.model_type} <= MODEL_TYPES:
         raise Unsupported(f"the architecture {type(model).__name__}")
@@ -34,6 +34,7 @@ def check_call(model: Any, settings: Mapping[str, Any]) -> None:
     _decline(
         {
             f"the argument {', '.join(others)}": others,
+            "beam search": (setting(model, settings, "num_beams") or 1) > 1,
             f"a {cache} cache": cache not in (None, "dynamic", "hybrid"),
             f"the attention {config._attn_implementation}": config._attn_implementation not in _USUAL_ATTENTION,
             f"the dtype {model.dtype}": model.dtype not in ACTIVATIONS,
@@ -44,13 +45,13 @@ def check_call(model: Any, settings: Mapping[str, Any]) -> None:
     )
 
 
-def check_request(model: Any, generation_config: Any, live: Tensor, tokens: int) -> None:
-    """For prompts whose mask is `live`, [B, T], and texts that may reach this many `tokens`."""
-    config, mode = model.config.get_text_config(decoder=True), generation_config.get_generation_mode().value
+def check_prompts(model: Any, live: Tensor, longest: int, new: int) -> None:
+    """For prompts whose mask is `live`, [B, T], and which may get this many `new` tokens."""
+    config, tokens = model.config.get_text_config(decoder=True), longest + new
     chunk = getattr(config, "attention_chunk_size", None)
     _decline(
         {
-            mode.replace("_", " "): mode not in ("greedy_search", "sample"),
+            "a length that leaves no room for a token": new < 1,
             "a prompt that ends in padding": not live[:, -1].all(),
             # In `transformers`, such padding takes up room in the window.
             "a sliding window over padding inside a prompt": window_of(config, None)
@@ -58,6 +59,17 @@ def check_request(model: Any, generation_config: Any, live: Tensor, tokens: int)
             "attention in chunks": chunk and tokens > chunk,
             "a rotary embedding that changes with the text's length": _rope_changes(config, tokens),
             "a text that may outrun its learned positions": tokens > limit(config) > 0 and is_learned(model),
+        }
+    )
+
+
+def check_prepared(generation_config: Any, criteria: Any, max_length: int) -> None:
+    """For what `model.generate` has made of the settings."""
+    mode = generation_config.get_generation_mode().value
+    _decline(
+        {
+            mode.replace("_", " "): mode not in ("greedy_search", "sample"),
+            "a stopping criterion that raises the length": criteria.max_length > max_length,
         }
     )
 

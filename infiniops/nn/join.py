@@ -8,7 +8,7 @@ A CUDA graph would go on reading the memory that they left. So they move only wh
 """
 
 from collections.abc import Container, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -146,8 +146,15 @@ def _gather(parts: list[Tensor]) -> Tensor:
         whole = torch.cat(parts).contiguous()
         for part, start in zip(parts, _bounds(parts), strict=False):
             stretch = whole.untyped_storage()[start : start + part.nbytes]
+            vars(stretch)["_share_cuda_"] = partial(_share_stretch, whole.untyped_storage(), start, part.nbytes)
             part.data = whole.new_empty(0).set_(stretch).view(part.shape)
     return whole
+
+
+def _share_stretch(whole: torch.UntypedStorage, start: int, size: int) -> tuple[Any, ...]:
+    """The CUDA IPC handle for `multiprocessing`. PyTorch makes one only for a storage that begins an allocation."""
+    device, handle, _, offset, *rest = whole._share_cuda_()
+    return device, handle, size, offset + start, *rest
 
 
 def _sizes(layers: Sequence[nn.Module]) -> tuple[int, ...]:
