@@ -51,7 +51,7 @@ class Sampler:
             scores = self._on_all(input_ids, logits.to(torch.float32, copy=True))
         shape = scores.shape
         if self._top_k:
-            scores, candidates = _highest(scores, self._top_k + _ROOM_FOR_TIES)
+            scores, candidates = scores.topk(min(self._top_k + _ROOM_FOR_TIES, shape[1]), sorted=False)
         scores = self._on_candidates(input_ids, scores.float())
         if self._draws:
             # The exponential race of `torch.multinomial`, on the same random numbers, without its checks on the host.
@@ -68,17 +68,6 @@ def _top_k(processors: list[Any]) -> int:
         return 0
     cutoffs = [each for each in processors if type(each) is not TemperatureLogitsWarper]
     return cutoffs[0].top_k if cutoffs and type(cutoffs[0]) is TopKLogitsWarper else 0
-
-
-def _highest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, in no order, over two short rows: the highest scores lie in the blocks with the highest maxima."""
-    width = math.gcd(scores.shape[1], 32)
-    if count * width * 2 > scores.shape[1]:
-        return scores.topk(min(count, scores.shape[1]), sorted=False)
-    blocks = scores.unflatten(1, (-1, width)).amax(dim=2).topk(count, sorted=False).indices
-    tokens = torch.add(torch.arange(width, device=scores.device), blocks[..., None], alpha=width).flatten(1)
-    best, places = scores.gather(1, tokens).topk(count, sorted=False)
-    return best, tokens.gather(1, places)
 
 
 def nan_logits(dtype: torch.dtype) -> RuntimeError:
