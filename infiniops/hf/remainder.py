@@ -79,9 +79,8 @@ def write_unloaded(remainder: Remainder, schemes: dict[str, Scheme]) -> tuple[di
     with _opened(remainder) as files:
         for stored in _take_quantized(tensors) if files.settings.quantizes_weights else ():
             layers[stored.name] = files.settings.read(stored, torch.device("cpu"))
-    for name in linear_names(
-        tensors
-    ):  # Gemma 4 has keys and values for layers that share another's, and vLLM joins them.
+    # Gemma 4 has keys and values for layers that share another's, and vLLM joins them.
+    for name in linear_names(tensors):
         if scheme := next(filter(None, map(schemes.get, joined_with(name))), None):
             linear = nn.Linear(1, 1, bias=False, device="meta")
             linear.weight = nn.Parameter(tensors.pop(f"{name}.weight"))
