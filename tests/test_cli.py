@@ -174,6 +174,11 @@ def test_generate_says_which_loop_ran(model, capsys, settings, loop):
     assert f"\nDecoding loop: {loop}\n2 tokens at " in capsys.readouterr().out
 
 
+def test_a_blank_piped_prompt_is_named(model, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n"))
+    assert "piped in is blank" in run("generate", model, "--device", "cpu")
+
+
 def test_a_stop_id_in_quotes_is_named(model):
     (model / "generation_config.json").write_text('{"eos_token_id": "3"}')
     assert "generation_config.eos_token_id must be integers, got '3'" in generate(model)

@@ -7,7 +7,7 @@ import torch
 import transformers
 from support import DEFAULT_DISPATCH, relative_error
 from test_generate_settings import OURS, loop, reference  # noqa: F401
-from test_generation import WITH_LOGITS, Scores, forcing
+from test_generation import WITH_LOGITS, Scores, decoder_of, forcing
 from test_hf import PROMPTS, SIZES
 
 from infiniops import QuantizationConfig, hf, quantize_
@@ -122,3 +122,20 @@ def test_model_generate_keeps_the_configs_8_bit_cache(device, kv_cache, dtype, m
     theirs, ours, unquantized = map(torch.stack, scores)
     assert torch.equal(theirs[0], unquantized[0])
     assert relative_error(theirs, ours) < (1 if device == "cuda" else 0.2) * relative_error(theirs, unquantized) < 0.3
+
+
+def test_a_config_for_the_decoder_alone_sets_the_cache_of_both_loops():
+    model = tiny("cpu", "llama")
+    quantize_(model.model, QuantizationConfig("w8a8", kv_cache="int8"))
+    hf.generate(model, PROMPTS, 2)
+    assert decoder_of(model)._sequences._layers[0].cache.keys.dtype == torch.int8
+    assert reference(model, count=2, return_dict_in_generate=True)[-1].layers[0].keys.dtype == torch.int8
+
+
+@DEFAULT_DISPATCH
+def test_an_8_bit_cache_takes_values_of_no_width(device):
+    layer, key = hf.kv_cache._converted(transformers.DynamicLayer(), "fp8"), torch.ones(1, 1, 3, 8, device=device)
+    for _ in range(2):
+        keys, values = layer.update(key, key[..., :0])
+    torch.testing.assert_close(keys, key.repeat(1, 1, 2, 1))
+    assert values.shape == (1, 1, 6, 0)

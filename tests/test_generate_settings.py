@@ -135,6 +135,17 @@ def test_a_callers_own_processors_criteria_and_mask(device, loop, settings):
     assert OURS in loop()
 
 
+def test_tokens_that_a_callers_processor_ties_are_all_drawn():
+    model, settings = build("cpu"), {"do_sample": True, "top_k": 2, "logits_processor": [lambda ids, x: 0 * x]}
+    assert torch.equal(hf.generate(model, PROMPTS, 12, seed=3, **settings), reference(model, **settings))
+
+
+def test_the_prompt_may_be_named_inputs_or_left_out():
+    model = build("cpu")
+    assert torch.equal(hf.generate(model, inputs=PROMPTS, max_new_tokens=12), reference(model))
+    assert torch.equal(hf.generate(model, bos_token_id=5, max_new_tokens=12), reference(model, PROMPTS[:1, :1]))
+
+
 def test_stop_strings(loop):
     words = tokenizers.Tokenizer(tokenizers.models.BPE({chr(33 + index): index for index in range(99)}, []))
     words.decoder = tokenizers.decoders.Fuse()
@@ -195,8 +206,10 @@ def test_nan_logits_raise_through_transformers_too():
 def test_learned_positions_end_in_an_error_and_rotary_ones_do_not(device):
     rotary, learned = build(device, max_position_embeddings=10), build(device, "gpt2", max_position_embeddings=10)
     assert torch.equal(hf.generate(rotary, PROMPTS, 12), reference(rotary))
-    tokens = hf.generate(learned, PROMPTS[:1], 4)
+    tokens, padded = hf.generate(learned, PROMPTS[:1], 5), torch.nn.functional.pad(PROMPTS, (9, 0))
+    assert torch.equal(tokens, reference(learned, PROMPTS[:1], 5))
+    assert torch.equal(hf.generate(learned, padded, 3, num_beams=2), reference(learned, padded, 3, num_beams=2))
     assert torch.equal(hf.generate(learned, PROMPTS[:1], 99, eos_token_id=int(tokens[0, 6])), tokens[:, :7])
     for prompts in (PROMPTS, torch.ones(1, 11, dtype=torch.int64)):
         with pytest.raises(ValueError, match="11 positions, but GPT2LMHeadModel has 10"):
-            hf.generate(learned, prompts, 5)
+            hf.generate(learned, prompts, 6)

@@ -6,6 +6,7 @@ from copy import deepcopy
 from functools import partial, wraps
 from unittest.mock import Mock
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -26,6 +27,11 @@ def assert_follows(model, change):
     assert not torch.equal(after, before)
 
 
+def set_to_numpy(attention, scaling):
+    attention.scaling = None
+    attention.scaling = np.float64(scaling)
+
+
 class Scaled(torch.nn.Linear):
     factor = 1
 
@@ -34,7 +40,9 @@ class Scaled(torch.nn.Linear):
 
 
 @BOTH_PASSES
-@pytest.mark.parametrize("kind", ["hook", "global hook", "forward", "class", "method", "function"])
+@pytest.mark.parametrize(
+    "kind", ["hook", "global hook", "forward", "class", "method", "function", "partial", "torch", "attention"]
+)
 def test_python_that_reads_a_variable_is_never_replayed(monkeypatch, request, device, kind):
     model = build(device)
     mlp, turn, usual = model.model.layers[0].mlp, modeling_llama.rotate_half, modeling_llama.LlamaMLP.forward
@@ -52,6 +60,15 @@ def test_python_that_reads_a_variable_is_never_replayed(monkeypatch, request, de
         mlp.down_proj.__class__ = Scaled
     elif kind == "method":
         monkeypatch.setattr(type(mlp), "forward", wraps(usual)(lambda self, x: Scaled.factor * usual(self, x)))
+    elif kind == "partial":
+        del mlp.act_fn
+        mlp.act_fn = partial(lambda x: Scaled.factor * x)
+    elif kind == "torch":
+        monkeypatch.setattr(torch.nn.functional, "silu", lambda x, inplace=False: Scaled.factor * x)
+    elif kind == "attention":
+        model.set_attn_implementation("sdpa")
+        table = modeling_llama.ALL_ATTENTION_FUNCTIONS._global_mapping
+        monkeypatch.setitem(table, "sdpa", lambda *a, f=table["sdpa"], **k: (Scaled.factor * f(*a, **k)[0], None))
     else:
         monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: Scaled.factor * turn(x))
     assert_follows(model, partial(monkeypatch.setattr, Scaled, "factor", -3))
@@ -81,6 +98,8 @@ def test_a_change_to_a_module_or_a_config_is_never_hidden_by_a_recording(device)
     model = build(device, "mistral", sliding_window=None, num_hidden_layers=3)
     layers = model.model.layers
     assert_follows(model, lambda: setattr(layers[0].self_attn, "scaling", 2.0))
+    for scaling in (0.1, 1.0, 0.01):  # Each may get the address of the last.
+        assert_follows(model, partial(set_to_numpy, layers[1].self_attn, scaling))
     assert_follows(model, lambda: setattr(model.config, "sliding_window", 3))
     assert_follows(model, lambda: model.model.rotary_emb.inv_freq.mul_(3))
     assert_follows(
@@ -108,6 +127,22 @@ def test_the_model_is_an_ordinary_one_in_the_middle_of_a_call(device):
     streamer = Mock(put=Mock(side_effect=meanwhile))
     assert torch.equal(hf.generate(model, PROMPTS, 3, streamer=streamer), tokens)
     assert streamer.put.call_count == 4
+
+
+LONGROPE = {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8, "original_max_position_embeddings": 16, "factor": 4.0}
+
+
+@BOTH_PASSES
+@pytest.mark.parametrize("rope", [{"rope_type": "dynamic", "factor": 4.0}, {"rope_type": "longrope"} | LONGROPE])
+def test_a_rotary_embedding_that_rewrites_itself_is_not_shared_between_calls(device, rope):
+    model, long = build(device, rope_parameters=rope, max_position_embeddings=16), torch.randint(1, 99, (1, 40))
+    expected = [reference(deepcopy(model), prompts, 6) for prompts in (PROMPTS, long)]
+    frequencies, inside = model.model.rotary_emb.inv_freq.clone(), []
+    streamer = Mock(put=lambda new: inside.append(hf.generate(model, PROMPTS, 6)))
+    assert torch.equal(hf.generate(model, long, 6, streamer=streamer), expected[1])
+    assert all(torch.equal(each, expected[0]) for each in inside)
+    hf.generate(model, long, 1)
+    assert torch.equal(model.model.rotary_emb.inv_freq, frequencies)
 
 
 @DEFAULT_DISPATCH

@@ -104,10 +104,13 @@ def _piped_prompt(place: Place) -> str:
     text = [""]
     if place.speaks and sys.stdin and not sys.stdin.isatty():
         with suppress(OSError):  # nohup leaves one that cannot be read.
-            text[0] = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\n")
+            text[0] = sys.stdin.read()
     if place.mesh is not None:
         dist.broadcast_object_list(text, src=0)
-    return text[0] or _EXAMPLE
+    prompt = (text[0] or _EXAMPLE).removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\n")
+    if not prompt.strip():
+        raise ValueError("the prompt that was piped in is blank")
+    return prompt
 
 
 @contextmanager

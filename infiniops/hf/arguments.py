@@ -68,6 +68,10 @@ def checked_seed(seed: int | None) -> int | None:
 def checked_inputs(model: Any, input_ids: Tensor | None, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings and the prompts, with every tensor on the model's device."""
     inputs = dict(settings)
+    if input_ids is None:
+        input_ids = inputs.pop("inputs", None)
+    if input_ids is not None and model.main_input_name != "input_ids":  # Such as a speech model's features.
+        inputs[model.main_input_name], input_ids = input_ids, None
     try:
         stop_ids(model, settings)
     except (TypeError, ValueError):
@@ -80,7 +84,7 @@ def checked_inputs(model: Any, input_ids: Tensor | None, settings: Mapping[str, 
         for name, value in inputs.items()
         if name != "attention_mask"
     )
-    if input_ids is not None or not media:
+    if input_ids is not None:
         inputs["input_ids"] = _checked_prompts(input_ids, None if media else model.get_input_embeddings())
         if inputs.get("attention_mask") is not None and inputs.get("past_key_values", inputs.get("cache")) is None:
             inputs["attention_mask"] = _checked_mask(model, inputs["attention_mask"], inputs["input_ids"])
@@ -98,6 +102,12 @@ def prompts_and_mask(model: Any, input_ids: Tensor, settings: Mapping[str, Any])
         live = prompts != int(pad_id)
     copies = setting(model, settings, "num_return_sequences") or 1
     return prompts.repeat_interleave(copies, dim=0), live.repeat_interleave(copies, dim=0)
+
+
+def new_tokens(model: Any, settings: Mapping[str, Any], prompt: int) -> int:
+    """The most that may follow a prompt of this length."""
+    count: int = setting(model, settings, "max_new_tokens") or (setting(model, settings, "max_length") or 0) - prompt
+    return count
 
 
 def stop_ids(model: Any, settings: Mapping[str, Any]) -> Tensor:

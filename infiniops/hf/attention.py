@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
+from .copies import with_children
 from .step import Step
 from .support import Unsupported, check_attention
 
@@ -32,8 +33,7 @@ def with_our_attention(model: Any) -> Any:
             return copies[id(value)]
         if not isinstance(value, nn.Module) or not value._modules:
             return value
-        twin = object.__new__(type(value))
-        vars(twin).update(vars(value), _modules={name: routed(child) for name, child in value._modules.items()})
+        twin = with_children(value, {name: routed(child) for name, child in value._modules.items()})
         if "config" in vars(value):
             twin.config = routed(value.config)
         return twin

@@ -15,10 +15,12 @@ from ..graph import Graph, capture
 from ..nn.summed import group_of
 from ..planning import ceil_div
 from .attention import own_forward, with_our_attention
+from .copies import private_rotaries, with_submodules
 from .foreign_code import foreign_code
 from .fusable import fusable
 from .fused import FusedForward
 from .identity import identity
+from .kv_cache import kv_cache_of
 from .sequences import Sequences
 from .support import Unsupported
 from .tape import Tape
@@ -39,9 +41,10 @@ class Decoder:
     def __init__(self, model: Any, batch: int, capacity: int) -> None:
         if found := foreign_code(model):  # Code that comes later changes the identity.
             raise Unsupported(found)
-        kv_cache = getattr(model, "infiniops_kv_cache", None)
+        kv_cache = kv_cache_of(model)
         self._fused = FusedForward(model) if fusable(model, kv_cache) else None
         self._identity = identity(model)
+        self._rotaries = private_rotaries(model)
         self._sequences = Sequences(batch, capacity, kv_cache, model.device)
         self._prefills: dict[int, Callable[..., Tensor]] = {}
         self._step: Callable[[], Tensor] | None = None
@@ -121,6 +124,7 @@ class Decoder:
 
     def _begin(self, model: Any, longest: int) -> None:
         self._model, self._longest = model, longest
+        model = with_submodules(model, self._rotaries)
         if self._fused:
             self._fused.prepare(model, self._sequences.capacity, longest)
             self._sequences.forward = partial(self._fused, model)

@@ -1,5 +1,6 @@
 """A call that our loop does not serve, through `model.generate`, with the same seed and the same errors."""
 
+import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -12,13 +13,16 @@ from transformers import LogitsProcessorList
 
 from ..nn.summed import group_of
 from . import context
-from .arguments import stop_ids
+from .arguments import new_tokens, prompts_and_mask, stop_ids
+from .copies import private_rotaries, with_submodules
 from .kv_cache import install_kv_cache_hook
 from .sampling import nan_logits
 
 
 def through_transformers(model: Any, inputs: dict[str, Any], generator: torch.Generator | None) -> Any:
-    install_kv_cache_hook(model)
+    if vars(model).get("infiniops_kv_cache"):  # It may have been set by hand.
+        install_kv_cache_hook(model)
+    model = with_submodules(model, private_rotaries(model))
     guard = _Guard(model, inputs)
     processors = LogitsProcessorList([guard, *(inputs.get("logits_processor") or ())])
     if inputs["do_sample"] and (group := group_of(model)) is not None:  # Every rank must draw the same tokens.
@@ -33,15 +37,18 @@ class _Guard:
     """A logits processor that changes nothing. It raises where `transformers` would write nonsense or crash."""
 
     def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
-        self._model, self._stop_ids, self._prompt = model, stop_ids(model, inputs), 0
-        self._has_last_position = context.is_learned(model)
+        self._model, self._inputs, self._stop_ids, self._prompt = model, inputs, stop_ids(model, inputs), 0
+        self._has_last_position, self._padding = context.is_learned(model), 0
         if self._has_last_position and "input_ids" in inputs:
-            context.check_length(model, inputs["input_ids"].shape[1])
+            if "position_ids" in inspect.signature(model.forward).parameters:  # Then padding takes none.
+                self._padding = int((~prompts_and_mask(model, inputs["input_ids"], inputs)[1]).sum(dim=1).min())
+            context.check_length(model, inputs["input_ids"].shape[1] - self._padding)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        self._prompt = self._prompt or input_ids.shape[1]
-        if self._has_last_position:
-            context.check_length(self._model, input_ids.shape[1] + 1)
+        self._prompt, length = self._prompt or input_ids.shape[1], input_ids.shape[1] + 1
+        # The last token needs no position, as it is never fed to the model.
+        if self._has_last_position and length - self._prompt < new_tokens(self._model, self._inputs, self._prompt):
+            context.check_length(self._model, length - self._padding)
         failed = scores.amax(dim=-1).isnan()
         if failed.any() and not torch.isin(input_ids[failed, self._prompt :].cpu(), self._stop_ids).any(dim=1).all():
             raise nan_logits(self._model.dtype)

@@ -1,9 +1,11 @@
 """What a recording of a model depends on. It is replayed only while all of this is unchanged."""
 
+import weakref
 from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -43,7 +45,15 @@ def _snapshot(value: Any, configs: dict[int, Any]) -> Any:
     if isinstance(value, PreTrainedConfig):
         configs[id(value)] = None
         configs[id(value)] = _snapshot(vars(value), configs)
-    return _places([value]) if isinstance(value, Tensor) else id(value)
+        return id(value)
+    if isinstance(value, Tensor):
+        return _places([value])
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    try:  # An id would not do, as a new value may get the address of an old one.
+        return weakref.ref(value)
+    except TypeError:
+        return value
 
 
 def _places(tensors: list[Tensor]) -> list[list[Any]]:

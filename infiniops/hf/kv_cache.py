@@ -18,6 +18,11 @@ def install_kv_cache_hook(model: nn.Module) -> None:
         model.register_forward_pre_hook(_quantize_cache, with_kwargs=True)
 
 
+def kv_cache_of(model: nn.Module) -> str | None:
+    """`quantize_` may have been given only the decoder inside the model."""
+    return next(filter(None, (vars(each).get("infiniops_kv_cache") for each in model.modules())), None)
+
+
 def _quantize_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Pickled models refer to this function by name. A static or quantized cache is the caller's choice, and stays."""
     if (kv_cache := getattr(model, "infiniops_kv_cache", None)) is None:
@@ -71,10 +76,12 @@ class _EightBit:
 
     def pack(self, states: Tensor) -> Tensor:
         codes, scales = (quantize_fp8 if self.kv_cache == "fp8" else quantize_int8)(states)[:2]
-        return torch.cat([codes, scales.view(codes.dtype)], dim=-1) if states.numel() else codes
+        return torch.cat([codes, scales.view(codes.dtype)], dim=-1) if states.shape[-1] else codes
 
 
 def _unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:
+    if not packed.shape[-1]:  # Latent attention with no rotary part caches values of no width.
+        return packed.to(dtype)
     codes, scales = packed[..., :-_SCALE_BYTES], packed[..., -_SCALE_BYTES:]
     return codes.float().mul_(scales.clone(memory_format=torch.contiguous_format).view(torch.float32)).to(dtype)
 

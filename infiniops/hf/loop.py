@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
 
-from .arguments import prompts_and_mask, setting
+from .arguments import new_tokens, prompts_and_mask, setting
 from .decoder import Decoder
 from .sampling import Sampler, nan_logits
 from .support import check_call, check_prepared, check_prompts
@@ -20,13 +20,11 @@ _BY_TOKENS_ALONE = (MaxLengthCriteria, EosTokenCriteria, StopStringCriteria)
 
 def through_our_loop(model: Any, inputs: dict[str, Any], generator: torch.Generator | None) -> Tensor:
     """Raises `Unsupported` before the streamer or a processor has seen anything."""
-    settings = dict(inputs)
-    input_ids, streamer = settings.pop("input_ids", None), settings.pop("streamer", None)
-    check_call(model, settings)
+    check_call(model, settings := dict(inputs))
+    input_ids, streamer = settings.pop("input_ids"), settings.pop("streamer", None)
     prompts, live = prompts_and_mask(model, input_ids, settings)
     positions = (live.cumsum(dim=1) - 1).where(live, -1)
-    new = setting(model, settings, "max_new_tokens") or (setting(model, settings, "max_length") or 0) - live.shape[1]
-    longest_prompt = int(positions.max()) + 1
+    longest_prompt, new = int(positions.max()) + 1, new_tokens(model, settings, prompts.shape[1])
     check_prompts(model, live, longest_prompt, new)
     with Decoder.borrowed(model, len(prompts), longest_prompt, longest_prompt + new) as decoder:
         # The device works on the prompt while `model.generate` prepares, which takes it milliseconds.

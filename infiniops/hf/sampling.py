@@ -40,6 +40,8 @@ class Sampler:
     def __init__(self, processors: list[Any], draws: bool, generator: torch.Generator | None) -> None:
         self.reads_text = any(type(each) not in _BY_SCORE_ALONE for each in processors)
         split = next((index for index in range(len(processors)) if _top_k(processors[index:])), len(processors))
+        if not all(type(each).__module__.startswith("transformers.") for each in processors):
+            split = len(processors)  # A caller's processor may give any number of tokens the same score.
         self._on_all = LogitsProcessorList(processors[:split])
         self._on_candidates = LogitsProcessorList(processors[split:])
         self._top_k, self._draws, self._generator = _top_k(self._on_candidates), draws, generator

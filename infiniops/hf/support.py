@@ -11,12 +11,12 @@ from ..ops.attention_decode import LARGEST_HEAD_DIM
 from ..ops.checks import ACTIVATIONS
 from .arguments import setting
 from .context import is_learned, limit, rope_settings
+from .foreign_code import has_foreign_attention
 from .model_types import MODEL_TYPES
 
 _KEYWORDS = {name for name in vars(GenerationConfig()) if not name.startswith("_")}
 _KEYWORDS |= {"attention_mask", "generation_config", "logits_processor", "prefix_allowed_tokens_fn"}
-_KEYWORDS |= {"stopping_criteria", "streamer", "tokenizer"}
-_USUAL_ATTENTION = {"eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4"}
+_KEYWORDS |= {"input_ids", "stopping_criteria", "streamer", "tokenizer"}
 
 
 class Unsupported(Exception):
@@ -34,9 +34,10 @@ def check_call(model: Any, settings: Mapping[str, Any]) -> None:
     _decline(
         {
             f"the argument {', '.join(others)}": others,
+            "a call with no prompt": "input_ids" not in settings,
             "beam search": (setting(model, settings, "num_beams") or 1) > 1,
             f"a {cache} cache": cache not in (None, "dynamic", "hybrid"),
-            f"the attention {config._attn_implementation}": config._attn_implementation not in _USUAL_ATTENTION,
+            "an attention function from elsewhere": has_foreign_attention(config),
             f"the dtype {model.dtype}": model.dtype not in ACTIVATIONS,
             "a generate method of the model's own": "generate" in vars(model),
             "autocast": torch.is_autocast_enabled(model.device.type),

@@ -61,7 +61,7 @@ def quantize_linear(linear: nn.Linear, config: QuantizationConfig, device: Devic
 
 def set_kv_cache(model: nn.Module, kv_cache: str | None) -> None:
     vars(model)["infiniops_kv_cache"] = kv_cache
-    if hasattr(model, "generation_config"):  # A model of `transformers`, which may be missing otherwise.
+    if hasattr(model, "can_generate"):  # A model of `transformers`, which may be missing otherwise.
         from ..hf.kv_cache import install_kv_cache_hook
 
         install_kv_cache_hook(model)
