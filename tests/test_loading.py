@@ -86,6 +86,28 @@ def test_the_weights_are_those_that_the_config_names(tmp_path):
     assert torch.equal(hf.load(tmp_path / "saved", device="cpu").lm_head.weight, expected)
 
 
+def test_generation_settings_in_an_older_config_are_kept(tmp_path):
+    (save(tmp_path) / "generation_config.json").unlink()
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"repetition_penalty": 1.7, "suppress_tokens": [5]}))
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).generation_config
+    hf.save(hf.load(tmp_path, "w8a8", device="cpu"), tmp_path / "saved")
+    for folder in (tmp_path, tmp_path / "saved"):
+        assert hf.load(folder, device="cpu").generation_config.to_dict() == expected.to_dict()
+    assert expected.repetition_penalty == 1.7
+
+
+def test_an_adapter_is_refused_with_or_without_its_model(tmp_path):
+    (save(tmp_path) / "adapter_config.json").write_text("{}")
+    with pytest.raises(
+        NotImplementedError, match=rf"adapter.*merge_and_unload.*move adapter_config\.json out of {tmp_path}"
+    ):
+        hf.load(tmp_path)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(NotImplementedError, match=r"adapter.*merge_and_unload"):
+        hf.load(tmp_path)
+
+
 def test_naming_the_default_scheme_differs_from_leaving_it_out(tmp_path):
     hf.save(hf.load(save(tmp_path), "w8a8", device="cpu"), tmp_path / "saved")
     (tmp_path / "named.yaml").write_text("{scheme: w4a16, kv_cache: fp8}")

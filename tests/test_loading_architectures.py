@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import relative_error
-from test_saving import weights
+from test_saving import assert_round_trip, weights
 
 from infiniops import QuantizationConfig, hf, quantize_
 
@@ -150,6 +150,19 @@ def test_a_layer_whose_weight_the_architecture_reads_is_in_floating_point(tmp_pa
         assert called in quantized
         assert read not in quantized
         assert model(IDS).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("ignore", [("lm_head",), ()])
+def test_blocks_that_share_their_weights(tmp_path, ignore):
+    settings = {"num_hidden_layers": 2, "layers_block_type": ["hybrid"] * 2, "n_mamba_heads": 2, "chunk_size": 8}
+    settings |= {"hidden_size": 32, "intermediate_size": 32, "use_mamba_kernels": False, "tie_word_embeddings": True}
+    original, config = packers.float_model("zamba2", **settings), QuantizationConfig("w8a8", ignore=ignore)
+    original.save_pretrained(tmp_path)
+    for model in (hf.load(tmp_path, config, device="cpu"), quantize_(original, config)):
+        assert_round_trip(model, tmp_path / "saved")
+    once = {key: each for key, each in tensors_in(tmp_path / "saved").items() if "layers.1.shared" not in key}
+    save_file(once, tmp_path / "saved/model.safetensors")
+    assert relative_error(hf.load(tmp_path / "saved", device="cpu")(IDS).logits, original(IDS).logits) < 1e-5
 
 
 def test_an_encoder_and_a_decoder(tmp_path):

@@ -11,6 +11,7 @@ from mock_hub import REPO, serving
 from packers import float_model
 from test_cli import run
 from test_saving import contents, weights
+from transformers import AutoModelForCausalLM
 
 from infiniops import hf, quantize_
 
@@ -137,9 +138,7 @@ def test_a_cache_without_the_list_of_files_is_not_taken_for_whole(hub, tmp_path)
 
 
 def test_a_model_that_we_did_not_load_gets_its_sources_files(hub, tmp_path):
-    model = quantize_(float_model(), "w8a8")
-    model.name_or_path = REPO
-    huggingface_hub.hf_hub_download(REPO, "config.json")
+    model = quantize_(AutoModelForCausalLM.from_pretrained(REPO), "w8a8")
     hub.push(publish(tmp_path / "second", 2))
     hf.save(model, tmp_path / "saved")
     assert all((tmp_path / "saved" / name).read_text() == f"{name} 1" for name in COMPANIONS)

@@ -9,13 +9,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import transformers
 from packers import checkpoint, float_model
 from test_saving import assert_round_trip, contents, source
 
-from infiniops import hf
+from infiniops import hf, quantize_
 
 RELEASED = Path(__file__).parent / "fixtures/v1/checkpoint"
 MOVES = 10
+BARE = {"config.json", "generation_config.json", "model.safetensors"}
 
 
 def write(folder, *names):
@@ -73,8 +75,73 @@ def test_anything_else_is_replaced_only_on_request(model, tmp_path, other):
     with pytest.raises(FileExistsError, match="overwrite=True"):
         hf.save(model, tmp_path / "other")
     assert contents(tmp_path) == before
+    if "adapter" in other:
+        hf.save(model, tmp_path / "other", overwrite=True)
+        with pytest.raises(NotImplementedError, match=r"move adapter_config\.json out of"):
+            hf.load(tmp_path / "other")
+        (tmp_path / "other/adapter_config.json").unlink()
     assert_round_trip(model, tmp_path / "other", overwrite=True)
     assert not list(tmp_path.glob("other/model-*"))
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_second_save_removes_what_the_first_wrote_and_nothing_else(model, tmp_path, overwrite):
+    mine = ["vocab.txt", "dict.txt", "my_preprocessor_config.json", "additional_chat_templates/notes.md"]
+    hf.save(model, tmp_path)
+    write(tmp_path, *mine)
+    before = contents(tmp_path)
+    hf.save(model, tmp_path, overwrite=overwrite)
+    assert contents(tmp_path) == before
+    hf.save(float_model(), tmp_path, overwrite=overwrite)
+    assert contents(tmp_path).keys() == {*BARE, *mine, "additional_chat_templates"}
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"])
+def test_a_users_file_is_not_replaced_nor_mixed_with_another_tokenizer(model, tmp_path, name):
+    bare = quantize_(float_model(), "w8a8")
+    hf.save(bare, tmp_path)
+    write(tmp_path, name)
+    hf.save(bare, tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=f"{name}.*did not write.*overwrite=True"):
+        hf.save(model, tmp_path)
+    assert contents(tmp_path) == before
+    assert name in before
+    hf.save(model, tmp_path, overwrite=True)
+    assert not (tmp_path / "chat_template.jinja").exists()
+
+
+def test_an_overwritten_models_tokenizer_goes_with_it(tmp_path):
+    write(tmp_path, "config.json", "tokenizer.json", "additional_chat_templates/tool_use.jinja")
+    hf.save(float_model(), tmp_path, overwrite=True)
+    assert contents(tmp_path).keys() == BARE
+
+
+def test_a_float_checkpoint_is_ours_until_another_program_writes_its_weights(tmp_path):
+    for _ in range(2):
+        assert_round_trip(float_model(), tmp_path / "ours")
+    with pytest.raises(ValueError, match="own source"):
+        hf.save(hf.load(tmp_path / "ours", device="cpu"), tmp_path / "ours")
+    trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
+    trained.model.layers[0].self_attn.v_proj.weight.data += 1
+    trained.save_pretrained(tmp_path / "trained")
+    shutil.copy(tmp_path / "trained/model.safetensors", tmp_path / "ours")
+    for name in ("trained", "ours"):
+        with pytest.raises(FileExistsError, match="did not write"):
+            hf.save(float_model(), tmp_path / name)
+
+
+def test_nothing_outside_the_folder_is_touched(model, tmp_path):
+    write(tmp_path, "outside/tool_use.jinja")
+    hf.save(float_model(), tmp_path / "saved")
+    keys = json.loads((tmp_path / "saved/config.json").read_text())
+    keys["infiniops_files"] |= {"../outside/tool_use.jinja": "", "additional_chat_templates/tool_use.jinja": ""}
+    (tmp_path / "saved/config.json").write_text(json.dumps(keys))
+    (tmp_path / "saved/additional_chat_templates").symlink_to(tmp_path / "outside")
+    with pytest.raises(NotADirectoryError, match="is a link"):
+        hf.save(model, tmp_path / "saved", overwrite=True)
+    hf.save(float_model(), tmp_path / "saved")
+    assert contents(tmp_path / "outside") == {"tool_use.jinja": b"outside/tool_use.jinja"}
 
 
 def test_a_model_that_arrives_during_the_save_stays(model, tmp_path):
@@ -92,7 +159,7 @@ def test_overwriting_replaces_autogptqs_weights(tmp_path, stem, settings):
     (tmp_path / "model.safetensors").rename(tmp_path / f"{stem}.safetensors")
     (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
     hf.save(float_model(), tmp_path, overwrite=True)
-    assert contents(tmp_path).keys() == {"config.json", "generation_config.json", "model.safetensors"}
+    assert contents(tmp_path).keys() == BARE
 
 
 def test_the_models_own_source_is_replaced_only_on_request(tmp_path, monkeypatch):

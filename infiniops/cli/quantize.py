@@ -17,7 +17,7 @@ from .stages import Stages
 def quantize(
     model: Model,
     output: Annotated[
-        str, typer.Option(help="The folder to write. A checkpoint that InfiniOps wrote there is replaced.")
+        str, typer.Option(help="The folder to write. A quantized checkpoint that InfiniOps wrote there is replaced.")
     ],
     config: Annotated[
         str | None,
@@ -34,8 +34,9 @@ def quantize(
 
     folder = Path(expand_path("--output", output))
     files = hf.files.ModelFiles(model, revision=revision, subfolder=subfolder)
-    hf.destination.check_destination(folder, str(files.folder), overwrite)
-    files.companions()  # A file that cannot be fetched would otherwise stop the save, after the slow work.
+    files.refuse_adapter()
+    companions = files.companions()  # A file that cannot be fetched would otherwise stop the save, after the slow work.
+    hf.destination.check_destination(folder, str(files.folder), overwrite, quantized=True, arriving=companions)
     if config is None and not files.settings.quantizes_weights:
         raise ValueError(f"{model} is in floating point: say how to quantize it, such as with --config w4a16")
     if portable and config is not None and not files.settings.quantizes_weights:

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from transformers import GenerationConfig
 from ..checkpoints import StoredLayer, read_json
 from ..checkpoints.stored_layer import is_quantized_part
 from ..ops.checks import ACTIVATIONS, FLOATS
-from .architecture import outside_language_model, text_only_class, untie_embeddings
+from .architecture import head_name, outside_language_model, text_only_class, untie_embeddings
 from .files import ModelFiles
 from .skeleton import Skeleton, read_skeleton, reading
 
@@ -47,8 +48,6 @@ def assemble(files: ModelFiles, dtype: torch.dtype | None) -> Assembly:
     settings.check(list(stored.values()))
     dtype = dtype or _stored_dtype(skeleton, tensors)
     tied = {*skeleton.model.all_tied_weights_keys, *skeleton.model.all_tied_weights_keys.values()}
-    if any(f"{name}.weight" in tied for name in stored):
-        untie_embeddings(skeleton.model.config)
     mapped = {}
     for key, tensor in tensors.items():
         name, as_it_is = skeleton.place(key)
@@ -58,6 +57,7 @@ def assemble(files: ModelFiles, dtype: torch.dtype | None) -> Assembly:
                 mapped[name.removesuffix(".weight")], tensors[key] = tensor, _stand_in(tensor, dtype)
     for name, layer in stored.items():
         tensors[f"{layer.name}.weight"] = _stand_in(skeleton.state[f"{name}.weight"], dtype)
+    _resolve_ties(skeleton, tensors, stored)
     model = _build(files, skeleton, tensors, dtype)
     dtypes = {name: model.get_submodule(name).weight.dtype for name in mapped}
     for name, weight in mapped.items():
@@ -100,6 +100,28 @@ def _take_quantized(source: str, skeleton: Skeleton, tensors: dict[str, Tensor])
     return stored
 
 
+def _resolve_ties(skeleton: Skeleton, tensors: dict[str, Tensor], stored: dict[str, StoredLayer]) -> None:
+    """A quantized head cannot be the embeddings. Untying it unties all else too, such as Zamba's shared blocks."""
+    ties, untie = skeleton.model.all_tied_weights_keys, head_name(skeleton.model) in stored
+    if untie and not ties:  # Version 0.1.0 wrote such a config, and each shared tensor only once.
+        skeleton.model.config.tie_word_embeddings = True
+        with suppress(ValueError):  # The architecture's patterns may match nothing.
+            ties = skeleton.model.get_expanded_tied_weights_keys(all_submodels=True)
+    present = {skeleton.place(key)[0]: tensor for key, tensor in tensors.items()} if ties and stored else {}
+    for pair in ties.items():
+        for absent, other in (pair, pair[::-1]):
+            if absent in present or other not in present:
+                continue
+            if layer := stored.get(other.removesuffix(".weight")):
+                if absent.removesuffix(".weight") not in skeleton.linears:
+                    untie = True  # So that it is reported as missing, and not tied to a stand-in.
+                    continue
+                stored[absent.removesuffix(".weight")] = layer
+            tensors[absent] = present[absent] = present[other]
+    if untie:
+        untie_embeddings(skeleton.model.config)
+
+
 def _check_tensor(source: str, key: str, tensor: Tensor, wanted: Tensor) -> None:
     if tensor.shape != wanted.shape:
         raise ValueError(f"{key} in {source} is {list(tensor.shape)}, but its config says {list(wanted.shape)}")
@@ -118,14 +140,16 @@ def _stand_in(like: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _build(files: ModelFiles, skeleton: Skeleton, tensors: dict[str, Tensor], dtype: torch.dtype) -> Any:
-    source, generation = files.source, read_json(files.find("generation_config.json"))
+    source, path = files.source, files.find("generation_config.json")
+    generation = read_json(path) if path else dict(files.settings.model)  # Older models keep these in config.json.
+    read = GenerationConfig.from_dict if path else GenerationConfig.from_model_config
     with reading(f"the model {source}"):
         model, report = type(skeleton.model).from_pretrained(
             None,
             config=skeleton.model.config,
             state_dict=tensors,
             dtype=dtype,
-            generation_config=GenerationConfig.from_dict(generation) if generation else None,
+            generation_config=read(generation) if skeleton.model.can_generate() else None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # So that they can be named below.
         )

@@ -15,6 +15,9 @@ _OF_TOKENIZERS += ["spm.model", "spm_char.model", "source.spm", "target.spm", "p
 _OF_TOKENIZERS += ["vocab.json", "vocab.txt", "vocab-src.json", "vocab-tgt.json", "target_vocab.json", "merges.txt"]
 _OF_TOKENIZERS += ["entity_vocab.json", "dict.txt", "normalizer.json", "emoji.json", "byte_maps.json"]
 _OF_TOKENIZERS += ["word_shape.json", "word_pronunciation.json"]
+_ALWAYS_READ = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+_ALWAYS_READ += ["chat_template.jinja", "chat_template.json", f"{TEMPLATES_FOLDER}/*.jinja"]
+_ALWAYS_READ += ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
 
 
 def is_companion(name: str) -> bool:
@@ -28,6 +31,11 @@ def is_companion(name: str) -> bool:
 def is_of_tokenizer(name: str) -> bool:
     """Whether another tokenizer takes the file's place."""
     return name.startswith(f"{TEMPLATES_FOLDER}/") or ("/" not in name and _matches(name, _OF_TOKENIZERS))
+
+
+def is_always_read(name: str) -> bool:
+    """Whether it would change any tokenizer or processor beside it, unlike the vocabulary of one class."""
+    return _matches(name, _ALWAYS_READ)
 
 
 def _matches(name: str, patterns: list[str]) -> bool:

@@ -2,15 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
 from ..checkpoints import SETTINGS_FILES, read_json
-from ..checkpoints.compressed_scheme import CONFIG_KEY
-from .companions import FOLDERS, is_companion, is_of_tokenizer
+from .companions import FOLDERS, is_always_read, is_companion, is_of_tokenizer
 from .files import ModelFiles, read_index
+from .manifest import Manifest, read_manifest
 from .staging import undo_killed_saves
 
 _REMEDY = "choose another folder, or give overwrite=True (--overwrite)"
@@ -22,7 +22,10 @@ _FOREIGN = re.compile(
 _STANDARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|generation_config\.json")
 
 
-def check_destination(folder: Path, source: str, overwrite: bool) -> None:
+def check_destination(
+    folder: Path, source: str, overwrite: bool, quantized: bool, arriving: Collection[str] = ()
+) -> None:
+    """What can be refused before the slow work. `arriving` has the names of new files, as far as they are known."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise NotADirectoryError(f"hf.save: {folder} is a file, not a folder")
     try:
@@ -34,24 +37,49 @@ def check_destination(folder: Path, source: str, overwrite: bool) -> None:
     undo_killed_saves(folder)
     if not overwrite and source and any(map(folder.samefile, _homes(Path(source)))):
         raise ValueError(f"hf.save: {folder} is the model's own source; {_REMEDY}")
-    check_replaceable(folder, overwrite)
+    _check_replaceable(folder, overwrite, quantized, arriving)
 
 
-def check_replaceable(folder: Path, overwrite: bool) -> None:
-    if (folder / "config.json").exists() and "model_type" not in read_json(folder / "config.json"):
+def outdated(folder: Path, overwrite: bool, quantized: bool, new: Manifest) -> list[str]:
+    """The files that go when the new ones come. It checks again, as another program may have written there since."""
+    _check_replaceable(folder, overwrite, quantized, new)
+    old, names = read_manifest(folder), _list(folder, new)
+    ours = [name for name in names if name in old and not (folder / name).is_dir()]
+    # They were put beside the old tokenizer, and would be taken for part of another.
+    strays = [name for name in names if is_always_read(name) and name not in old]
+    strays = strays if _companions(old) != _companions(new) else []
+    if not overwrite:
+        _refuse(folder, strays)
+        return ours
+    if not old:
+        is_replaced = "config.json" in names or any(map(is_of_tokenizer, new))
+        strays = [name for name in names if is_replaced and is_companion(name) and not name.endswith(".py")]
+    return [*ours, *strays, *_weight_files(folder), *SETTINGS_FILES, "generation_config.json"]
+
+
+def _check_replaceable(folder: Path, overwrite: bool, quantized: bool, arriving: Collection[str]) -> None:
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else None
+    if config is not None and "model_type" not in config:
         raise FileExistsError(f"hf.save: {folder} has a config.json that is not a model's; choose another folder")
-    if not overwrite and (names := sorted(filter(_FOREIGN.fullmatch if _is_ours(folder) else _is_part, _list(folder)))):
+    if overwrite:
+        return
+    old = read_manifest(folder)
+    others = [name for name in _list(folder, arriving) if name not in old]
+    _refuse(folder, [name for name in others if name in arriving or _is_part(name) or (is_companion(name) and not old)])
+    if quantized and config and "quantization_config" not in config:
+        raise FileExistsError(f"hf.save: {folder} holds floating-point weights, which would be lost; {_REMEDY}")
+
+
+def _refuse(folder: Path, names: list[str]) -> None:
+    if names:
         raise FileExistsError(
-            f"hf.save: {folder} holds a model's files ({', '.join(names[:4])}{', ...' * (len(names) > 4)}) that are "
-            f"not a quantized checkpoint from InfiniOps; {_REMEDY}"
+            f"hf.save: {folder} holds a model's files ({', '.join(names[:4])}{', ...' * (len(names) > 4)}) that "
+            f"InfiniOps did not write; {_REMEDY}"
         )
 
 
-def outdated(folder: Path, new: Path) -> Iterator[str]:
-    """The files of an earlier checkpoint that a reader would take for part of the new one."""
-    yield from (*_weight_files(folder), *SETTINGS_FILES, "generation_config.json")
-    if any(map(is_of_tokenizer, _list(new))):
-        yield from (name for name in _list(folder) if _is_companion_entry(name) and not name.endswith(".py"))
+def _companions(manifest: Manifest) -> Manifest:
+    return {name: fingerprint for name, fingerprint in manifest.items() if is_companion(name)}
 
 
 def _homes(source: Path) -> list[Path]:
@@ -61,23 +89,17 @@ def _homes(source: Path) -> list[Path]:
     ]
 
 
-def _is_ours(folder: Path) -> bool:
-    """Only our writer sets the key, to null if no one config describes the layers."""
-    settings = read_json(folder / "config.json").get("quantization_config") if (folder / "config.json").exists() else {}
-    return isinstance(settings, dict) and CONFIG_KEY in settings
-
-
-def _list(folder: Path) -> list[str]:
-    return [path.name for path in folder.iterdir()]
-
-
-def _is_companion_entry(name: str) -> bool:
-    return name in FOLDERS or is_companion(name)
+def _list(folder: Path, arriving: Collection[str]) -> list[str]:
+    """The entries of the folder, and of those inside it that a save writes to. Links to folders are not followed."""
+    inner = {*FOLDERS, *(name.partition("/")[0] for name in (*read_manifest(folder), *arriving) if "/" in name)}
+    paths = list(folder.iterdir())
+    paths += [each for path in paths if path.name in inner and not path.is_symlink() for each in path.rglob("*")]
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def _is_part(name: str) -> bool:
-    is_weights = _FOREIGN.fullmatch(name) or _STANDARD.fullmatch(name)
-    return bool(is_weights) or name in ("config.json", *SETTINGS_FILES) or _is_companion_entry(name)
+    """Whether it is a model's weights or settings."""
+    return bool(_FOREIGN.fullmatch(name) or _STANDARD.fullmatch(name)) or name in ("config.json", *SETTINGS_FILES)
 
 
 def _weight_files(folder: Path) -> Iterator[str]:

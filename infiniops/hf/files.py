@@ -17,6 +17,7 @@ from .staging import undo_killed_saves
 WEIGHTS_KEY = "transformers_weights"
 """In config.json, the file of weights to read in place of the usual one."""
 
+_ADAPTER = "adapter_config.json"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -49,6 +50,7 @@ class ModelFiles:
         if not self._hub and not self.find("config.json"):
             undo_killed_saves(self.folder)
         if not self.find("config.json"):
+            self.refuse_adapter()
             place = f"{self.source}/{self.subfolder}" if self.subfolder else self.source
             raise FileNotFoundError(f"{'the folder ' * (not self._hub)}{place} is not a model: it has no config.json")
 
@@ -64,6 +66,18 @@ class ModelFiles:
         if path.is_symlink() and not path.exists():
             raise OSError(f"{path} is a link to {path.readlink()}, which is missing")
         return path if path.is_file() else None
+
+    def refuse_adapter(self) -> None:
+        """`transformers` applies an adapter that lies beside a model, so the weights alone would be another model."""
+        if not self.find(_ADAPTER):
+            return
+        remedy = "merge it into the float model with peft's merge_and_unload(), and save that to another folder"
+        if self.find("config.json"):
+            place = "a downloaded copy" if self._hub else self.folder
+            remedy += f". To load the model without it, move {_ADAPTER} out of {place}"
+        raise NotImplementedError(
+            f"{self.source} holds a PEFT adapter ({_ADAPTER}), which InfiniOps does not apply. To use it, {remedy}"
+        )
 
     def companions(self, wanted: Callable[[str], bool] = is_companion, *, whole: bool = True) -> dict[str, Path]:
         """The files of the tokenizer, the processors and the chat templates.

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from textwrap import shorten
 from typing import Any
 
-from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -52,10 +52,9 @@ class Snapshot:
         return [str(path.relative_to(self._subfolder)) for path in paths if path.is_relative_to(self._subfolder)]
 
 
-def cached_folder(repo: str, commit: str | None) -> Path | None:
-    """It has the commit's name. With none given, it is that of the main branch when files were last fetched."""
-    config = try_to_load_from_cache(repo, "config.json", revision=commit)
-    return Path(config).parent if isinstance(config, str) else None
+def snapshots_folder(repo: str) -> Path:
+    """It holds a folder for each cached commit. `scan_cache_dir` would read every other model's files too."""
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
 
 
 class _Silent(tqdm):

@@ -62,6 +62,7 @@ def load(
         raise TypeError(check.wrong("dtype", f"{', '.join(map(str, ACTIVATIONS))} or 'auto'", repr(dtype)))
     config = None if config is None else QuantizationConfig.load(config)
     files = ModelFiles(name_or_path, revision=revision, subfolder=subfolder, token=token)
+    files.refuse_adapter()
     settings, assembly = files.settings, assemble(files, None if dtype == "auto" else dtype)
     model = assembly.model
     if config and assembly.stored:

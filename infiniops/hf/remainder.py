@@ -22,9 +22,9 @@ from ..checkpoints.stored_layer import is_quantized_part
 from ..nn.convert import quantize_linear
 from .companions import is_companion
 from .files import ModelFiles
-from .hub import cached_folder
+from .origin import find_origins, hub_commit
 from .portability import joined_with
-from .skeleton import read_skeleton
+from .skeleton import Skeleton, read_skeleton
 
 Remainder = dict[str, bytes]
 
@@ -38,33 +38,23 @@ def keep_remainder(model: Any, files: ModelFiles, unloaded: dict[str, Tensor]) -
         model.infiniops_remainder = _read(files, files.companions(), unloaded)
 
 
-def hub_commit(model: Any) -> str | None:
-    """None unless the model came from the Hub. Only some versions of `transformers` note the commit."""
-    if not model.name_or_path or Path(model.name_or_path).is_absolute():
-        return None
-    noted: str | None = getattr(model, "infiniops_commit", getattr(model.config, "_commit_hash", None))
-    if noted or Path(model.name_or_path).is_dir():
-        return noted
-    return cached.name if (cached := cached_folder(model.name_or_path, None)) else None
-
-
-def remainder_of(model: Any, needs_companions: bool) -> Remainder:
+def remainder_of(model: Any, skeleton: Skeleton, needs_companions: bool) -> Remainder:
     """What `hf.load` kept, or else what the model's source has now."""
-    source, commit, subfolder = model.name_or_path, hub_commit(model), getattr(model, "infiniops_subfolder", None)
+    source = model.name_or_path
     if (kept := getattr(model, "infiniops_remainder", None)) is not None:
-        return kept if commit else _with_edits(kept, Path(source))
+        return kept if hub_commit(model) else _with_edits(kept, Path(source))
     if not source:
         return {}
-    folder = cached_folder(source, commit) if commit else Path(source)
-    if not needs_companions and not (commit and subfolder):  # Then the weights that it was loaded from will do.
-        return _read_source(model, ModelFiles(folder)) if folder and (folder / "config.json").exists() else {}
-    if Path(source).is_absolute() and not Path(source, "config.json").exists():
-        warnings.warn(f"hf.save: saving no tokenizer, as the model's source {source} is gone", stacklevel=3)
-        return {}
+    if not needs_companions:  # Then the weights that it was loaded from will do.
+        origins = find_origins(model, skeleton, fetch=False)
+        present = [each for each in origins if (each.root / each.subfolder / "config.json").exists()]
+        return _read_source(model, present[0].at_hand()) if present else {}
     try:
-        if Path(source).is_dir():
-            return _read_source(model, ModelFiles(source))
-        return _read_source(model, ModelFiles(source, revision=commit, subfolder=subfolder))
+        origins = find_origins(model, skeleton, fetch=True)
+        if not origins and Path(source).is_absolute():
+            warnings.warn(f"hf.save: saving no tokenizer, as the model's source {source} is gone", stacklevel=3)
+            return {}
+        return _read_source(model, _agreed(source, [each.whole() for each in origins]))
     except OSError as error:
         raise OSError(
             f"hf.save: give the model's tokenizer or processor as tokenizer=, as its files cannot be had: {error}"
@@ -108,6 +98,21 @@ def _with_edits(kept: Remainder, folder: Path) -> Remainder:
         return kept
     others = {name: content for name, content in kept.items() if not is_companion(name)}
     return others | {name: path.read_bytes() for name, path in ModelFiles(folder).companions().items()}
+
+
+def _agreed(source: str, candidates: list[ModelFiles]) -> ModelFiles:
+    """Any will do if their companion files are the same. A copy that has none, as a trainer leaves, does not count."""
+    if not candidates:
+        raise FileNotFoundError(f"what {source} names now has other weights than the model")
+    kinds = {
+        tuple((name, path.read_bytes()) for name, path in companions.items()): files
+        for files in candidates
+        if (companions := files.companions())
+    }
+    if len(kinds) > 1:
+        places = " or ".join(str(files.folder) for files in kinds.values())
+        raise OSError(f"the model may be from {places}, whose tokenizers or templates differ")
+    return next(iter(kinds.values()), candidates[0])
 
 
 def _read_source(model: Any, files: ModelFiles) -> Remainder:

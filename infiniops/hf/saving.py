@@ -19,15 +19,17 @@ from ..checkpoints.compressed_scheme import Scheme
 from ..checkpoints.compressed_writer import write_layer, write_settings
 from ..checkpoints.format import Keys
 from ..config import QuantizationConfig
-from ..nn import LinearFP8, LinearW4, LinearW8A8
+from ..nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
 from ..nn.summed import is_sharded
 from ..paths import expand_path
 from .agreement import describes, governed_layers
 from .architecture import configs_of, head_name, outside_language_model, untie_embeddings
-from .destination import check_destination, check_replaceable, outdated
+from .destination import check_destination, outdated
 from .files import WEIGHTS_KEY
+from .manifest import FILES_KEY, manifest_of
+from .origin import hub_commit
 from .portability import check_portable
-from .remainder import hub_commit, linear_names, remainder_of, write_unloaded
+from .remainder import linear_names, remainder_of, write_unloaded
 from .sharding import refuse_to_save
 from .skeleton import Skeleton
 from .staging import staging
@@ -44,8 +46,8 @@ def save(
 
     Args:
         model: from `hf.load`, or a `transformers` model after `quantize_`.
-        folder: a quantized checkpoint that InfiniOps wrote there is replaced, and files that are no model's stay.
-        overwrite: also replace any other model or tokenizer in the folder.
+        folder: the files that InfiniOps wrote there are replaced, and files that are no model's stay.
+        overwrite: also replace any other model or tokenizer in the folder, or float weights by quantized ones.
         tokenizer: a tokenizer or a processor, in place of the one that came with the model.
         portable: if False, also write what `hf.load` reads but `transformers` or vLLM does not.
     """
@@ -56,11 +58,12 @@ def save(
     if is_sharded(model):
         refuse_to_save()
     folder = Path(expand_path("hf.save: folder", folder))
-    check_destination(folder, "" if hub_commit(model) else model.name_or_path, overwrite)
+    quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())
+    check_destination(folder, "" if hub_commit(model) else model.name_or_path, overwrite, quantized)
+    skeleton = Skeleton(model.config, type(model))
     # Before the folder is made: it may have the model's name on the Hub, and would then pass for the source.
     lacks_processor = outside_language_model(model) and not isinstance(tokenizer, ProcessorMixin)
-    remainder = remainder_of(model, needs_companions=tokenizer is None or bool(lacks_processor))
-    skeleton = Skeleton(model.config, type(model))
+    remainder = remainder_of(model, skeleton, needs_companions=tokenizer is None or bool(lacks_processor))
     tensors, schemes = _collect(model, skeleton)
     unloaded, unloaded_schemes = write_unloaded(remainder, schemes)
     every_scheme, head = schemes | unloaded_schemes, head_name(model)
@@ -75,19 +78,19 @@ def save(
         config["quantization_config"] = write_settings(every_scheme, floats, head, _made_by(model, schemes))
     if not skeleton.first_rearranged(schemes):
         tensors = _as_published(model, tensors)
-    with staging(folder, lambda new: outdated(folder, new)) as new:
+    with staging(folder, lambda: outdated(folder, overwrite, quantized, config[FILES_KEY])) as new:
         write_companions(new, remainder, tokenizer)
         # Not `save_pretrained`, which refuses settings that many published models have.
         if generation := getattr(model, "generation_config", None):
             generation.to_json_file(new / "generation_config.json")
-        (new / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         try:
             save_torch_state_dict(unloaded | tensors, new)
         except SafetensorError as error:
             raise OSError(f"hf.save: cannot write the weights to {folder}: {error}") from None
+        config[FILES_KEY] = manifest_of(new)
+        (new / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         for path in new.glob("*.safetensors"):  # They are written for their owner alone, whatever the umask.
             shutil.copymode(new / "config.json", path)
-        check_replaceable(folder, overwrite)  # Another program may have written there since.
 
 
 def _config_of(model: Any, untied: bool) -> Keys:
@@ -97,7 +100,9 @@ def _config_of(model: Any, untied: bool) -> Keys:
         each.dtype = model.dtype
     if untied:
         untie_embeddings(config)
-    return {key: value for key, value in json.loads(config.to_json_string()).items() if key != WEIGHTS_KEY}
+    return {
+        key: value for key, value in json.loads(config.to_json_string()).items() if key not in (WEIGHTS_KEY, FILES_KEY)
+    }
 
 
 def _collect(model: Any, skeleton: Skeleton) -> tuple[dict[str, Tensor], dict[str, Scheme]]:
@@ -114,9 +119,10 @@ def _collect(model: Any, skeleton: Skeleton) -> tuple[dict[str, Tensor], dict[st
         else:
             module._save_to_state_dict(state, prefix, keep_vars=True)
     _check_fits(skeleton, state, schemes)
-    ties = skeleton.model.all_tied_weights_keys
+    # One setting governs all of a model's ties, and a quantized head switches it off.
+    ties = {} if head_name(model) in schemes else skeleton.model.all_tied_weights_keys
     for name, tensor in state.items():
-        if name.removesuffix(".weight") not in schemes and tensor is not state.get(ties.get(name)):
+        if name.removesuffix(".weight") not in schemes and tensor is not state.get(ties.get(name, "")):
             tensors[name] = _on_cpu(tensor)
     return tensors, schemes
 

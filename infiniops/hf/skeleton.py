@@ -22,6 +22,7 @@ from ..nn.convert import is_swappable
 from ..spelling import brief
 from .architecture import config_for, configs_of, model_class
 from .files import ModelFiles
+from .manifest import FILES_KEY
 
 _DERIVED = re.compile(
     r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.output_(scale|zero_point)"  # Our caches find their own scales.
@@ -41,7 +42,7 @@ def reading(what: str) -> Iterator[None]:
 
 def read_skeleton(files: ModelFiles) -> "Skeleton":
     """`AutoConfig` mends the configs of some architectures, but only those that it reads from a file."""
-    keys = files.settings.model
+    keys = {key: value for key, value in files.settings.model.items() if key != FILES_KEY}
     if str(kind := keys.get("model_type")) not in CONFIG_MAPPING:
         raise ValueError(
             f"{files.source}: the installed transformers does not know config.json's model_type, {brief(kind)}, and a "

@@ -22,11 +22,11 @@ _SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM"
 
 
 @contextmanager
-def staging(folder: Path, outdated: Callable[[Path], Iterable[str]]) -> Iterator[Path]:
+def staging(folder: Path, outdated: Callable[[], Iterable[str]]) -> Iterator[Path]:
     """An empty folder to write in. Its files then move into `folder`, from which those that they outdate go.
 
     Args:
-        outdated: given the new files, names the old ones that go although no new one has their name.
+        outdated: once the new files are written, names the old ones that go although no new one has their name.
     """
     for other in folder.glob(f"{_PREFIX}*"):  # It may be in use, or hold the only copies of older files.
         warnings.warn(f"{other} is from a save that was killed, or is still running", stacklevel=4)
@@ -37,12 +37,12 @@ def staging(folder: Path, outdated: Callable[[Path], Iterable[str]]) -> Iterator
         (work / "new").mkdir(parents=True)
         lock.acquire()
         yield work / "new"
-        moves = _plan(work, outdated(work / "new"))
+        moves = _plan(work, outdated())
         (work / _JOURNAL).write_text(json.dumps(moves))
         _flush(work / _JOURNAL, *(work / "new").rglob("*"))
         with _signals_deferred():
             for source, target in moves:
-                (folder / source).rename(folder / target)
+                _move(folder, folder / source, folder / target)
     finally:
         with _signals_deferred():
             _undo_unfinished(work)  # If this fails, the old files are kept for `undo_killed_saves`.
@@ -65,12 +65,15 @@ def undo_killed_saves(folder: Path) -> None:
 def _plan(work: Path, outdated: Iterable[str]) -> list[tuple[str, str]]:
     """The renames, by paths inside the folder, which may itself be moved before they are undone."""
     folder = work.parent
-    arriving = sorted((path.name for path in (work / "new").iterdir()), key=lambda name: name == _CONFIG)
+    names = [path.relative_to(work / "new").as_posix() for path in (work / "new").rglob("*") if path.is_file()]
+    arriving = sorted(names, key=lambda name: name == _CONFIG)
     leaving = [name for name in dict.fromkeys([*reversed(arriving), *outdated]) if os.path.lexists(folder / name)]
-    for name in leaving:  # Of a checkpoint's names, only those of folders have no suffix.
-        if (folder / name).suffix and (folder / name).is_dir():
+    for name in (*leaving, *arriving):
+        if (folder / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder, where a file has to go")
-    (work / "old").mkdir()
+        for parent in (folder / each for each in Path(name).parents[:-1]):
+            if parent.is_symlink() or parent.is_file():
+                raise NotADirectoryError(f"{parent} is a link or a file, where a folder has to go")
     moves = [(name, f"{work.name}/old/{name}") for name in leaving]
     return moves + [(f"{work.name}/new/{name}", name) for name in arriving]
 
@@ -89,7 +92,16 @@ def _undo_unfinished(work: Path) -> None:
         if not all(path.parent.resolve().is_relative_to(folder.resolve()) for path in (source, target)):
             raise ValueError(f"{work / _JOURNAL} names a file outside {folder}")
         if os.path.lexists(target) and not os.path.lexists(source):
-            target.rename(source)
+            _move(folder, target, source)
+
+
+def _move(folder: Path, source: Path, target: Path) -> None:
+    """The folders inside `folder` come and go with their files, as the user's may share them."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.rename(target)
+    if source.parent != folder:
+        with suppress(OSError):
+            source.parent.rmdir()
 
 
 def _remove(work: Path) -> None:
