@@ -69,6 +69,16 @@ def test_a_trained_model_keeps_the_files_of_its_absolute_path(tmp_path, saved_te
     assert saved_template(model) == "main"
 
 
+def test_a_fine_tuned_model_keeps_the_files_of_its_name_or_relative_path(tmp_path, saved_template, monkeypatch):
+    monkeypatch.chdir(publish(tmp_path / "model", "main").parent)
+    with serving(tmp_path / "cache") as hub:
+        hub.push(tmp_path / "model")
+        for model in (load(REPO), load("model")):
+            for weight in model.requires_grad_(False).parameters():
+                weight += 0.1 * weight.abs().mean() * torch.randn_like(weight)
+            assert saved_template(model) == "main"
+
+
 def test_a_model_from_pickled_weights_keeps_its_files(tmp_path, saved_template, monkeypatch):
     model = float_model()
     torch.save(model.state_dict(), publish(tmp_path / "model", "main", model) / "pytorch_model.bin")

@@ -4,7 +4,7 @@
 commit. So each place that the name could mean is checked against the model's tensors.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,11 +58,14 @@ def find_origins(model: Any, skeleton: Skeleton, *, fetch: bool) -> list[Origin]
         places += [place for root in roots for place in _models_in(root, name)]
         if fetch and not places and (commit or not Path(name).is_dir()):
             files = ModelFiles(name, revision=commit)
-            return [Origin(files.folder, Path(), name)] if _fits(model, skeleton, files) is not False else []
-    verdicts = {place: _fits(model, skeleton, place.at_hand()) for place in places}
+            return (
+                [Origin(files.folder, Path(), name)] if _fits(model, skeleton, files, _resembles) is not False else []
+            )
+    verdicts = {place: _fits(model, skeleton, place.at_hand(), _is_cast_of) for place in places}
     fitting = [place for place in places if verdicts[place]] or [place for place in places if verdicts[place] is None]
-    # An absolute path or a commit means one thing, so the model was trained or edited since.
-    return fitting or (places if commit or Path(name).is_absolute() else [])
+    if fitting or commit or Path(name).is_absolute():  # Those mean one thing, however the model has changed since.
+        return fitting or places
+    return [place for place in places if _fits(model, skeleton, place.at_hand(), _resembles)]
 
 
 def _models_in(root: Path, repo: str | None) -> Iterator[Origin]:
@@ -76,7 +79,7 @@ def _models_in(root: Path, repo: str | None) -> Iterator[Origin]:
                 yield place
 
 
-def _fits(model: Any, skeleton: Skeleton, files: ModelFiles) -> bool | None:
+def _fits(model: Any, skeleton: Skeleton, files: ModelFiles, alike: Callable[[Tensor, Tensor], bool]) -> bool | None:
     """By the tensors that quantizing leaves. None if we do not read its weights, and its sizes are the model's."""
     try:
         keys = files.settings.model
@@ -92,14 +95,24 @@ def _fits(model: Any, skeleton: Skeleton, files: ModelFiles) -> bool | None:
     for key, stored in tensors.items():
         name, as_it_is = skeleton.place(key)
         if as_it_is and name in own and name.rpartition(".")[0] not in skeleton.linears and not own[name].is_meta:
-            same.append(_is_cast_of(own[name].detach(), stored))
+            same.append(alike(*_some_rows(own[name].detach(), stored)))
     return bool(same) and all(same)
 
 
-def _is_cast_of(own: Tensor, stored: Tensor) -> bool:
-    """By some of the rows that both have, as embeddings may have been resized."""
+def _some_rows(own: Tensor, stored: Tensor) -> tuple[Tensor, Tensor]:
+    """Of those that both have, as embeddings may have been resized."""
     own, stored = torch.atleast_1d(own, stored)
     count = min(len(own), len(stored))
     rows = slice(0, count, count // _ROWS + 1)
-    own, stored = own[rows].cpu(), stored[rows]
+    return own[rows].cpu(), stored[rows]
+
+
+def _is_cast_of(own: Tensor, stored: Tensor) -> bool:
     return any(torch.equal(stored.to(via).to(own.dtype), own) for via in (own.dtype, torch.bfloat16, torch.float16))
+
+
+def _resembles(own: Tensor, stored: Tensor) -> bool:
+    """Fine-tuning leaves a matrix near where it was, and another model's is far. A bias may move any distance."""
+    return own.shape == stored.shape and (
+        own.ndim == 1 or bool(own.float().dist(stored.float()) <= stored.float().norm())
+    )
