@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import DEFAULT_DISPATCH
 from test_generate_settings import reference
-from test_generation import BOTH_PASSES, build
+from test_generation import BOTH_PASSES, WITH_LOGITS, build, forcing
 from test_hf import PROMPTS
 from transformers.models.llama import modeling_llama
 
@@ -20,10 +20,13 @@ from infiniops import hf
 
 
 def assert_follows(model, change):
+    """After the change, each token is the best one of `model.generate`, or on a GPU ties with it within rounding."""
     before = hf.generate(model, PROMPTS, 8)
     change()
     after = hf.generate(model, PROMPTS, 8)
-    assert torch.equal(after, reference(model, count=8))
+    logits = torch.stack(reference(model, count=8, logits_processor=[forcing(after)], **WITH_LOGITS).logits, dim=1)
+    shortfall = logits.amax(dim=2) - logits.gather(2, after[:, 6:, None])[..., 0]
+    assert shortfall.max() <= (0.01 if after.is_cuda else 0)
     assert not torch.equal(after, before)
 
 
