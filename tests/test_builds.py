@@ -20,7 +20,12 @@ KERNELS = {
         *("_merge_parts", "_quantize", "_write_kv_cache"),
     },
 }
-ACCEPTED = [(name, target) for target, gpu in TARGETS.items() for name in KERNELS if not BACKENDS[name].declines(gpu)]
+ACCEPTED = [
+    pytest.param(name, target, marks=[pytest.mark.other_gpus] * (target != "sm_90"))
+    for target, gpu in TARGETS.items()
+    for name in KERNELS
+    if not BACKENDS[name].declines(gpu)
+]
 
 
 @pytest.mark.parametrize(("backend", "target"), ACCEPTED)
