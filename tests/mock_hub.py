@@ -75,6 +75,7 @@ def serving(cache):
             with (
                 patch.multiple(constants, **settings, HF_HUB_DISABLE_IMPLICIT_TOKEN=True),
                 patch.object(huggingface_hub.hf_api.api, "endpoint", address),
+                patch("transformers.utils.hub._hf_api", None),  # It keeps the address that it was made with.
                 patch("huggingface_hub.utils._http.time"),
                 patch.dict("os.environ", no_proxy="127.0.0.1", NO_PROXY="127.0.0.1"),
             ):
