@@ -1,6 +1,7 @@
 """Every architecture gives the tokens of `model.generate`: those that we list in our loop, and the rest in its own."""
 
 import io
+from copy import deepcopy
 
 import pytest
 import torch
@@ -122,6 +123,17 @@ def test_model_generate_keeps_the_configs_8_bit_cache(device, kv_cache, dtype, m
     theirs, ours, unquantized = map(torch.stack, scores)
     assert torch.equal(theirs[0], unquantized[0])
     assert relative_error(theirs, ours) < (1 if device == "cuda" else 0.2) * relative_error(theirs, unquantized) < 0.3
+
+
+def test_a_prompt_beside_an_image_that_is_the_models_main_input():
+    text = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 2, "bos_token_id": 1, "sep_token_id": 2}
+    config = transformers.BlipConfig(text_config=text, vision_config=VISION)
+    model, image = transformers.BlipForConditionalGeneration(config).eval(), torch.randn(1, 3, 8, 8)
+    for inputs in ({"pixel_values": image, "input_ids": PROMPTS[:1]}, {"pixel_values": image}):
+        expected = model.generate(**deepcopy(inputs), max_new_tokens=4)
+        assert torch.equal(hf.generate(model, **deepcopy(inputs), max_new_tokens=4), expected)
+    assert torch.equal(hf.generate(model, image, 4), expected)
 
 
 def test_a_config_for_the_decoder_alone_sets_the_cache_of_both_loops():

@@ -70,8 +70,8 @@ def checked_inputs(model: Any, input_ids: Tensor | None, settings: Mapping[str, 
     inputs = dict(settings)
     if input_ids is None:
         input_ids = inputs.pop("inputs", None)
-    if input_ids is not None and model.main_input_name != "input_ids":  # Such as a speech model's features.
-        inputs[model.main_input_name], input_ids = input_ids, None
+    if model.main_input_name != "input_ids" and isinstance(input_ids, Tensor) and input_ids.is_floating_point():
+        inputs[model.main_input_name], input_ids = input_ids, None  # Such as a speech model's features.
     try:
         stop_ids(model, settings)
     except (TypeError, ValueError):
