@@ -1,6 +1,6 @@
 """One quantized linear layer, as a checkpoint holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +27,14 @@ _PARTS |= {"weight_shape", "weight_zero_point", "weight_g_idx", "input_scale", "
 def is_quantized_part(part: str, tensor: Tensor) -> bool:
     """Whether a linear layer's tensor shows it to be quantized. Every library matches its skip lists differently."""
     return part in _PARTS or (part == "weight" and (tensor.itemsize == 1 or not tensor.is_floating_point()))
+
+
+def parts_by_owner(keys: Iterable[str]) -> dict[str, list[str]]:
+    """The last parts of tensors' names, by the name of the module that has them."""
+    owners: dict[str, list[str]] = {}
+    for owner, _, part in (key.rpartition(".") for key in keys):
+        owners.setdefault(owner, []).append(part)
+    return owners
 
 
 @dataclass

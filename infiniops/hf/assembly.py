@@ -1,7 +1,6 @@
 """Building a model on the CPU from a checkpoint, with its linear layers left as they are stored."""
 
 import re
-from collections import defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from ..checkpoints import StoredLayer, read_json
-from ..checkpoints.stored_layer import is_quantized_part
+from ..checkpoints.stored_layer import is_quantized_part, parts_by_owner
 from ..ops.checks import ACTIVATIONS, FLOATS
 from .architecture import head_name, outside_language_model, text_only_class, untie_embeddings
 from .files import ModelFiles
@@ -80,11 +79,8 @@ def _is_unused(skeleton: Skeleton, key: str, tensor: Tensor) -> bool:
 
 
 def _take_quantized(source: str, skeleton: Skeleton, tensors: dict[str, Tensor]) -> dict[str, StoredLayer]:
-    owners: dict[str, list[str]] = defaultdict(list)
-    for key in tensors:
-        owners[key.rpartition(".")[0]].append(key.rpartition(".")[2])
     stored = {}
-    for owner, parts in owners.items():
+    for owner, parts in parts_by_owner(tensors).items():
         signs = [part for part in parts if is_quantized_part(part, tensors[f"{owner}.{part}".lstrip(".")])]
         if signs and (name := skeleton.linear_name(owner)):
             taken = {part: tensors.pop(f"{owner}.{part}") for part in parts if part != "bias"}

@@ -37,13 +37,14 @@ def check_destination(
     undo_killed_saves(folder)
     if not overwrite and source and any(map(folder.samefile, _homes(Path(source)))):
         raise ValueError(f"hf.save: {folder} is the model's own source; {_REMEDY}")
-    _check_replaceable(folder, overwrite, quantized, arriving)
+    _check_replaceable(folder, read_manifest(folder), overwrite, quantized, arriving)
 
 
 def outdated(folder: Path, overwrite: bool, quantized: bool, new: Manifest) -> list[str]:
     """The files that go when the new ones come. It checks again, as another program may have written there since."""
-    _check_replaceable(folder, overwrite, quantized, new)
-    old, names = read_manifest(folder), _list(folder, new)
+    old = read_manifest(folder)
+    _check_replaceable(folder, old, overwrite, quantized, new)
+    names = _list(folder, (*old, *new))
     ours = [name for name in names if name in old and not (folder / name).is_dir()]
     # They were put beside the old tokenizer, and would be taken for part of another.
     strays = [name for name in names if is_always_read(name) and name not in old]
@@ -57,14 +58,15 @@ def outdated(folder: Path, overwrite: bool, quantized: bool, new: Manifest) -> l
     return [*ours, *strays, *_weight_files(folder), *SETTINGS_FILES, "generation_config.json"]
 
 
-def _check_replaceable(folder: Path, overwrite: bool, quantized: bool, arriving: Collection[str]) -> None:
+def _check_replaceable(
+    folder: Path, old: Manifest, overwrite: bool, quantized: bool, arriving: Collection[str]
+) -> None:
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else None
     if config is not None and "model_type" not in config:
         raise FileExistsError(f"hf.save: {folder} has a config.json that is not a model's; choose another folder")
     if overwrite:
         return
-    old = read_manifest(folder)
-    others = [name for name in _list(folder, arriving) if name not in old]
+    others = [name for name in _list(folder, (*old, *arriving)) if name not in old]
     _refuse(folder, [name for name in others if name in arriving or _is_part(name) or (is_companion(name) and not old)])
     if quantized and config and "quantization_config" not in config:
         raise FileExistsError(f"hf.save: {folder} holds floating-point weights, which would be lost; {_REMEDY}")
@@ -89,9 +91,9 @@ def _homes(source: Path) -> list[Path]:
     ]
 
 
-def _list(folder: Path, arriving: Collection[str]) -> list[str]:
+def _list(folder: Path, written: Collection[str]) -> list[str]:
     """The entries of the folder, and of those inside it that a save writes to. Links to folders are not followed."""
-    inner = {*FOLDERS, *(name.partition("/")[0] for name in (*read_manifest(folder), *arriving) if "/" in name)}
+    inner = {*FOLDERS, *(name.partition("/")[0] for name in written if "/" in name)}
     paths = list(folder.iterdir())
     paths += [each for path in paths if path.name in inner and not path.is_symlink() for each in path.rglob("*")]
     return sorted(path.relative_to(folder).as_posix() for path in paths)

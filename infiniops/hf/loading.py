@@ -68,7 +68,7 @@ def load(
     if config and assembly.stored:
         check_agrees(config, settings, assembly, device)
     plan = {} if config is None or assembly.stored else _plan(model, config)
-    for name in assembly.stored.keys() & layers_read_directly(model):
+    for name in assembly.stored.keys() & layers_read_directly(model) if assembly.stored else ():
         _dequantize(assembly, settings, name)
     quantized = plan | {name: settings.config and settings.config.for_layer(name) for name in assembly.stored}
     sharding = None if mesh is None else Sharding(model, mesh, quantized)

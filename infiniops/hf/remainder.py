@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..checkpoints import SETTINGS_FILES, StoredLayer
 from ..checkpoints.compressed_scheme import Scheme
 from ..checkpoints.compressed_writer import write_layer
-from ..checkpoints.stored_layer import is_quantized_part
+from ..checkpoints.stored_layer import is_quantized_part, parts_by_owner
 from ..nn.convert import quantize_linear
 from .companions import is_companion
 from .files import ModelFiles
@@ -136,10 +136,7 @@ def _opened(remainder: Remainder) -> Iterator[ModelFiles]:
 
 
 def _take_quantized(tensors: dict[str, Tensor]) -> Iterator[StoredLayer]:
-    owners: dict[str, list[str]] = {}
-    for owner, _, part in (key.rpartition(".") for key in tensors):
-        owners.setdefault(owner, []).append(part)
-    for owner, parts in owners.items():
+    for owner, parts in parts_by_owner(tensors).items():
         has_weight = {"weight", "qweight", "weight_packed"} & set(parts)
         if has_weight and any(is_quantized_part(part, tensors[f"{owner}.{part}"]) for part in parts):
             taken = {part: tensors.pop(f"{owner}.{part}") for part in parts if part != "bias"}
