@@ -3,13 +3,9 @@
 from importlib import import_module
 from types import ModuleType
 
-from . import nn
+from . import migrations, nn  # noqa: F401 (importing `migrations` registers them)
 from .config import QuantizationConfig
-from .discovery import available_backends
-from .dispatch import BackendError, use_backend
-from .explanation import explain
-from .graph import capture
-from .nn.convert import quantize_
+from .formats.w4 import W4Weight
 from .nn.functional import (
     add_rms_norm,
     attention_decode,
@@ -24,7 +20,11 @@ from .nn.functional import (
     silu_mul,
     write_kv_cache,
 )
-from .w4_weight import W4Weight
+from .quantization.convert import quantize_
+from .runtime.capture import capture
+from .runtime.discovery import available_backends
+from .runtime.dispatch import BackendError, use_backend
+from .runtime.explain import explain
 
 __all__ = [
     "BackendError",

@@ -14,7 +14,7 @@ import torch
 from torch.nn.functional import linear
 
 import infiniops
-from infiniops.launches import the_long_way
+from infiniops.backend.plan import the_long_way
 
 BURST, ROUNDS, SIZE = 100, 21, 4096
 WAYS: dict[str, tuple[int, Callable[[], AbstractContextManager[object]]]] = {

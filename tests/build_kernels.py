@@ -20,7 +20,7 @@ from support import A100, FP8, H100, RTX_4090
 import infiniops
 from infiniops.conformance import make_case
 from infiniops.device import Device
-from infiniops.discovery import load_backend
+from infiniops.runtime.discovery import load_backend
 
 TARGETS = {
     "sm_80": A100,
@@ -55,7 +55,7 @@ def compile_cuda_launches(gpu, built):
         assert self.cubin.read_bytes().startswith(b"\x7fELF")
         built[self.name].append(self.shared_bytes)
 
-    return patch("infiniops_backends.cupy.kernel.Kernel.launch", compile_only)
+    return patch("infiniops_backends.cupy.jit.kernel.Kernel.launch", compile_only)
 
 
 def run_products():
@@ -101,8 +101,8 @@ def building(backend, gpu):
     """Gives the bytes of shared memory of each launch meanwhile, by the kernel's name."""
     built = defaultdict(list)
     with (
-        patch("infiniops.ops.operator.describe_device", lambda device: gpu),
-        patch("infiniops.w4_weight.describe_device", lambda device: gpu),
+        patch("infiniops.runtime.operator.describe_device", lambda device: gpu),
+        patch("infiniops.formats.w4.describe_device", lambda device: gpu),
         {"nvidia": compile_triton_launches, "cupy": compile_cuda_launches}[backend](gpu, built),
         infiniops.use_backend(backend),
     ):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support import FP8
 
 from infiniops import W4Weight
-from infiniops.ops.block_scales import count_blocks
-from infiniops.ops.checks import ACTIVATIONS, FLOATS, INDICES
-from infiniops.planning import ceil_div
+from infiniops.formats.block_scales import count_blocks
+from infiniops.utils.arithmetic import ceil_div
+from infiniops.utils.checks import ACTIVATIONS, FLOATS, INDICES
 
 CODES = (torch.int8, FP8)
 

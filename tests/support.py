@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from infiniops.backend.tuning import trial
 from infiniops.device import Device
-from infiniops.tuning import trial
 
 HAS_GPU = torch.cuda.is_available()
 FP8 = torch.float8_e4m3fn

@@ -8,7 +8,7 @@ from build_kernels import TARGETS
 from support import CPU, H100
 
 from infiniops.conformance import OPERATORS
-from infiniops.discovery import installed_backends
+from infiniops.runtime.discovery import installed_backends
 
 RUN_ON = (CPU, H100)
 """The hardware on which the tests have run."""

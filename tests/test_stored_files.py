@@ -11,10 +11,10 @@ import torch
 from support import FP8, H100, relative_error
 
 import infiniops
-from infiniops import QuantizationConfig, hf, tuning
-from infiniops.backend import Call
+from infiniops import QuantizationConfig, hf
+from infiniops.backend import Call, tuning
 from infiniops.nn import QuantizedLinear
-from infiniops_backends.cupy import scaled_mm, w4_tilings
+from infiniops_backends.cupy.gemm import scaled_mm, w4_tilings
 
 FOLDER = Path(__file__).parent / "fixtures/v1"
 CONFIG = QuantizationConfig(

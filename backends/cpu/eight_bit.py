@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infiniops.backend import Call
-from infiniops.ops.block_scales import BLOCK
-from infiniops.ops.casts import SMALLEST_SCALE
+from infiniops.formats.block_scales import BLOCK
+from infiniops.formats.casts import SMALLEST_SCALE
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
 from infiniops.ops.linear_8bit import Linear8Bit, quantize_then_multiply
 from infiniops.ops.quantize import Quantize
 from infiniops.ops.scaled_mm import ScaledMM
-from infiniops.planning import EXACT_INT32_TERMS
+from infiniops.utils.arithmetic import EXACT_INT32_TERMS
 
 from . import reference
 from .jit import Floats, dense, float32_result, serial, threaded

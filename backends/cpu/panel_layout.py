@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from infiniops.backend import Layout
-from infiniops.planning import ceil_div
-from infiniops.w4_weight import W4Weight
+from infiniops.formats.w4 import W4Weight
+from infiniops.utils.arithmetic import ceil_div
 
 PANEL = 64
 

@@ -7,7 +7,7 @@ from infiniops.device import Device
 def _declines(device: Device) -> str | None:
     if reason := needs_ampere(device):
         return reason
-    from .toolchain import obstacle  # It imports CuPy, which only an NVIDIA GPU needs.
+    from .jit.toolchain import obstacle  # It imports CuPy, which only an NVIDIA GPU needs.
 
     return obstacle(device)
 

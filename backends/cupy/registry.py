@@ -15,16 +15,16 @@ from infiniops.backend import (
     needs_a_block_a_row,
 )
 
-from .add_rms_norm import add_rms_norm
-from .attention_decode import attention_decode
-from .fragment_layout import FRAGMENTS
-from .linear_8bit import linear_8bit
-from .linear_w4 import linear_w4
-from .quantize import quantize
-from .rotate_and_cache import rotate_and_cache
-from .scaled_mm import scaled_mm
-from .silu_mul import silu_mul
-from .write_kv_cache import write_kv_cache
+from .attention.decode import attention_decode
+from .elementwise.add_rms_norm import add_rms_norm
+from .elementwise.quantize import quantize
+from .elementwise.rotate_and_cache import rotate_and_cache
+from .elementwise.silu_mul import silu_mul
+from .elementwise.write_kv_cache import write_kv_cache
+from .gemm.fragment_layout import FRAGMENTS
+from .gemm.linear_8bit import linear_8bit
+from .gemm.linear_w4 import linear_w4
+from .gemm.scaled_mm import scaled_mm
 
 
 def _tuned(call: Call) -> int:

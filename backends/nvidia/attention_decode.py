@@ -6,13 +6,13 @@ from torch import Tensor
 
 from infiniops.backend import Call
 from infiniops.ops.attention_decode import AttentionDecode
-from infiniops.planning import next_power_of_two, strides
+from infiniops.utils.arithmetic import next_power_of_two, strides
 
 from .codes import loadable, widen
 from .kernel import Kernel
 from .paging import locate
-from .product import float32_precision
-from .splits import ROWS, merge_parts, plan_splits, store_part, store_result
+from .split_kv import ROWS, merge_parts, plan_splits, store_part, store_result
+from .tiles import float32_precision
 
 # Finite, so that a row that has seen no key subtracts it from itself without making NaN.
 _LOWEST = tl.constexpr(-3.4e38)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infiniops.device import Device
-from infiniops.ops.checks import FP8
+from infiniops.utils.checks import FP8
 
 
 def loadable(tensor: Tensor, device: Device) -> Tensor:

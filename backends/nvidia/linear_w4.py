@@ -11,8 +11,8 @@ from infiniops.backend import Call
 from infiniops.ops.linear_w4 import LinearW4A16
 
 from .kernel import Kernel
-from .product import Tiles, float32_precision, locate_tile, store_tile
 from .quantize import quantize
+from .tiles import Tiles, float32_precision, locate_tile, store_tile
 
 
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:

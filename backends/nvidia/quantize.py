@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infiniops.backend import Call
-from infiniops.ops.casts import LARGEST_CODE, SMALLEST_SCALE
+from infiniops.formats.casts import LARGEST_CODE, SMALLEST_SCALE
 from infiniops.ops.quantize import Quantize
 
 from .codes import magnitude_bits, round_to_fp8, round_to_int8

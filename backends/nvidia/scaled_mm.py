@@ -6,16 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from infiniops.backend import Call
-from infiniops.ops.block_scales import BLOCK
+from infiniops.backend.tuning import Tunable
+from infiniops.formats.block_scales import BLOCK
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
+from infiniops.ops.scaled_gemm import FP8_BLOCK, FP8_FAST, INT8, Stack
 from infiniops.ops.scaled_mm import ScaledMM
-from infiniops.ops.stack import FP8_BLOCK, FP8_FAST, INT8, Stack
-from infiniops.planning import EXACT_INT32_TERMS, ceil_div, next_power_of_two, rows_per_group, strides
-from infiniops.tuning import Tunable
+from infiniops.utils.arithmetic import EXACT_INT32_TERMS, ceil_div, next_power_of_two, rows_per_group, strides
 
 from .codes import decode_fp8, loadable
 from .kernel import Kernel
-from .product import Tiles, locate_tile, store_tile
+from .tiles import Tiles, locate_tile, store_tile
 
 # Hopper's fp8 accumulator keeps about 14 bits, so its sums move to float32 after this many terms.
 _SHORT_SUM = tl.constexpr(64)

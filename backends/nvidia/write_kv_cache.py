@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from infiniops.backend import Call
-from infiniops.ops.casts import LARGEST_CODE
-from infiniops.ops.checks import FP8
+from infiniops.formats.casts import LARGEST_CODE
 from infiniops.ops.write_kv_cache import WriteKVCache
-from infiniops.planning import next_power_of_two, strides
+from infiniops.utils.arithmetic import next_power_of_two, strides
+from infiniops.utils.checks import FP8
 
 from .codes import magnitude_bits, round_to_fp8, round_to_int8
 from .kernel import Kernel

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..device import describe_device
-from ..discovery import installed_backends, load_backend
-from ..dispatch import choose, forced_backend, use_backend
-from ..ops.operator import describe_call
-from ..spelling import unknown
+from ..runtime.discovery import installed_backends, load_backend
+from ..runtime.dispatch import choose, forced_backend, use_backend
+from ..runtime.operator import describe_call
+from ..utils.messages import unknown
 from .problem import Entry, Problem
 from .workloads import WORKLOADS
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..planning import ceil_div
+from ..utils.arithmetic import ceil_div
 from .contenders import HEADLINE, all_contenders
 from .row import Row, Status
 

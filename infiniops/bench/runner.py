@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch import BackendError
+from ..runtime.dispatch import BackendError
 from .contenders import Contender, Role
 from .copies import ColdCopies
 from .floor import Floor

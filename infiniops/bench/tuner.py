@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..tuning import Table, trial
+from ..backend.tuning import Table, trial
 from .copies import ColdCopies
 from .problem import relative_error
 from .timing import time_calls

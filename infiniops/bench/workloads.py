@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ..device import DeviceLike, resolve_device
-from ..ops.checks import FP8
-from ..spelling import unknown
+from ..utils.checks import FP8
+from ..utils.messages import unknown
 from .problem import Problem
 from .problems.attention import CacheWrite, Decode
 from .problems.eight_bit import Grouped, Linear, Product

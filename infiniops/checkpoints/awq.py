@@ -1,8 +1,8 @@
 """AutoAWQ's GEMM format."""
 
 from ..config import QuantizationConfig
+from ..formats.w4 import W4Weight
 from ..nn import LinearW4
-from ..w4_weight import W4Weight
 from .format import Keys, count_groups, flag, group_size_of, names, require, word
 from .layer_rules import FormatWithRules, require_w4a16
 from .stored_layer import EIGHTS, WORDS, StoredLayer

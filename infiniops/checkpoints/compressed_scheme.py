@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from ..config import QuantizationConfig
-from ..ops.block_scales import BLOCK
-from ..spelling import plain_text
+from ..formats.block_scales import BLOCK
+from ..utils.messages import plain_text
 from .format import Keys, flag, require, require_blocks, setting, whole, word
 
 CONFIG_KEY = "infiniops_config"

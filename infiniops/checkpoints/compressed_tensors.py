@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..config import QuantizationConfig
-from ..expressions import check_patterns
-from ..nibbles import unpack_nibbles
+from ..config.expressions import check_patterns
+from ..formats.block_scales import BLOCK, count_blocks
+from ..formats.nibbles import unpack_nibbles
+from ..formats.w4 import W4Weight
 from ..nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
-from ..ops.block_scales import BLOCK, count_blocks
-from ..ops.checks import FLOATS, FP8, INDICES, INTEGERS, Shape
-from ..planning import ceil_div
-from ..w4_weight import W4Weight
+from ..utils.arithmetic import ceil_div
+from ..utils.checks import FLOATS, FP8, INDICES, INTEGERS, Shape
 from .compressed_scheme import CONFIG_KEY, Scheme, cache_format
 from .format import Format, Keys, count_groups, names, require, require_group_size, setting
 from .stored_layer import ONE_ELEMENT, WORDS, StoredLayer

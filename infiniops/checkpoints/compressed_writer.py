@@ -6,11 +6,11 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from ..act_order import restore_columns
 from ..config import QuantizationConfig
-from ..nibbles import pack_nibbles, unpack_nibbles
+from ..formats.act_order import restore_columns
+from ..formats.block_scales import BLOCK
+from ..formats.nibbles import pack_nibbles, unpack_nibbles
 from ..nn import LinearFP8, LinearW4, LinearW8A8
-from ..ops.block_scales import BLOCK
 from .compressed_scheme import CONFIG_KEY, Scheme
 from .format import Keys
 

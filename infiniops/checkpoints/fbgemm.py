@@ -2,7 +2,7 @@
 
 from ..config import QuantizationConfig
 from ..nn import LinearFP8
-from ..ops.checks import FP8
+from ..utils.checks import FP8
 from .format import Format, Keys, names, setting, skip_list
 from .stored_layer import StoredLayer
 

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..config import QuantizationConfig
+from ..formats.block_scales import BLOCK
 from ..nn import QuantizedLinear
-from ..ops.block_scales import BLOCK
-from ..planning import ceil_div
-from ..spelling import brief, plain_text, truth, whole_number
+from ..utils.arithmetic import ceil_div
+from ..utils.messages import brief, plain_text, truth, whole_number
 from .stored_layer import StoredLayer
 
 Keys = dict[str, Any]

@@ -5,9 +5,9 @@ import re
 import torch
 
 from ..config import QuantizationConfig
+from ..formats.block_scales import count_blocks
 from ..nn import LinearFP8
-from ..ops.block_scales import count_blocks
-from ..ops.checks import FP8
+from ..utils.checks import FP8
 from .format import Keys, names, require, require_blocks, whole, word
 from .layer_rules import FormatWithRules
 from .stored_layer import ONE_ELEMENT, StoredLayer

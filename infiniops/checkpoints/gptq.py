@@ -1,10 +1,10 @@
 """The format of AutoGPTQ and GPTQModel."""
 
 from ..config import QuantizationConfig
+from ..formats.w4 import W4Weight
 from ..nn import LinearW4
-from ..ops.checks import INDICES
-from ..planning import ceil_div
-from ..w4_weight import W4Weight
+from ..utils.arithmetic import ceil_div
+from ..utils.checks import INDICES
 from .format import Keys, check_agreed, count_groups, flag, group_size_of, require, word
 from .layer_rules import FormatWithRules, require_w4a16
 from .stored_layer import EIGHTS, WORDS, StoredLayer

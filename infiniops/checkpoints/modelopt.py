@@ -2,7 +2,7 @@
 
 from ..config import QuantizationConfig
 from ..nn import LinearFP8
-from ..ops.checks import FP8
+from ..utils.checks import FP8
 from .compressed_scheme import cache_format
 from .format import Format, Keys, flag, names, require, setting, skip_list, word
 from .stored_layer import ONE_ELEMENT, StoredLayer

@@ -10,7 +10,7 @@ import torch
 
 from ..config import KV_CACHES, QuantizationConfig
 from ..nn import QuantizedLinear
-from ..settings_file import parse_json
+from ..utils.settings_file import parse_json
 from .awq import AWQ
 from .compressed_tensors import CompressedTensors
 from .fbgemm import FBGEMM

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ops.checks import SCALES, Shape, fits, spell_shapes
+from ..utils.checks import SCALES, Shape, fits, spell_shapes
 
 ONE_ELEMENT: tuple[Shape, ...] = ((), (1,), (1, 1))
 WORDS = (torch.int32,)

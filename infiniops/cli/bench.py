@@ -22,7 +22,7 @@ from ..bench.runner import run_case
 from ..bench.timing import ROUNDS
 from ..bench.workloads import Case
 from ..device import describe_device, resolve_device
-from ..dispatch import forced_backend
+from ..runtime.dispatch import forced_backend
 from .cases import Names, Sizes, chosen_cases, split
 from .options import DeviceName
 

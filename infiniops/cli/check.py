@@ -9,8 +9,8 @@ from rich.progress import track
 
 from ..conformance import OPERATORS, SEEDS, ConformanceError, check_case
 from ..device import describe_device, resolve_device
-from ..discovery import available_backends, load_backend, load_backends
-from ..dispatch import BackendError, check_installed, forced_backend
+from ..runtime.discovery import available_backends, load_backend, load_backends
+from ..runtime.dispatch import BackendError, check_installed, forced_backend
 from .options import holding_values
 
 

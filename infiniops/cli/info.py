@@ -6,8 +6,8 @@ import torch
 
 from ..backend import Registry
 from ..device import describe_device
-from ..discovery import installed_backends, load_backend
-from ..dispatch import forced_backend
+from ..runtime.discovery import installed_backends, load_backend
+from ..runtime.dispatch import forced_backend
 
 
 def info() -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..config import QuantizationConfig
-from ..paths import expand_path
+from ..utils.paths import expand_path
 from .options import CONFIG_HELP, DeviceName, Model
 from .stages import Stages
 

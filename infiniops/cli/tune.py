@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 import yaml
 
+from ..backend.tuning import Table, read_table, table_path
 from ..bench.tuner import tune_case
 from ..device import describe_device, resolve_device
-from ..tuning import Table, read_table, table_path
 from .cases import Names, Sizes, chosen_cases
 from .options import DeviceName
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..formats.casts import LARGEST_CODE, SMALLEST_SCALE, saturate
 from ..nn import functional
-from ..ops.casts import LARGEST_CODE, SMALLEST_SCALE, saturate
-from ..ops.checks import FLOATS, FP8, INDICES
 from ..ops.kv_cache import CacheScale
-from ..planning import ceil_div
+from ..utils.arithmetic import ceil_div
+from ..utils.checks import FLOATS, FP8, INDICES
 from .case import Case, Expected
 from .draw import Draw
 from .exact_attention import expected_attention

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..ops.checks import ACTIVATIONS
-from ..planning import ceil_div
+from ..utils.arithmetic import ceil_div
+from ..utils.checks import ACTIVATIONS
 from .case import Case, Expected
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..nn import functional
-from ..ops.checks import ACTIVATIONS, INDICES
-from ..planning import ceil_div
+from ..utils.arithmetic import ceil_div
+from ..utils.checks import ACTIVATIONS, INDICES
 from .attention import cache_write_case, draw_slots
 from .case import Case, Expected
 from .draw import Draw

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..formats.block_scales import count_blocks, spread
+from ..formats.casts import LARGEST_CODE, SMALLEST_SCALE
+from ..formats.w4 import W4Weight
 from ..nn import functional
-from ..ops.block_scales import count_blocks, spread
-from ..ops.casts import LARGEST_CODE, SMALLEST_SCALE
-from ..ops.checks import FP8, INDICES
-from ..planning import ceil_div
-from ..w4_weight import W4Weight
+from ..utils.arithmetic import ceil_div
+from ..utils.checks import FP8, INDICES
 from .case import OPERAND_ROUNDING, Case, Expected, LayoutError
 from .draw import Draw
 from .quantizers import absmax

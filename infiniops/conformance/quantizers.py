@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..formats.block_scales import BLOCK, count_blocks, spread
+from ..formats.casts import LARGEST_CODE, SMALLEST_SCALE
 from ..nn import functional
-from ..ops.block_scales import BLOCK, count_blocks, spread
-from ..ops.casts import LARGEST_CODE, SMALLEST_SCALE
-from ..ops.checks import FP8
+from ..utils.checks import FP8
 from .case import Case, Expected
 from .draw import Draw
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 from ..device import DeviceLike, resolve_device
-from ..dispatch import BackendError, choose, use_backend
-from ..graph import capture
-from ..ops.operator import describe_call
-from ..spelling import unknown
+from ..runtime.capture import capture
+from ..runtime.dispatch import BackendError, choose, use_backend
+from ..runtime.operator import describe_call
+from ..utils.messages import unknown
 from . import attention, fused, products, quantizers
 from .case import Case, Expected, LayoutError
 from .draw import Draw

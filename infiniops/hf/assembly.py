@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from ..checkpoints import StoredLayer, read_json
 from ..checkpoints.stored_layer import is_quantized_part, parts_by_owner
-from ..ops.checks import ACTIVATIONS, FLOATS
+from ..utils.checks import ACTIVATIONS, FLOATS
 from .architecture import head_name, outside_language_model, text_only_class, untie_embeddings
 from .files import ModelFiles
 from .skeleton import Skeleton, read_skeleton, reading

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..checkpoints import Settings, read_json, read_settings
-from ..paths import expand_path
+from ..utils.paths import expand_path
 from .companions import FOLDERS, is_companion
 from .hub import Snapshot
 from .staging import undo_killed_saves

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import checked_inputs, checked_seed, checked_settings
-from .fallback import through_transformers
-from .loop import through_our_loop
-from .support import Unsupported
+from ..generation.arguments import checked_inputs, checked_seed, checked_settings
+from ..generation.fallback import through_transformers
+from ..generation.loop import through_our_loop
+from ..generation.support import Unsupported
 
 _log = logging.getLogger(__name__)
 

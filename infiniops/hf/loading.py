@@ -11,16 +11,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..checkpoints import Settings
 from ..config import ConfigLike, QuantizationConfig
 from ..device import DeviceLike, resolve_device
+from ..models.sharding import Sharding, device_in
 from ..nn import QuantizedLinear
-from ..nn.convert import Progress, mark_quantized, plan_layers, quantize_linear, set_kv_cache
 from ..nn.join import join_with_siblings
-from ..ops.checks import ACTIVATIONS, Checks
+from ..quantization.convert import Progress, mark_quantized, plan_layers, quantize_linear, set_kv_cache
+from ..utils.checks import ACTIVATIONS, Checks
 from .agreement import check_agrees
 from .architecture import left_in_floating_point, untie_embeddings
 from .assembly import Assembly, assemble
 from .files import ModelFiles
 from .remainder import keep_remainder
-from .sharding import Sharding, device_in
 from .skeleton import linear_shapes, turn_into_linear
 from .weight_readers import layers_read_directly
 

@@ -19,7 +19,7 @@ from ..checkpoints import SETTINGS_FILES, StoredLayer
 from ..checkpoints.compressed_scheme import Scheme
 from ..checkpoints.compressed_writer import write_layer
 from ..checkpoints.stored_layer import is_quantized_part, parts_by_owner
-from ..nn.convert import quantize_linear
+from ..quantization.convert import quantize_linear
 from .companions import is_companion
 from .files import ModelFiles
 from .origin import find_origins, hub_commit

@@ -19,9 +19,10 @@ from ..checkpoints.compressed_scheme import Scheme
 from ..checkpoints.compressed_writer import write_layer, write_settings
 from ..checkpoints.format import Keys
 from ..config import QuantizationConfig
+from ..models.sharding import refuse_to_save
 from ..nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
-from ..nn.summed import is_sharded
-from ..paths import expand_path
+from ..nn.parallel.row_parallel import is_sharded
+from ..utils.paths import expand_path
 from .agreement import describes, governed_layers
 from .architecture import configs_of, head_name, outside_language_model, untie_embeddings
 from .destination import check_destination, outdated
@@ -30,7 +31,6 @@ from .manifest import FILES_KEY, manifest_of
 from .origin import hub_commit
 from .portability import check_portable
 from .remainder import linear_names, remainder_of, write_unloaded
-from .sharding import refuse_to_save
 from .skeleton import Skeleton
 from .staging import staging
 from .tokenizer import write_companions

@@ -18,8 +18,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.pytorch_utils import Conv1D
 
 from ..checkpoints.format import Keys
-from ..nn.convert import is_swappable
-from ..spelling import brief
+from ..quantization.convert import is_swappable
+from ..utils.messages import brief
 from .architecture import config_for, configs_of, model_class
 from .files import ModelFiles
 from .manifest import FILES_KEY

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ..config import QuantizationConfig
 from ..device import DeviceLike
 from ..ops.attention_decode import attention_decode
-from ..ops.checks import FP8
 from ..ops.write_kv_cache import write_kv_cache
+from ..utils.checks import FP8
 from .quantized_module import QuantizedModule, keeping_dtypes
 
 _CODES = {"fp8": FP8, "int8": torch.int8}

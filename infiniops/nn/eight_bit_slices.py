@@ -1,8 +1,8 @@
 """Some rows or columns of an 8-bit layer, with every value unchanged."""
 
-from ..ops.block_scales import BLOCK, count_blocks
-from .eight_bit_weights import has_block_scales
-from .slices import Layer, begin_shard, own, take
+from ..formats.block_scales import BLOCK, count_blocks
+from ..formats.eight_bit import has_block_scales
+from .parallel.slices import Layer, begin_shard, own, take
 
 
 def shard_8bit(layer: Layer, dim: int, rank: int, world_size: int) -> Layer:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..config import ConfigLike
 from ..device import DeviceLike
-from ..ops.block_scales import BLOCK
-from ..ops.checks import ACTIVATIONS, FLOATS, Checks
+from ..formats.block_scales import BLOCK
+from ..formats.eight_bit import dequantize_weight, quantize_weight
+from ..formats.w4 import check_weight
 from ..ops.grouped_scaled_mm import grouped_scaled_mm
 from ..ops.quantize import quantize_fp8, quantize_int8
-from ..w4_weight import check_weight
+from ..utils.checks import ACTIVATIONS, FLOATS, Checks
 from .eight_bit_slices import shard_8bit
-from .eight_bit_weights import dequantize_weight, quantize_weight
 from .quantized_module import QuantizedModule
 
 

@@ -16,11 +16,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..ops.block_scales import BLOCK
-from ..w4_weight import W4Weight
+from ..formats.block_scales import BLOCK
+from ..formats.w4 import W4Weight
 from .linear_8bit import LinearFP8, LinearW8A8
 from .linear_w4 import LinearW4
-from .slices import hollow_copy, settings_of
+from .parallel.slices import hollow_copy, settings_of
 
 QKV, GATE_AND_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _KINDS = (nn.Linear, LinearW8A8, LinearFP8, LinearW4)

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from ..config import QuantizationConfig
 from ..device import DeviceLike
-from ..ops.block_scales import count_blocks
-from ..ops.checks import FP8, INTEGERS, SCALES, Checks, fits
+from ..formats.block_scales import count_blocks
+from ..formats.eight_bit import dequantize_weight, has_block_scales, quantize_weight
 from ..ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ..ops.quantize import quantize_int8
 from ..ops.scaled_mm import scaled_mm
+from ..utils.checks import FP8, INTEGERS, SCALES, Checks, fits
 from .eight_bit_slices import shard_8bit
-from .eight_bit_weights import dequantize_weight, has_block_scales, quantize_weight
+from .parallel.slices import own
 from .quantized_linear import QuantizedLinear
-from .slices import own
 from .stored_settings import Settings
 
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from ..backend import PLAIN
 from ..config import QuantizationConfig
 from ..device import DeviceLike
-from ..ops.checks import Checks
+from ..formats.w4 import W4Weight
 from ..ops.linear_w4 import check_activation, linear_w4
-from ..w4_weight import W4Weight
+from ..utils.checks import Checks
+from .parallel.slices import begin_shard
 from .quantized_linear import QuantizedLinear
-from .slices import begin_shard
 from .stored_settings import Settings
 from .w4_slices import take_inputs, take_rows
 from .w4_state import blank, group_size_fault, misfit, named_tensors, order_fault

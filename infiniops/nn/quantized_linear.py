@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from ..config import ConfigLike, QuantizationConfig
 from ..device import DeviceLike, resolve_device
-from ..ops.block_scales import BLOCK
-from ..ops.checks import FLOATS, Checks
-from ..w4_weight import check_weight
+from ..formats.block_scales import BLOCK
+from ..formats.w4 import check_weight
+from ..utils.checks import FLOATS, Checks
+from .parallel.slices import own
 from .quantized_module import QuantizedModule
-from .slices import own
 from .stored_settings import Settings, store_settings, take_settings
 
 _SLAB = 2**24

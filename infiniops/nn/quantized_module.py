@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config import ConfigLike, QuantizationConfig
-from ..ops.checks import FP8
+from ..utils.checks import FP8
 
 
 class QuantizedModule(nn.Module):

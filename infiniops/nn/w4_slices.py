@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from ..act_order import restore_columns
-from ..nibbles import unpack_nibbles
-from ..w4_weight import W4Weight
+from ..formats.act_order import restore_columns
+from ..formats.nibbles import unpack_nibbles
+from ..formats.w4 import W4Weight
 
 
 def take_rows(weight: W4Weight, rows: slice) -> W4Weight:

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..act_order import is_order
-from ..ops.checks import INTEGERS
-from ..w4_weight import W4Weight, is_group_size
+from ..formats.act_order import is_order
+from ..formats.w4 import W4Weight, is_group_size
+from ..utils.checks import INTEGERS
 
 
 def named_tensors(weight: W4Weight) -> dict[str, Tensor]:

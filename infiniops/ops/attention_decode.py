@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..backend import ALIBI, LOG_SUM_EXP, PLAIN, SEVERAL_TOKENS, SINKS, SOFTCAP, WINDOW
-from .checks import ACTIVATIONS, FLOATS, FP8, INDICES, Checks
+from ..runtime.operator import Operands, Operator, fill
+from ..runtime.plan_cache import with_shortcuts
+from ..utils.checks import ACTIVATIONS, FLOATS, FP8, INDICES, Checks
 from .kv_cache import CacheScale, cache_options, check_caches, split_scale
-from .operator import Operands, Operator, fill
-from .shortcut import with_shortcuts
 
 LARGEST_HEAD_DIM = 256
 _FARTHEST_CAP = 2.0**50

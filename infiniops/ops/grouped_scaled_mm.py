@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN
-from .block_scales import count_blocks
-from .checks import ACTIVATIONS, FP8, INDICES, SCALES, Checks
-from .operator import Operands, Operator
+from ..formats.block_scales import count_blocks
+from ..runtime.operator import Operands, Operator
+from ..runtime.plan_cache import with_shortcuts
+from ..utils.checks import ACTIVATIONS, FP8, INDICES, SCALES, Checks
 from .scaled_mm import ScaledMM
-from .shortcut import with_shortcuts
 
 
 @with_shortcuts

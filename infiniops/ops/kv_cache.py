@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backend import CACHE_SCALES, EIGHT_BIT_CACHE, NO_OPTIONS
-from .checks import ACTIVATIONS, FP8, SCALES, Checks, fits
+from ..utils.checks import ACTIVATIONS, FP8, SCALES, Checks, fits
 
 CacheScale = Tensor | float | None
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, Call
-from .block_scales import BLOCK, count_blocks
-from .checks import FP8, SCALES, Checks, fits
-from .operator import Operands, Operator
+from ..formats.block_scales import BLOCK, count_blocks
+from ..runtime.operator import Operands, Operator
+from ..runtime.plan_cache import with_shortcuts
+from ..utils.checks import FP8, SCALES, Checks, fits
 from .quantize import Quantize, Quantizer
 from .scaled_mm import ScaledMM
-from .shortcut import with_shortcuts
 
 
 @with_shortcuts

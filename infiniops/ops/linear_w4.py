@@ -5,13 +5,13 @@ from typing import Self
 
 from torch import Tensor
 
-from ..act_order import take_columns
 from ..backend import ACT_ORDER, INT8_ACTIVATIONS, NO_OPTIONS, Call
-from ..w4_weight import W4Weight
-from .checks import Checks
-from .operator import Operands, Operator
+from ..formats.act_order import take_columns
+from ..formats.w4 import W4Weight
+from ..runtime.operator import Operands, Operator
+from ..runtime.plan_cache import with_shortcuts
+from ..utils.checks import Checks
 from .quantize import Quantize, Quantizer
-from .shortcut import with_shortcuts
 
 
 @with_shortcuts

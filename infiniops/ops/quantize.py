@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS, Call
-from ..launches import show
-from .block_scales import BLOCK, count_blocks
-from .checks import FP8, Checks
-from .operator import Operands, Operator
-from .shortcut import with_shortcuts
+from ..backend.plan import show
+from ..formats.block_scales import BLOCK, count_blocks
+from ..runtime.operator import Operands, Operator
+from ..runtime.plan_cache import with_shortcuts
+from ..utils.checks import FP8, Checks
 
 Quantizer = Callable[[Call, "Quantize", Tensor, Tensor], None]
 

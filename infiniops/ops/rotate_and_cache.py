@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..backend import PLAIN
+from ..runtime.operator import Operands, Operator
+from ..runtime.plan_cache import with_shortcuts
+from ..utils.checks import ACTIVATIONS, Checks
 from .add_rms_norm import check_eps, rms_norm
-from .checks import ACTIVATIONS, Checks
 from .kv_cache import CacheScale
-from .operator import Operands, Operator
-from .shortcut import with_shortcuts
 from .write_kv_cache import WriteKVCache, check_slots, check_write, run_write
 
 

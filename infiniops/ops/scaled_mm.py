@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS
-from .block_scales import count_blocks
-from .checks import ACTIVATIONS, FP8, INTEGERS, SCALES, Checks, fits
-from .operator import Operands, Operator
-from .shortcut import with_shortcuts
+from ..formats.block_scales import count_blocks
+from ..runtime.operator import Operands, Operator
+from ..runtime.plan_cache import with_shortcuts
+from ..utils.checks import ACTIVATIONS, FP8, INTEGERS, SCALES, Checks, fits
 
 
 @with_shortcuts

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..backend import PLAIN
-from .checks import Checks
-from .operator import Operands, Operator
-from .shortcut import with_shortcuts
+from ..runtime.operator import Operands, Operator
+from ..runtime.plan_cache import with_shortcuts
+from ..utils.checks import Checks
 
 
 @with_shortcuts

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..backend import PLAIN
-from .casts import divide_and_store
-from .checks import ACTIVATIONS, INDICES, Checks
+from ..formats.casts import divide_and_store
+from ..runtime.operator import Operands, Operator, define, to_be_written
+from ..runtime.plan_cache import with_shortcuts
+from ..utils.checks import ACTIVATIONS, INDICES, Checks
 from .kv_cache import CacheScale, cache_options, check_caches, split_scale
-from .operator import Operands, Operator, define, to_be_written
-from .shortcut import with_shortcuts
 
 
 @with_shortcuts

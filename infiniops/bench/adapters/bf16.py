@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from ...nn.eight_bit_weights import dequantize_weight
+from ...formats.eight_bit import dequantize_weight
 from ..problem import Entry
 from ..problems.attention import Decode
 from ..problems.eight_bit import Grouped, Product

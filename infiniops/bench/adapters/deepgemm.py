@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...ops.block_scales import count_blocks
-from ...planning import ceil_div
+from ...formats.block_scales import count_blocks
+from ...utils.arithmetic import ceil_div
 from ..problem import Entry
 from ..problems.eight_bit import Grouped, Product
 

@@ -11,7 +11,7 @@ from humming.tune import get_heuristics_config
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...nibbles import pack_nibbles
+from ...formats.nibbles import pack_nibbles
 from ..problem import Entry
 from ..problems.eight_bit import Grouped, Linear, Product
 from ..problems.four_bit import W4Product

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from ...formats.casts import LARGEST_CODE
 from ...ops.attention_decode import attention_decode
-from ...ops.casts import LARGEST_CODE
 from ...ops.write_kv_cache import write_kv_cache
-from ...planning import ceil_div
+from ...utils.arithmetic import ceil_div
 from ..problem import Entry, Problem
 
 HEADS, KV_HEADS, PAGE_SIZE = 32, 8, 16

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...dispatch import use_backend
-from ...nn.eight_bit_weights import dequantize_weight, quantize_weight
+from ...formats.eight_bit import dequantize_weight, quantize_weight
 from ...ops.grouped_scaled_mm import grouped_scaled_mm
 from ...ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ...ops.scaled_mm import scaled_mm
+from ...runtime.dispatch import use_backend
 from ..problem import Entry, Problem
 from .tokens import quantize_tokens
 

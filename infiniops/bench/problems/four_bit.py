@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...dispatch import use_backend
-from ...nibbles import unpack_nibbles
+from ...formats.nibbles import unpack_nibbles
+from ...formats.w4 import W4Weight
 from ...ops.linear_w4 import linear_w4
-from ...planning import ceil_div
-from ...w4_weight import W4Weight
+from ...runtime.dispatch import use_backend
+from ...utils.arithmetic import ceil_div
 from ..problem import Entry, Problem
 from .tokens import quantize_tokens
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ...dispatch import use_backend
 from ...ops.add_rms_norm import add_rms_norm
 from ...ops.rotate_and_cache import rotate_and_cache
 from ...ops.silu_mul import silu_mul
-from ...planning import ceil_div
+from ...runtime.dispatch import use_backend
+from ...utils.arithmetic import ceil_div
 from ..problem import Entry, Problem
 from .attention import HEADS, KV_HEADS, PAGE_SIZE
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...dispatch import use_backend
-from ...ops.block_scales import BLOCK, spread
+from ...formats.block_scales import BLOCK, spread
 from ...ops.quantize import quantize_fp8, quantize_int8
+from ...runtime.dispatch import use_backend
 from ..problem import Entry, Problem
 
 

@@ -1,0 +1,70 @@
+"""Launches attention_decode.cu."""
+
+import torch
+from torch import Tensor
+
+from infiniops.backend import Call
+from infiniops.ops.attention_decode import AttentionDecode
+from infiniops.utils.arithmetic import ceil_div
+
+from ..jit.kernel import Kernel, cached_kernel, copy_bytes, dtype_of, view
+from .tiling import STAGES, Tiling, choose_tiling
+
+_NO_WINDOW = 2**31
+
+
+def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Tensor | None = None) -> None:
+    keys, batch = operands.key_cache, operands.query.shape[0]
+    tiling = choose_tiling(call, operands.tokens, keys.itemsize)
+    crews = tiling.teams * tiling.team_size
+    _kernel(call, operands, tiling, out).launch(
+        ceil_div(crews * tiling.crew, tiling.warps),
+        *(*view(operands.queries), *view(keys), *view(operands.value_cache)),
+        *(*view(operands.k_scale, rank=3), *view(operands.v_scale, rank=3)),
+        *(*view(operands.seq_lens), *view(operands.block_table, rank=2)),
+        *(*view(operands.sinks), *view(operands.alibi_slopes)),
+        *(out.data_ptr(), view(lse)[0], batch, operands.tokens, keys.shape[2], keys.shape[0]),
+        *(operands.capacity, operands.reach, min(operands.window or _NO_WINDOW, _NO_WINDOW)),
+        *(tiling.teams, tiling.team_size, *tiling.share(batch)),
+        floats=(operands.scale, operands.softcap or 0, operands.v_factor),
+        scratch_bytes=crews * (2 * tiling.parts_bytes + 8) if tiling.teams > 1 else 8,  # One team cuts nothing.
+    )
+
+
+def _kernel(call: Call, operands: AttentionDecode, tiling: Tiling, out: Tensor) -> Kernel:
+    (heads, kv_heads, head_dim), keys, table = call.sizes, operands.key_cache, operands.block_table
+    largest_count = max(keys.shape[0], operands.capacity, call.rows * (2 + operands.reach // tiling.keys))
+    return cached_kernel(
+        *("attention/attention_decode", call.device, 32 * tiling.warps, tiling.shared_bytes),
+        Query=call.dtype,
+        Cached=keys.dtype,
+        Operand=torch.float16 if keys.itemsize == 1 else keys.dtype,
+        Out=out.dtype,
+        Length=operands.seq_lens.dtype,
+        Page=dtype_of(table, torch.int32),
+        Count="u32" if largest_count < 2**31 else "u64",
+        KeyScale=dtype_of(operands.k_scale),
+        ValueScale=dtype_of(operands.v_scale),
+        Sink=dtype_of(operands.sinks),
+        Slope=dtype_of(operands.alibi_slopes),
+        KEY_SCALES=operands.k_scale is not None,
+        VALUE_SCALES=operands.v_scale is not None,
+        SINKS=operands.sinks is not None,
+        ALIBI=operands.alibi_slopes is not None,
+        SOFTCAP=operands.softcap is not None,
+        HEAD_DIM=head_dim,
+        RATIO=heads // kv_heads,
+        PAGE_SIZE=0 if table is None else max(keys.shape[1], 1),
+        QUERY_ALIGNED=copy_bytes(operands.query) == 16,
+        OUT_ALIGNED=copy_bytes(out) == 16,
+        CACHE_COPY_BYTES=min(copy_bytes(keys), copy_bytes(operands.value_cache)),
+        FETCH_BYTES=128 if tiling.crew == tiling.warps else 256,  # The next head's keys, if this block reads them too.
+        ROW_TILES=tiling.row_tiles,
+        KEYS=tiling.keys,
+        STAGES=STAGES,
+        CREW=tiling.crew,
+        WARPS=tiling.warps,
+        FEW_SEQUENCES=call.rows <= 32,
+        ONE_SEQUENCE=call.rows == 1,
+        PREFETCHES=call.device.architecture >= 90 and call.rows <= 32,  # A longer search would cost more than it saves.
+    )

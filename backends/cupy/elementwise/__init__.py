@@ -1,0 +1,1 @@
+"""Launchers of the kernels that make one pass over their rows."""

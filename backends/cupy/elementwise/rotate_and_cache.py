@@ -1,0 +1,21 @@
+"""Launches rotate_and_cache.cu."""
+
+from torch import Tensor
+
+from infiniops.backend import Call
+from infiniops.ops.rotate_and_cache import RotateAndCache
+from infiniops.utils.arithmetic import ceil_div
+
+from ..jit.kernel import cached_kernel, dtype_of, view
+from .write_kv_cache import WARPS, write_floats, write_integers, write_settings
+
+
+def rotate_and_cache(call: Call, operands: RotateAndCache, out: Tensor) -> None:
+    write, (tokens, heads, _) = operands.write, out.shape
+    types = {"Turn": operands.cos.dtype, "QueryNorm": dtype_of(operands.q_norm), "KeyNorm": dtype_of(operands.k_norm)}
+    cached_kernel("rotate_and_cache", call.device, 32 * WARPS, **write_settings(write), **types).launch(
+        ceil_div(tokens * (heads + 2 * write.key.shape[1]), WARPS),
+        *(*view(operands.query), *view(operands.cos), *view(operands.sin)),
+        *(*view(operands.q_norm), *view(operands.k_norm), out.data_ptr(), heads, *write_integers(write)),
+        floats=(*write_floats(write), operands.eps),
+    )

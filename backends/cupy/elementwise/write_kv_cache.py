@@ -1,0 +1,50 @@
+"""Launches write_kv_cache.cu, and describes a write to cache_write.cuh."""
+
+import torch
+from torch import Tensor
+
+from infiniops.backend import Call
+from infiniops.formats.casts import LARGEST_CODE
+from infiniops.ops.write_kv_cache import WriteKVCache
+from infiniops.utils.arithmetic import ceil_div
+
+from ..jit.kernel import cached_kernel, dtype_of, view
+
+WARPS = 4
+
+
+def write_kv_cache(call: Call, operands: WriteKVCache) -> None:
+    tokens, kv_heads, _ = operands.key.shape
+    kernel = cached_kernel("write_kv_cache", call.device, 32 * WARPS, **write_settings(operands))
+    kernel.launch(ceil_div(2 * tokens * kv_heads, WARPS), *write_integers(operands), floats=write_floats(operands))
+
+
+def write_settings(write: WriteKVCache) -> dict[str, int | torch.dtype]:
+    return {
+        "T": write.key.dtype,
+        "Cached": write.key_cache.dtype,
+        "KeyScale": dtype_of(write.k_scale),
+        "ValueScale": dtype_of(write.v_scale),
+        "Slot": write.slots.dtype,
+        "HEAD_DIM": write.key.shape[2],
+        "WARPS": WARPS,
+    }
+
+
+def write_integers(write: WriteKVCache) -> tuple[int, ...]:
+    def transfer(tokens: Tensor, cache: Tensor, scale: Tensor | None) -> tuple[int, ...]:
+        return *view(tokens), *view(cache), *view(scale, rank=3), scale is not None and scale.ndim == 3
+
+    return (
+        *transfer(write.key, write.key_cache, write.k_scale),
+        *transfer(write.value, write.value_cache, write.v_scale),
+        *(*view(write.slots), *write.key.shape[:2], write.key_cache.shape[1], write.capacity),
+    )
+
+
+def write_floats(write: WriteKVCache) -> tuple[float, ...]:
+    def division(factor: float, scale: Tensor | None) -> tuple[float, ...]:
+        limits = torch.finfo(dtype_of(scale))
+        return factor, LARGEST_CODE.get(write.key_cache.dtype, 1), limits.tiny, limits.max
+
+    return *division(write.k_factor, write.k_scale), *division(write.v_factor, write.v_scale)

@@ -1,0 +1,129 @@
+"""Launches hopper/linear_8bit.cu, and knows where it beats a quantizer followed by a product."""
+
+from collections.abc import Container
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from infiniops.backend import Call
+from infiniops.device import Device
+from infiniops.formats.casts import LARGEST_CODE, SMALLEST_SCALE
+from infiniops.ops.linear_8bit import Linear8Bit
+from infiniops.utils.arithmetic import ceil_div
+
+from ...jit.kernel import Kernel, tile_bytes, view
+from ..multistage import WARP_K, Tiling, tiles_per_sm
+
+MOST_ROWS = 16
+
+
+class Fused(NamedTuple):
+    """A `Tiling` for all of the batch. By its lack of `tokens`, a tuning table tells it from a separate product's."""
+
+    row_tiles: int
+    row_warps: int
+    k_warps: int
+    stages: int
+    cluster: int
+
+    def tiling(self, tokens: int) -> Tiling:
+        return Tiling(tokens, *self)
+
+    def slice(self, k: int) -> int:
+        return WARP_K * ceil_div(k, self.cluster * WARP_K)
+
+    def shared_bytes(self, tokens: int, k: int) -> int:
+        """The size of `Shared`."""
+        tiling = self.tiling(tokens)
+        workspace = tiling.workspace_bytes(tile_bytes(tiling.outputs, tiling.stage_k))
+        return workspace + tile_bytes(tokens, self.slice(k)) + 128 + tile_bytes(1, 64 * self.cluster + 16)
+
+
+class _Rule(NamedTuple):
+    most_elements: int
+    """Of the tokens."""
+    tiles_per_sm: Container[int]
+    fused: Fused
+    most_k: int = 2**30
+    most_n: int = 2**62
+
+
+# Every cluster quantizes all the tokens anew. The more elements they have, the fewer clusters can be afforded, down to
+# one block on each SM; past that, a separate quantizer is cheaper. With a short K, a block needs more outputs to make
+# up for its start; with few outputs, only larger clusters fill the GPU. The first rule that holds a call serves it.
+_MANY = range(4, 2**30)
+_RULES = (
+    _Rule(32 * 1024, _MANY, Fused(2, 8, 1, 3, cluster=2), most_k=1024),
+    _Rule(32 * 1024, _MANY, Fused(2, 4, 2, 3, cluster=2), most_k=2048),
+    _Rule(8 * 1024, (3,), Fused(1, 2, 4, 4, cluster=2)),
+    _Rule(64 * 1024, (3,), Fused(3, 2, 4, 3, cluster=2)),
+    _Rule(16 * 1024, range(2**30), Fused(2, 1, 8, 3, cluster=2)),
+    _Rule(64 * 1024, (1,), Fused(2, 2, 4, 3, cluster=4), most_n=1024),
+    _Rule(56 * 1024, (1, 2), Fused(1, 2, 4, 4, cluster=2)),
+    _Rule(32 * 1024, (4,), Fused(1, 2, 4, 4, cluster=2)),
+    _Rule(32 * 1024, _MANY, Fused(2, 2, 4, 3, cluster=4)),
+    _Rule(64 * 1024, (1, 2), Fused(1, 4, 2, 6, cluster=2)),
+    _Rule(64 * 1024, (4,), Fused(1, 8, 2, 5, cluster=2)),
+    _Rule(112 * 1024, (2,), Fused(1, 4, 4, 5, cluster=2)),
+)
+
+
+def fused_tilings(call: Call) -> tuple[list[Fused], list[Fused]]:
+    """Those whose rules hold the call, and others that fit."""
+    (n, k), tiles = call.sizes, tiles_per_sm(call)
+    rules, elements = [rule for rule in _RULES if k <= rule.most_k and n <= rule.most_n], call.rows * k
+    ruled = [rule.fused for rule in rules if elements <= rule.most_elements and tiles in rule.tiles_per_sm]
+    others = [each._replace(stages=each.stages + more) for each in ruled[:1] for more in (-2, -1, 1)]
+    others += [rule.fused for rule in rules if rule.most_elements / 4 <= elements <= 2 * rule.most_elements]
+
+    def fitting(tilings: list[Fused]) -> list[Fused]:
+        return [t for t in tilings if t.stages >= 2 and t.shared_bytes(call.rows, k) <= call.device.shared_memory]
+
+    return fitting(ruled), fitting(others)
+
+
+def launch(call: Call, operands: Linear8Bit, out: Tensor, fused: Fused) -> None:
+    x, weight, bias, given = operands.input, operands.weight, operands.bias, operands.input_scale
+    (m, k), n = x.shape, len(weight)
+    dtypes = x.dtype, weight.dtype, (x if bias is None else bias).dtype
+    kernel, outputs = _kernel(call.device, fused, call.rows, k, *dtypes, given is not None)
+    kernel.launch(
+        fused.cluster * ceil_div(n, outputs),
+        *(*view(x), *view(weight), *view(operands.weight_scale), view(given)[0], out.data_ptr(), *view(bias), m, n, k),
+        floats=(LARGEST_CODE[weight.dtype], SMALLEST_SCALE),
+    )
+
+
+@cache
+def _kernel(
+    device: Device,
+    fused: Fused,
+    tokens: int,
+    k: int,
+    dtype: torch.dtype,
+    code: torch.dtype,
+    bias: torch.dtype,
+    given_scale: bool,
+) -> tuple[Kernel, int]:
+    """The kernel, and a cluster's outputs."""
+    tiling = fused.tiling(tokens)
+    kernel = Kernel(
+        "hopper/linear_8bit",
+        device,
+        tiling.threads,
+        fused.shared_bytes(tokens, k),
+        fused.cluster,
+        **tiling.constants(),
+        SLICE=fused.slice(k),
+        HELD=min(ceil_div(tokens * fused.slice(k) * dtype.itemsize, 16 * tiling.threads), 16),
+        INPUT_ALIGNED=1,
+        GIVEN_SCALE=int(given_scale),
+        In=dtype,
+        Out=dtype,
+        Bias=bias,
+        Code=code,
+        Partial=torch.int32 if code == torch.int8 else torch.float32,
+    )
+    return kernel, tiling.outputs

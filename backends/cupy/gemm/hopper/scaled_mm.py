@@ -1,0 +1,82 @@
+"""Launches hopper/scaled_mm.cu."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from infiniops.backend import Call
+from infiniops.ops.scaled_gemm import FP8_BLOCK, INT8, INT8_ZERO_POINT, Stack
+from infiniops.utils.arithmetic import EXACT_INT32_TERMS, ceil_div
+from infiniops.utils.checks import FP8
+
+from ...jit.kernel import Kernel, view
+from ...jit.tensor_map import TensorMap
+from .tiling import PROMOTED, Tiling
+from .wgmma import wgmma
+
+
+def serves(stack: Stack) -> bool:
+    """Given operands with aligned rows."""
+    (m, k), n = stack.tokens.shape, stack.weights.shape[-2]
+    exact = stack.tokens.dtype != torch.int8 or k <= EXACT_INT32_TERMS
+    return exact and stack.weights.numel() > 0 and max(m, n) < 2**30
+
+
+def launch(choices: list[tuple[Call, Tiling]], stack: Stack, out: Tensor, weight_sums: Tensor | None) -> None:
+    """Builds every choice, and runs the first."""
+    (m, k), n, size = stack.tokens.shape, out.shape[1], out.element_size()
+    aligned = TensorMap.can_write(out)
+    dtypes = out.dtype, (out if stack.bias is None else stack.bias).dtype, getattr(stack.sizes, "dtype", None)
+    kernel, *_ = [_kernel(*choice, stack.form, *dtypes, aligned) for choice in choices]
+    call, tiling = choices[0]
+    clusters = (ceil_div(m, tiling.cluster * tiling.tokens) + stack.groups) * ceil_div(n, tiling.outputs)
+    kernel.launch(
+        tiling.cluster * min(clusters, call.device.sm_count // tiling.cluster),
+        *(*view(stack.token_scales, 2), *view(stack.weight_scales, 3), *view(stack.zero_points), *view(weight_sums)),
+        *(*view(stack.bias), out.data_ptr(), out.stride(0), *view(stack.sizes), stack.groups, m, n, k),
+        maps=(
+            TensorMap.of_lines(stack.tokens, tiling.tokens),
+            TensorMap.of_lines(stack.tokens, m % tiling.tokens or 1),
+            TensorMap.of_lines(stack.weights, tiling.outputs // tiling.cluster),
+            TensorMap.of_result(out, 16, tiling.parcel_row_bytes(size) // size),
+        ),
+    )
+
+
+@cache
+def _kernel(
+    call: Call,
+    tiling: Tiling,
+    form: str,
+    out: torch.dtype,
+    bias: torch.dtype,
+    size: torch.dtype | None,
+    aligned: bool,
+) -> Kernel:
+    stages, integer = tiling.stages(form, out.itemsize, call.device), form in (INT8, INT8_ZERO_POINT)
+    # Beside the sums, registers hold either half as many partial ones, or a tile's deferred 16-bit results.
+    width = tiling.outputs // 2 if form in PROMOTED and tiling.outputs > 128 else tiling.outputs
+    return Kernel(
+        "hopper/scaled_mm",
+        call.device,
+        128 * (ceil_div(tiling.tokens, 64) + 1),
+        tiling.shared_bytes(form, out.itemsize, stages),
+        tiling.cluster,
+        **{field.upper(): value for field, value in tiling._asdict().items()},
+        SHARERS=tiling.cluster,
+        STAGES=stages,
+        WGMMA=wgmma(torch.int8 if integer else FP8, width),
+        WGMMA_N=width,
+        Sum=torch.int32 if integer else torch.float32,
+        Out=out,
+        Bias=bias,
+        Size=size or torch.int32,
+        PROMOTED=int(form in PROMOTED),
+        DEFERRED=int(tiling.rounds(call) > 1 and form not in PROMOTED and out.itemsize == 2),
+        BLOCK_SCALES=int(form == FP8_BLOCK),
+        ZERO_POINTS=int(form == INT8_ZERO_POINT),
+        TRANSPOSED=0,
+        GROUPED=int(size is not None),
+        OUT_ALIGNED=int(aligned),
+    )

@@ -1,0 +1,82 @@
+"""The tilings of both kernels for 4-bit weights that are worth trying, with the rule's choice first."""
+
+import torch
+
+from infiniops.backend import INT8_ACTIVATIONS, PLAIN, Call
+from infiniops.backend.tuning import Tunable
+from infiniops.utils.arithmetic import ceil_div
+
+from .hopper.linear_w4 import W4Tiling, ranked_tilings
+from .multistage import Tiling, tiles_per_sm, variations
+
+_WGMMA_FORMS = ("w4", "w4a8")
+
+
+def choose_tilings(call: Call, rows: int, gathering: bool) -> list[Tiling | W4Tiling]:
+    """As `choose_finely`. `gathering` is for the general kernel when it puts the tokens in order itself."""
+    form = "w4_act_order" if gathering else "w4a8" if call.options >= INT8_ACTIVATIONS else "w4"
+    form += "_plain" * (call.layout == PLAIN) + "_float32" * (call.dtype == torch.float32)
+    if form not in _WGMMA_FORMS:
+        return [TILINGS.choose(call, form)]
+    return [tiling for _, tiling in TILINGS.choose_finely(call, form, rows)]
+
+
+def general_tiling(call: Call) -> Tiling:
+    tokens, tiles, k = call.rows, tiles_per_sm(call), call.sizes[1]
+    if tokens <= 8 and k <= 512 and tiles >= 4:
+        return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=4)
+    if tokens <= 16 and tiles == 5 and k > 2048:
+        return Tiling(tokens, row_tiles=5, row_warps=1, k_warps=8, stages=3)
+    if tokens in (4, 8) and tiles in (5, 6):
+        return Tiling(tokens, row_tiles=1, row_warps=2, k_warps=2, stages=4)
+    if tokens <= 16 and tiles in (5, 6):
+        return Tiling(tokens, row_tiles=2, row_warps=1, k_warps=4, stages=3)
+    if tokens == 8 and tiles == 3:
+        return Tiling(8, row_tiles=1, row_warps=1, k_warps=8, stages=3)
+    if tokens <= 2 and tiles <= 2:
+        long = k >= 8192
+        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=16 if tiles == 1 or long else 8, stages=4 - long)
+    if tokens <= 2 or (tokens == 4 and tiles >= 3):
+        return Tiling(tokens, row_tiles=1, row_warps=1, k_warps=4, stages=4 if tiles <= 4 and tokens <= 2 else 3)
+    if tokens <= 8:
+        return Tiling(tokens, min(tiles, 2), row_warps=1, k_warps=8 if tiles <= 2 else 4, stages=4 if tiles <= 2 else 3)
+    if tokens <= 32 and tiles <= 3:
+        return Tiling(tokens, row_tiles=tiles, row_warps=1, k_warps=8, stages=3)
+    if tokens == 16 and tiles <= 8:
+        return Tiling(16, row_tiles=2 if tiles == 4 else 4, row_warps=2, k_warps=4, stages=4 if tiles == 4 else 3)
+    if tokens <= 32:
+        return Tiling(tokens, row_tiles=2, row_warps=4, k_warps=2, stages=2 if tokens == 16 else 3)
+    if tokens == 64 and tiles <= 2:
+        return Tiling(64, row_tiles=1, row_warps=2, k_warps=4, stages=3)
+    return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=2)
+
+
+def _gathering_tiling(call: Call) -> Tiling:
+    """Every block holds all the tokens and reads all the order, so blocks are fewer and wider."""
+    tiles = tiles_per_sm(call)
+    if tiles <= 5:
+        k_warps = 16 if tiles <= 2 and call.sizes[1] >= 8192 else 8
+        return Tiling(call.rows, row_tiles=tiles, row_warps=1, k_warps=k_warps, stages=3)
+    return Tiling(call.rows, row_tiles=call.rows, row_warps=1, k_warps=4, stages=3)
+
+
+def _candidates(call: Call, form: str) -> list[Tiling | W4Tiling]:
+    if form.startswith("w4_act_order"):
+        return [each for each in variations(_gathering_tiling(call)) if each.row_warps == 1]
+    general = variations(general_tiling(call))
+    if not call.device.has_wgmma or form not in _WGMMA_FORMS:
+        return [*general]
+    (n, k), tiles, wgmma = call.sizes, tiles_per_sm(call), ranked_tilings(call, 1 if form == "w4a8" else 2)
+    if call.rows > 16:
+        return [*wgmma]
+    if call.rows == 16 and tiles > 8 and k > 512:
+        return [*wgmma[:4], *general]
+    # Pairs of blocks that divide a long K can share few outputs out more evenly, and each reads half of the tokens.
+    pair_tiles = ceil_div(n, 16 * (call.device.sm_count // 2))
+    pairs = [Tiling(call.rows, pair_tiles, 1, k_warps, stages, cluster=2) for k_warps, stages in ((8, 3), (4, 4))]
+    if (call.rows >= 8 and pair_tiles <= 3 and k >= 6144) or (pair_tiles == 1 and k > 2048):
+        return [*pairs, *general, *wgmma[:3]]
+    return [*general, *pairs * (pair_tiles <= 7), *wgmma[:3]]
+
+
+TILINGS = Tunable("cupy.linear_w4", _candidates)

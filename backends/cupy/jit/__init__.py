@@ -1,0 +1,1 @@
+"""Building kernels with NVRTC, launching them, and encoding TMA descriptors."""

@@ -1,0 +1,213 @@
+"""What to quantize, and how."""
+
+import json
+import os
+import re
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import yaml
+
+from ..formats.w4 import check_group_size
+from ..utils.messages import brief, plain_text, truth, unknown, whole_number
+from ..utils.paths import expand_path
+from ..utils.settings_file import is_json, read_settings_file
+from .expressions import check_patterns
+
+SCHEMES = ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8")
+KV_CACHES = ("fp8", "int8")
+MOST_OVERRIDES = 10_000
+
+
+class _Default(str):
+    """Equal to the scheme of that name, and tells a config that leaves its scheme out from one that names it."""
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    """A frozen choice of scheme for a model's linear layers.
+
+    A pattern is a module's full name, its last parts, a glob, or `re:` and a regular expression that matches from the
+    start of the name. It also covers the modules inside the one that it matches.
+
+    Args:
+        scheme: "w8a8", "fp8", "fp8_block", "w4a16" or "w4a8".
+        group_size: for 4-bit weights, a multiple of 16, or -1 for whole rows.
+        symmetric: for 4-bit weights, whether to do without zero points.
+        kv_cache: None, "fp8" or "int8".
+        ignore: patterns of the layers that stay in floating point.
+        overrides: pattern to the config, preset or changed keys for those layers. The first match wins.
+    """
+
+    scheme: str = _Default("w4a16")
+    group_size: int = 128
+    symmetric: bool = False
+    kv_cache: str | None = None
+    ignore: Sequence[str] = ("lm_head",)
+    overrides: Mapping[str, "QuantizationConfig"] | None = field(default=None, hash=False)
+
+    def __post_init__(self) -> None:
+        weights = {
+            "scheme": _choice("scheme", self.scheme, SCHEMES) if self.names_scheme else self.scheme,
+            "group_size": _group_size(self.group_size),
+            "symmetric": truth("symmetric", self.symmetric),
+        }
+        rest = {
+            "kv_cache": _kv_cache(self.kv_cache),
+            "ignore": _patterns("ignore", _split_at_commas(self.ignore)),
+            "overrides": _overrides(self.overrides, weights),
+        }
+        for name, value in (weights | rest).items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def names_scheme(self) -> bool:
+        """False if the scheme was left out, so that a quantized checkpoint's own may stand."""
+        return not isinstance(self.scheme, _Default)
+
+    @classmethod
+    def load(cls, source: "ConfigLike") -> "QuantizationConfig":
+        """Read a preset by name, a YAML or JSON file with the constructor's keys, or a quantized model's folder.
+
+        A config is passed through.
+        """
+        if isinstance(source, QuantizationConfig):
+            return source
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(
+                f"config must be a QuantizationConfig, a preset's name or a file, got {type(source).__name__}"
+            )
+        if isinstance(source, str) and plain_text(source) in SCHEMES:
+            return _preset(plain_text(source))
+        path = Path(expand_path("the config", source))
+        if path.is_dir():
+            from ..checkpoints import config_of_folder  # The formats are built on this module.
+
+            return config_of_folder(path)
+        if not path.exists():
+            if path.suffix or len(path.parts) > 1:
+                raise FileNotFoundError(f"there is no config file {path}")
+            raise ValueError(unknown("preset", str(source), SCHEMES))
+        try:
+            return _from_mapping(read_settings_file(path), {})
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON if the name ends in .json, and YAML otherwise."""
+        path, keys = Path(expand_path("the config's path", path)), self.to_dict()
+        text = json.dumps(keys, indent=2) + "\n" if is_json(path.name) else yaml.safe_dump(keys, sort_keys=False)
+        path.write_text(text, encoding="utf-8")
+
+    def to_dict(self) -> dict[str, Any]:
+        overrides = {pattern: config.to_dict() for pattern, config in (self.overrides or {}).items()}
+        return vars(self) | {"scheme": str(self.scheme), "ignore": list(self.ignore), "overrides": overrides or None}
+
+    def for_layer(self, name: str) -> "QuantizationConfig | None":
+        """The config that governs a layer, or None if it stays in floating point."""
+        if any(matches(pattern, name) for pattern in self.ignore):
+            return None
+        return next((config for pattern, config in (self.overrides or {}).items() if matches(pattern, name)), self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple((self.to_dict() | {"scheme": self.scheme}).values())
+
+
+ConfigLike = QuantizationConfig | str | os.PathLike[str]
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a pattern matches a module or one that contains it."""
+    if pattern.startswith("re:"):
+        found = re.match(pattern.removeprefix("re:"), name) is not None
+    else:
+        found = fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+    return found or ("." in name and matches(pattern, name.rpartition(".")[0]))
+
+
+@cache
+def _preset(name: str) -> QuantizationConfig:
+    return _from_mapping(read_settings_file(files("infiniops_configs.presets") / f"{name}.yaml"), {})
+
+
+def _from_mapping(keys: object, inherited: dict[str, Any]) -> QuantizationConfig:
+    if not isinstance(keys, Mapping):
+        raise ValueError(f"expected keys with values, such as 'scheme: w4a16', got {brief(keys)}")
+    if "model_type" in keys:
+        raise ValueError("it is a model's config; for a quantized model's settings, give its folder")
+    valid, arguments = [each.name for each in fields(QuantizationConfig)], {}
+    for key, value in keys.items():
+        if (name := re.sub("[- ]", "_", plain_text(key))) not in valid:
+            raise ValueError(unknown("key", key, valid))
+        if name in arguments:
+            raise ValueError(f"the key {name!r} appears twice")
+        arguments[name] = value
+    return QuantizationConfig(**inherited | arguments)
+
+
+def _choice(key: str, value: object, valid: Sequence[str]) -> str:
+    if plain_text(value) not in valid:
+        raise ValueError(unknown(key, value, valid))
+    return plain_text(value)
+
+
+def _kv_cache(value: object) -> str | None:
+    """YAML reads `off` and `no` as false."""
+    if plain_text(value) in ("none", "null", "false", ""):
+        return None
+    return _choice("kv_cache", value, ("none", *KV_CACHES))
+
+
+def _group_size(value: Any) -> int:
+    size = whole_number(value) or value
+    check_group_size("QuantizationConfig", size)
+    return int(size)
+
+
+def _split_at_commas(value: object) -> object:
+    """`ignore: lm_head, gate` is one string in YAML. A comma has a meaning only in an expression or in brackets."""
+    if not isinstance(value, str) or "re:" in value or "[" in value:
+        return value
+    return [part for part in value.split(",") if part.strip()]
+
+
+def _patterns(key: str, value: Any) -> tuple[str, ...]:
+    patterns = () if value is None else tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"{key} must hold patterns as strings, got {brief(pattern)}")
+    patterns = tuple(pattern.strip() for pattern in patterns)
+    check_patterns(key, patterns)
+    return patterns
+
+
+def _overrides(value: Any, inherited: dict[str, Any]) -> Mapping[str, QuantizationConfig] | None:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"overrides must map patterns to configs, got {brief(value)}")
+    if not value:
+        return None
+    if len(value) > MOST_OVERRIDES:
+        raise ValueError(f"overrides may hold {MOST_OVERRIDES:,} patterns, and has {len(value):,}")
+    configs = OrderedDict()  # The first match wins, so configs that differ in order are not equal.
+    for pattern, override in zip(_patterns("overrides", list(value)), value.values(), strict=True):
+        try:
+            configs[pattern] = _override(override, inherited)
+        except ValueError as error:
+            raise ValueError(f"overrides, {brief(pattern)}: {error}") from None
+    return MappingProxyType(configs)
+
+
+def _override(value: Any, inherited: dict[str, Any]) -> QuantizationConfig:
+    if isinstance(value, str):
+        value = _preset(_choice("preset", value, SCHEMES))
+    config = value if isinstance(value, QuantizationConfig) else _from_mapping(value, inherited)
+    if config.overrides or config.kv_cache or config.ignore not in ((), QuantizationConfig.ignore):
+        raise ValueError("an override sets only scheme, group_size and symmetric; the other keys belong at the top")
+    return config

@@ -1,0 +1,1 @@
+"""The weight formats: how each is stored, quantized, dequantized, sharded and concatenated."""

@@ -1,0 +1,113 @@
+"""What a CUDA graph does for a decoding step, on a CPU: its operators run again without the Python around them.
+
+That Python (modules, checks, views) is otherwise over half of a small model's step.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ..runtime.operator import bind_call
+
+_OBSTACLES = {
+    torch.Tag.data_dependent_output,
+    torch.Tag.dynamic_output_shape,
+    torch.Tag.inplace_view,
+    torch.Tag.nondeterministic_seeded,
+}
+
+
+class Tape:
+    """One run of `fn`, to be repeated in the same memory: every tensor of the run is kept, so views stay valid."""
+
+    def __init__(self, fn: Callable[[], Tensor]) -> None:
+        with _mode_stacks_restored(), _Recorder() as recorder, _ValueWatch() as watch:
+            self._output = fn()
+        self._steps = recorder.steps
+        self.repeatable = recorder.repeatable and watch.repeatable
+        """False if it drew random numbers, or if values passed between tensors and Python, which no recording sees."""
+
+    def __call__(self) -> Tensor:
+        for step in self._steps:
+            step()
+        return self._output
+
+
+@contextmanager
+def _mode_stacks_restored() -> Iterator[None]:
+    """Ctrl-C can land between a mode's push and the `with` block that would pop it."""
+    dispatch_depth, function_depth = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
+    try:
+        yield
+    finally:
+        while torch._C._len_torch_dispatch_stack() > dispatch_depth:
+            torch._C._pop_torch_dispatch_stack(None)
+        while torch._C._len_torch_function_stack() > function_depth:
+            torch._C._pop_torch_function_stack()
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Callable[[], object]] = []
+        self.repeatable = True
+
+    def __enter__(self) -> Self:
+        """PyTorch's own also saves and restores flags of the whole process, which two threads would leave set."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        # Whole, a composite operator could hide a look at the values, and its parts are cheaper to call.
+        with self:
+            if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                return result
+        run = partial(func, *args, **kwargs or {})
+        result, operands = run(), _tensors((args, kwargs))
+        self.repeatable &= _is_repeatable(func, operands)
+        storages = [operand.untyped_storage() for operand in operands]
+        if launch := bind_call(func, args, tuple(_tensors(result))):
+            self.steps.append(launch)
+        elif func._schema.is_mutable:
+            self.steps.append(run)
+        elif not all(tensor.untyped_storage() in storages for tensor in _tensors(result)):
+            self.steps.append(partial(_refill, result, run))
+        return result
+
+
+class _ValueWatch(TorchFunctionMode):
+    """For the ways to read a tensor that never reach the dispatcher."""
+
+    repeatable = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self.repeatable &= func not in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+        return func(*args, **kwargs or {})
+
+
+def _is_repeatable(func: Any, operands: list[Tensor]) -> bool:
+    if func is torch.ops.aten.index.Tensor:  # Only a mask makes the result's shape depend on values.
+        return all(index.dtype not in (torch.bool, torch.uint8) for index in operands[1:])
+    return func is not torch.ops.aten.lift_fresh.default and _OBSTACLES.isdisjoint(func.tags)
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+def _refill(result: Any, run: Callable[[], Any]) -> None:
+    if isinstance(result, Tensor):
+        result.copy_(run())
+    else:
+        for old, new in zip(_tensors(result), _tensors(run()), strict=True):
+            old.copy_(new)

@@ -1,0 +1,66 @@
+"""Both 8-bit products in one form, for a backend that serves them with one kernel."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats.block_scales import BLOCK
+from .grouped_scaled_mm import GroupedScaledMM
+from .scaled_mm import ScaledMM
+
+INT8, INT8_ZERO_POINT, FP8_FAST, FP8_EXACT, FP8_BLOCK = "int8", "int8_zero_point", "fp8", "fp8_exact", "fp8_block"
+
+
+class Stack(NamedTuple):
+    """A plain product is one group with no sizes. Leading dimensions that it has no use for are left out."""
+
+    tokens: Tensor
+    """[M, K]."""
+    weights: Tensor
+    """[group, N, K]."""
+    token_scales: Tensor
+    """[block of K, M]."""
+    weight_scales: Tensor
+    """[group, block of K, N or block of N]."""
+    fast_accum: bool = False
+    bias: Tensor | None = None
+    zero_points: Tensor | None = None
+    sizes: Tensor | None = None
+
+    @classmethod
+    def of(cls, product: ScaledMM | GroupedScaledMM) -> "Stack":
+        scale_a, scale_b = product.scale_a, product.scale_b
+        first = product.a, product.b.mT, scale_a if scale_a.ndim == 1 else scale_a.T
+        if isinstance(product, ScaledMM):
+            return cls(*first, scale_b, product.fast_accum, product.bias, product.zero_point_a)
+        return cls(
+            *first, scale_b if scale_b.ndim == 3 else scale_b[:, None], product.fast_accum, sizes=product.m_sizes
+        )
+
+    def part(self, rows: slice, outputs: slice) -> "Stack":
+        """Of a plain product. With block scales, `outputs` starts and stops on a block's edge."""
+        blocks = slice(outputs.start // BLOCK, outputs.stop // BLOCK) if self.form == FP8_BLOCK else outputs
+        return Stack(
+            *(self.tokens[rows], self.weights[outputs], self.token_scales[..., rows], self.weight_scales[..., blocks]),
+            self.fast_accum,
+            None if self.bias is None else self.bias[outputs],
+            None if self.zero_points is None else self.zero_points[rows],
+        )
+
+    @property
+    def groups(self) -> int:
+        """How many sizes there are."""
+        return 0 if self.sizes is None else len(self.sizes)
+
+    @property
+    def form(self) -> str:
+        """How it is summed: one of the five names above."""
+        if self.zero_points is not None:
+            return INT8_ZERO_POINT
+        return FP8_BLOCK if self.token_scales.ndim == 2 else plain_form(self.tokens.dtype, self.fast_accum)
+
+
+def plain_form(dtype: torch.dtype, fast_accum: bool) -> str:
+    """Of a product with neither zero points nor block scales."""
+    return INT8 if dtype == torch.int8 else FP8_FAST if fast_accum else FP8_EXACT

@@ -1,0 +1,1 @@
+"""Quantizing weights and whole models."""

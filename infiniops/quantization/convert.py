@@ -1,0 +1,134 @@
+"""Swapping a model's linear layers for quantized ones."""
+
+import warnings
+from collections.abc import Callable, Container
+from typing import NoReturn, TypeVar
+
+from torch import nn
+
+from ..config import ConfigLike, QuantizationConfig, matches
+from ..device import DeviceLike
+from ..formats.w4 import check_weight
+from ..nn.join import join_with_siblings
+from ..nn.linear_8bit import LinearFP8, LinearW8A8
+from ..nn.linear_w4 import LinearW4
+from ..nn.parallel.row_parallel import is_sharded
+from ..nn.quantized_linear import QuantizedLinear
+
+Model = TypeVar("Model", bound=nn.Module)
+Progress = Callable[[int, int], None]
+"""Called with the number of layers done and the number in all."""
+
+_LAYERS: dict[str, type[QuantizedLinear]] = {
+    scheme: layer for layer in (LinearW8A8, LinearFP8, LinearW4) for scheme in layer.schemes
+}
+
+
+def quantize_(
+    model: Model, config: ConfigLike, *, device: DeviceLike | None = None, progress: Progress | None = None
+) -> Model:
+    """Swap the model's `nn.Linear` layers in place, one at a time. If the config does not fit, nothing changes.
+
+    The config's `kv_cache`, if it has one, becomes `model.infiniops_kv_cache`.
+
+    Args:
+        model: any module that contains linear layers.
+        config: a `QuantizationConfig`, a preset's name or a file.
+        device: where the new layers go; by default, where the old ones were.
+        progress: called after each layer.
+    """
+    config = QuantizationConfig.load(config)
+    plan, swapped = plan_layers(model, config), set[str]()
+    for done, (names, layer_config) in enumerate(plan, start=1):
+        linear = model.get_submodule(names[0])
+        assert isinstance(linear, nn.Linear)
+        layer = quantize_linear(linear, layer_config, device)
+        for name in names:
+            model.set_submodule(name, layer)
+        swapped.add(names[0])
+        join_with_siblings(model, names[0], swapped)
+        if progress:
+            progress(done, len(plan))
+    mark_quantized(model, config)
+    set_kv_cache(model, config.kv_cache or getattr(model, "infiniops_kv_cache", None))
+    return model
+
+
+def quantize_linear(linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None) -> QuantizedLinear:
+    """The layer for one step of a plan."""
+    return _LAYERS[config.scheme]._from_checked(linear, config, device)
+
+
+def set_kv_cache(model: nn.Module, kv_cache: str | None) -> None:
+    vars(model)["infiniops_kv_cache"] = kv_cache
+    if hasattr(model, "can_generate"):  # A model of `transformers`, which may be missing otherwise.
+        from .kv_cache import install_kv_cache_hook
+
+        install_kv_cache_hook(model)
+
+
+def mark_quantized(model: nn.Module, config: QuantizationConfig) -> None:
+    vars(model)["infiniops_config"] = config
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse_to_save
+
+
+def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
+    """`transformers` would write a folder that it then loads, without an error, into random weights."""
+    raise NotImplementedError("save_pretrained cannot write quantized layers: use infiniops.hf.save(model, folder)")
+
+
+def plan_layers(
+    model: nn.Module, config: QuantizationConfig, spared: Container[str] = ()
+) -> list[tuple[list[str], QuantizationConfig]]:
+    """Each layer to swap, by all the names that it has. Holding no layer lets each be freed as it is replaced."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"quantize_: model must be a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(model, nn.Linear):
+        raise TypeError(
+            "quantize_: a lone nn.Linear cannot be swapped in place; use from_float of an infiniops.nn layer"
+        )
+    if is_sharded(model):
+        raise NotImplementedError(
+            "quantize_: the model is sharded, and its slices would round differently from the whole; give hf.load the "
+            "config together with the mesh"
+        )
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names_of: dict[nn.Linear, list[str]] = {}
+    for name, module in modules.items():
+        if (
+            isinstance(module, nn.Linear)
+            and name not in spared
+            and is_swappable(module, modules[name.rpartition(".")[0]])
+        ):
+            names_of.setdefault(module, []).append(name)
+    plan = []
+    for linear, names in names_of.items():
+        if layer_config := config.for_layer(names[0]):
+            check_weight(f"quantize_: {names[0]}", linear.weight)
+            if linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear):
+                raise ValueError(
+                    f"quantize_: {names[0]} has hooks, which swapping would lose; remove them or ignore it"
+                )
+            plan.append((names, layer_config))
+        if any(config.for_layer(name) != layer_config for name in names):
+            raise ValueError(f"quantize_: {' and '.join(names)} are one layer, but the config treats them differently")
+    _check_patterns(config, list(modules), [name for names, _ in plan for name in names])
+    if not plan and not any(isinstance(module, QuantizedLinear) for module in modules.values()):
+        warnings.warn("quantize_: the model has no nn.Linear that the config quantizes", stacklevel=3)
+    return plan
+
+
+def is_swappable(linear: nn.Linear, parent: nn.Module) -> bool:
+    """Not one with a forward of its own, nor one of PyTorch's whose parent reads the weight in place of calling it."""
+    read_by_parent = isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer)
+    return type(linear).forward is nn.Linear.forward and not read_by_parent
+
+
+def _check_patterns(config: QuantizationConfig, names: list[str], swapped: list[str]) -> None:
+    for pattern in config.overrides or ():
+        if not any(matches(pattern, name) for name in swapped):
+            raise ValueError(f"quantize_: the override {pattern!r} matches no nn.Linear outside ignore={config.ignore}")
+    for pattern in config.ignore:
+        if pattern not in QuantizationConfig.ignore and not any(matches(pattern, name) for name in names):
+            warnings.warn(f"quantize_: the ignored pattern {pattern!r} matches no module of the model", stacklevel=4)

@@ -1,0 +1,88 @@
+"""Finding the installed backends and importing them on first use."""
+
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
+
+from ..backend import PLAIN, Backend, Implementation, Layout, Registry
+from ..device import Device, DeviceLike, describe_device, resolve_device
+from ..utils.messages import brief, unknown
+
+
+@cache
+def installed_backends() -> dict[str, EntryPoint]:
+    """By name. One whose name is taken goes by `name@module`, so that no package hides another's backend."""
+    found: dict[str, EntryPoint] = {}
+    for entry in sorted(entry_points(group="infiniops.backends"), key=_precedence):
+        found[f"{entry.name}@{entry.value.partition(':')[0]}" if entry.name in found else entry.name] = entry
+    if not found:
+        raise RuntimeError("no backend is registered: InfiniOps must be installed, as by `pip install .`")
+    return dict(sorted(found.items()))
+
+
+@cache
+def load_backend(name: str, device: Device) -> Registry | str:
+    """A backend's registry, or the reason that it has none for this device."""
+    entry = installed_backends()[name]
+    try:
+        if not isinstance(backend := entry.load(), Backend):
+            return f"has an entry point, {entry.value}, that is no Backend"
+        if reason := backend.declines(device):
+            return reason if isinstance(reason, str) else "declines this device"
+        if not isinstance(registry := import_module(backend.module).REGISTRY, Registry):
+            return f"has a {backend.module}.REGISTRY that is no Registry"
+        fault = next(_faults(registry), None) or next(_layouts_taken(registry, entry, device), None)
+        return f"has a wrong REGISTRY: {fault}" if fault else registry
+    except Exception as error:  # One broken backend must leave the others working.
+        return f"failed to import ({type(error).__name__}: {error})"
+
+
+def load_backends(device: Device) -> dict[str, Registry]:
+    """The backends that run on a device."""
+    loaded = {name: load_backend(name, device) for name in installed_backends()}
+    return {name: registry for name, registry in loaded.items() if isinstance(registry, Registry)}
+
+
+def available_backends(device: DeviceLike | None = None) -> list[str]:
+    """The names of the backends that run on `device`; for None, on the CPU or the current GPU."""
+    devices = {resolve_device(device), resolve_device("cpu" if device is None else device)}
+    return sorted({name for each in devices for name in load_backends(describe_device(each))})
+
+
+def _precedence(entry: EntryPoint) -> tuple[bool, str, str]:
+    """Who keeps a name that two claim: the built-in backends come first."""
+    return not entry.value.startswith("infiniops_backends."), entry.name, entry.value
+
+
+def _faults(registry: Registry) -> Iterator[str]:
+    """Mistakes that would break other backends' calls, or leave a kernel unused without a word."""
+    from ..nn.functional import __all__ as operators  # They import this module.
+
+    for operator, found in registry.implementations.items():
+        if operator not in operators:
+            yield unknown("operator", operator, operators)
+        if not isinstance(found, Implementation):
+            yield f"{operator} must be an Implementation, got {found!r:.100}"
+        for name in ("run", "rank", "declines"):
+            if not callable(getattr(found, name)):
+                yield f"the {name} of {operator} must be a function, got {brief(getattr(found, name))}"
+    if not isinstance(registry.options, set | frozenset):
+        yield f"options must be a set, such as ACT_ORDER | INT8_ACTIVATIONS, got {brief(registry.options)}"
+    if not isinstance(registry.layouts, tuple | list) or not all(isinstance(each, Layout) for each in registry.layouts):
+        yield f"layouts must be a tuple of Layouts, got {brief(registry.layouts)}"
+    names = (*(layout.name for layout in registry.layouts), PLAIN)
+    if len(set(names)) < len(names):
+        yield f"each layout needs a name of its own, and not {PLAIN!r}, got {names[:-1]}"
+    reader = registry.implementations.get("linear_w4")
+    if (reader or registry.layouts) and not (reader and set(names[:-1]) <= set(reader.layouts)):
+        yield f"it needs an Implementation of linear_w4 with layouts={names}"
+
+
+def _layouts_taken(registry: Registry, entry: EntryPoint, device: Device) -> Iterator[str]:
+    """A weight knows its layout only by name, so a kernel would misread another backend's of the same name."""
+    for layout in registry.layouts:
+        for name, other in installed_backends().items():
+            found = load_backend(name, device) if _precedence(other) < _precedence(entry) else None
+            if isinstance(found, Registry) and any(each.name == layout.name for each in found.layouts):
+                yield f"the backend {name} already has a layout named {layout.name!r}"

@@ -1,0 +1,211 @@
+"""The path from `torch.library` to a backend, which every operator shares."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..backend import NO_OPTIONS, PLAIN, Call
+from ..backend.plan import show, steps, the_long_way
+from ..device import describe_device
+from ..utils.arithmetic import next_power_of_two
+from ..utils.checks import ACTIVATIONS
+from .discovery import load_backend
+from .dispatch import choose, forced_backend
+
+_library = torch.library.Library("infiniops", "DEF")
+_operators: dict[Any, "Operator"] = {}
+_describing: ContextVar[bool] = ContextVar("describing", default=False)
+
+
+class Operands:
+    """An operator's checked arguments, as backends receive them: a dataclass in the order of the schema."""
+
+    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
+        """The first operand, whose first dimension is the batch; then a `Call`'s sizes and layout."""
+        raise NotImplementedError
+
+    def options(self) -> frozenset[str]:
+        return NO_OPTIONS
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        """New, contiguous outputs."""
+        return ()
+
+    def check_indices(self) -> None:
+        """Raise for an index out of range. Called on the CPU alone, where looking stalls nothing."""
+
+    def unpacked(self) -> Self:
+        """The same operands with a plain copy of the weight."""
+        return self
+
+    def without_kernels(self) -> Callable[[], None] | None:
+        """For operands that no backend is asked to take, the call in plain PyTorch."""
+        return None
+
+
+class Operator:
+    """Registers `torch.ops.infiniops.<name>` and, where there is one result, its `.out` overload.
+
+    The `optional` parameters have defaults and come last, after `out` too, so adding one breaks no caller.
+    """
+
+    def __init__(
+        self, name: str, operands: Callable[..., Operands], parameters: str, results: int = 1, optional: str = ""
+    ) -> None:
+        self.name, self._operands = name.partition(".")[0], operands
+        returns, optional = ", ".join(["Tensor"] * results), optional and f", {optional}"
+        self._out_place = parameters.count(",") + 1
+        self._default = define(f"{name}({parameters}{optional}) -> ({returns})", self._run, self._fake)
+        _operators[self._default] = self
+        if self._default._schema.is_mutable:  # PyTorch takes no backward for it, so it is called under `no_grad`.
+            return
+        torch.library.register_autograd(self._default, self._backward, setup_context=_remember, lib=_library)
+        if results == 1:
+            schema = f"{name}.out({parameters}, Tensor(a!) out{optional}) -> ()"
+            self._out = define(schema, self._run_into, lambda *args: None)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._default(*args)
+
+    def result(self, *args: Any, shape: tuple[int, ...], flat: tuple[int, ...], out: Tensor | None) -> Tensor:
+        """Run an operator whose result backends see with the shape `flat` and users with `shape`."""
+        if out is not None and _can_write_directly(out, args):
+            self._out(*args[: self._out_place], out if shape == flat else out.view(flat), *args[self._out_place :])
+            torch.autograd.graph.increment_version(out)
+            return out
+        result: Tensor = self._default(*args)
+        result = result if shape == flat else result.view(shape)
+        return fill(out, result)
+
+    def _fake(self, *args: Any) -> Any:
+        return _as_returned(self._operands(*args).allocate())
+
+    def _run(self, *args: Any) -> Any:
+        operands = self._operands(*args)
+        outputs = operands.allocate()
+        self._launch(operands, outputs)
+        return _as_returned(outputs)
+
+    def _run_into(self, *args: Any) -> None:
+        place = self._out_place
+        self._launch(self._operands(*args[:place], *args[place + 1 :]), (args[place],))
+
+    def _launch(self, operands: Operands, outputs: tuple[Tensor, ...]) -> None:
+        first, call = self._describe(operands)
+        if _describing.get():
+            raise _Described(call)
+        launch = _bind(call, first, operands, outputs)
+        if first.is_cpu:
+            operands.check_indices()
+        if first.is_cuda and first.device.index != torch.cuda.current_device():
+            with torch.cuda.device(first.device):
+                launch()
+        else:
+            launch()
+
+    def _describe(self, operands: Operands) -> tuple[Tensor, Call]:
+        first, sizes, layout = operands.describe()
+        rows = next_power_of_two(first.shape[0])
+        return first, Call(
+            self.name, describe_device(first.device), first.dtype, rows, sizes, layout, operands.options()
+        )
+
+    def _backward(self, context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = next(each for each in gradients if each is not None and each.dtype in ACTIVATIONS)
+        return tuple(like and _refuse_backward(gradient, self.name, *like) for like in context.differentiable)
+
+
+def bind_call(overload: Any, args: Sequence[Any], outputs: tuple[Tensor, ...]) -> Callable[[], None] | None:
+    """If `overload` is one of ours, the launch that repeats a call of it into `outputs`, with no check or choice."""
+    if (operator := _operators.get(overload)) is None:
+        return None
+    operands = operator._operands(*args)
+    first, call = operator._describe(operands)
+    return _bind(call, first, operands, outputs)
+
+
+def fill(out: Tensor | None, result: Tensor) -> Tensor:
+    """The result, in `out` if there is one."""
+    return result if out is None else to_be_written(out).copy_(result)
+
+
+def to_be_written(target: Tensor) -> Tensor:
+    """Every tensor that an operator writes with PyTorch's own operators passes through here."""
+    if torch.compiler.is_dynamo_compiling():
+        from .compiled_views import follow_offset
+
+        follow_offset(target)
+    return target
+
+
+def describe_call(make_call: Callable[[], object]) -> Call:
+    """The `Call` of the first operator that `make_call` reaches, which is stopped before it runs."""
+    token = _describing.set(True)
+    try:
+        with the_long_way():
+            make_call()
+    except _Described as described:
+        call: Call = described.args[0]
+        return call
+    finally:
+        _describing.reset(token)
+    raise TypeError("explain: expected an InfiniOps operator or layer, with tensors on a real device")
+
+
+class _Described(Exception):
+    pass
+
+
+def _bind(call: Call, first: Tensor, operands: Operands, outputs: tuple[Tensor, ...]) -> Callable[[], None]:
+    backend, implementation = choose(call, forced_backend())
+    if steps.get() is not None and not getattr(load_backend(backend, call.device), "shows_launches", False):
+        show(None)  # It may still call a backend that does.
+    if not (outputs[-1] if outputs else first).numel():
+        return lambda: None
+    if call.layout != PLAIN and call.layout not in implementation.layouts:
+        return lambda: implementation.run(call, operands.unpacked(), *outputs)
+    return operands.without_kernels() or partial(implementation.run, call, operands, *outputs)
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register an overload of `torch.ops.infiniops` for every device."""
+    name = schema.partition("(")[0]
+    _library.define(schema)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"infiniops::{name}", fake, lib=_library)
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.infiniops, packet), overload or "default")
+
+
+def _as_returned(outputs: tuple[Tensor, ...]) -> Any:
+    return outputs[0] if len(outputs) == 1 else outputs or None
+
+
+def _can_write_directly(out: Tensor, args: tuple[Any, ...]) -> bool:
+    if torch.compiler.is_compiling() or not out.is_contiguous():
+        return False
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (out, *tensors)):
+        return False
+    storage = out.untyped_storage()
+    return all(tensor.untyped_storage() is not storage for tensor in tensors)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.differentiable = [(x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
+
+
+def _raise_inference_only(gradient: Tensor, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    raise RuntimeError(f"{name} is for inference only: it has no backward")
+
+
+# An operator and not a plain `raise`, because torch.compile traces the backward pass even if it never runs.
+_refuse_backward = define(
+    "_refuse_backward(Tensor gradient, str name, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _raise_inference_only,
+    lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)

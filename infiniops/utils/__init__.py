@@ -1,0 +1,1 @@
+"""Integer arithmetic, argument checks, error messages and settings files."""

@@ -1,0 +1,55 @@
+"""Every GPU kernel builds for each target that its backend accepts, and fits in shared memory, with no GPU present."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from build_kernels import TARGETS
+from support_table import BACKENDS, tables
+
+ROOT = Path(__file__).parents[2]
+CUDA = ROOT / "backends/cupy/kernels"
+SOURCES = {path.relative_to(CUDA).with_suffix("").as_posix() for path in CUDA.rglob("*.cu")}
+KERNELS = {
+    "cupy": SOURCES,
+    "nvidia": {
+        *("_attend on tensor cores", "_linear_w4 on tensor cores", "_scaled_mm on tensor cores"),
+        *("_merge_parts", "_quantize", "_write_kv_cache"),
+    },
+}
+ACCEPTED = [
+    pytest.param(name, target, marks=[pytest.mark.other_gpus] * (target != "sm_90"))
+    for target, gpu in TARGETS.items()
+    for name in KERNELS
+    if not BACKENDS[name].declines(gpu)
+]
+
+
+@pytest.mark.parametrize(("backend", "target"), ACCEPTED)
+def test_kernels_build(backend, target):
+    gpu, cases = TARGETS[target], "10" if target == "sm_90" else "2"
+    command = [sys.executable, ROOT / "tests/build_kernels.py", backend, target, cases]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    built = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    shared_bytes = json.loads(built.stdout)
+    assert set(shared_bytes) == {name for name in KERNELS[backend] if gpu.has_wgmma or not name.startswith("hopper/")}
+    assert max(shared_bytes.values()) <= gpu.shared_memory, shared_bytes
+
+
+def test_the_support_tables_are_current():
+    page = (ROOT / "docs/backends.md").read_text(encoding="utf-8")
+    assert f"\n\n{tables()}\n" in page, "paste in what `python tests/support_table.py` prints"
+
+
+def test_a_cached_cubin_is_as_readable_as_any_new_file(tmp_path, monkeypatch):
+    """An image's cache is often built by one user and read by another."""
+    monkeypatch.setenv("INFINIOPS_CACHE_DIR", str(tmp_path / "cache"))
+    settings = {"T": "Half", "RUN": 1, "THREADS": 32, "SHARED_BYTES": 0, "HAS_FP8": 0}
+    cubin = pytest.importorskip("infiniops_backends.cupy.jit.compiler").build("silu_mul", settings, 80)
+    (tmp_path / "new").touch()
+    assert list(cubin.parent.iterdir()) == [cubin]
+    assert cubin.stat().st_mode == (tmp_path / "new").stat().st_mode

@@ -1,0 +1,121 @@
+"""A kernel cache that is damaged is rebuilt, and one that cannot be written is done without."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numba
+import pytest
+from runtime.test_cold_start import PRODUCTS, printed_by
+from support import GPU_TARGETS
+
+from infiniops_backends.cupy.jit.compiler import build
+
+DAMAGES = {
+    "emptied": lambda data: b"",
+    "halved": lambda data: data[: len(data) // 2],
+    "overwritten": lambda data: data[: len(data) // 2] + bytes(40) + data[len(data) // 2 + 40 :],
+}
+SILU_MUL = ("silu_mul", {"T": "Half", "RUN": 1, "THREADS": 32, "SHARED_BYTES": 0, "HAS_FP8": 0}, 80)
+
+
+def damage(folder, pattern, how):
+    files = [path for path in folder.rglob(pattern) if path.is_file()]
+    assert files
+    for path in files:
+        path.write_bytes(DAMAGES[how](path.read_bytes()))
+
+
+@pytest.fixture
+def unwritable(tmp_path):
+    """Below a file, which stops root too."""
+    (tmp_path / "file").touch()
+    return str(tmp_path / "file/cache")
+
+
+@pytest.mark.parametrize("how", DAMAGES)
+def test_a_damaged_cubin_is_rebuilt(tmp_path, monkeypatch, how):
+    monkeypatch.setenv("INFINIOPS_CACHE_DIR", str(tmp_path))
+    whole = build(*SILU_MUL).read_bytes()
+    damage(tmp_path, "*.cubin", how)
+    assert build(*SILU_MUL).read_bytes() == whole
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [whole]
+
+
+def test_a_cubin_is_built_without_a_cache(monkeypatch, unwritable):
+    monkeypatch.setenv("INFINIOPS_CACHE_DIR", unwritable)
+    assert build(*SILU_MUL).read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.fixture
+def numba_loads(tmp_path, monkeypatch):
+    """Defines and calls a kernel as a new process would, and says whether it came from the cache."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    source = tmp_path / "kernel.py"
+    source.write_text("from infiniops_backends.cpu.jit import serial\n@serial\ndef twice(x):\n    return 2 * x\n")
+
+    def loads():
+        twice = runpy.run_path(str(source), run_name="__main__")["twice"]
+        assert twice(21) == 42
+        return bool(twice.stats.cache_hits)
+
+    return loads
+
+
+@pytest.mark.parametrize("how", DAMAGES)
+@pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
+def test_a_damaged_numba_file_is_rebuilt(tmp_path, numba_loads, pattern, how):
+    assert not numba_loads()
+    damage(tmp_path, pattern, how)
+    assert [numba_loads(), numba_loads()] == [False, True]
+
+
+def test_numba_compiles_without_a_cache(tmp_path, monkeypatch, numba_loads, unwritable):
+    (tmp_path / "__pycache__").touch()
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, unwritable)
+    assert [numba_loads(), numba_loads()] == [False, False]
+
+
+TRITON = """
+import os, pathlib, sys, torch, triton, infiniops, build_kernels
+from infiniops_backends.nvidia.quantize import _quantize
+sys.path.append("backends")
+from test_kernel_caches import damage
+
+def loads():
+    hits = []
+    triton.knobs.compilation.listener = lambda cache_hit, **others: hits.append(cache_hit)
+    _quantize._function.device_caches.clear()
+    with build_kernels.building("nvidia", build_kernels.H100):
+        infiniops.quantize_int8(torch.ones(1, 8))
+    return hits == [True]
+
+folder = pathlib.Path(os.environ["TRITON_CACHE_DIR"])
+assert not loads()
+for pattern, how in [("*.cubin", "halved"), ("*.json", "emptied"), ("*", "overwritten")]:
+    damage(folder, pattern, how)
+    assert [loads(), loads()] == [False, True], pattern
+assert type(triton.runtime.cache.get_cache_manager("00")) is triton.runtime.cache.FileCacheManager
+os.environ["TRITON_CACHE_DIR"] = sys.argv[1]
+assert [loads(), loads()] == [False, False]
+"""
+
+
+def test_triton_rebuilds_damaged_files_and_compiles_without_a_cache(tmp_path, unwritable):
+    environment = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", TRITON, unwritable]
+    subprocess.run(command, cwd=Path(__file__).parents[1], env=os.environ | environment, check=True)
+
+
+@pytest.mark.parametrize("where", GPU_TARGETS)
+def test_a_gpu_runs_whatever_the_state_of_the_cache(where, tmp_path, unwritable):
+    def results(folder):
+        code = PRODUCTS + "print(*products(torch.ones(7, 4096, device=device).half()).unique().tolist())"
+        return printed_by(code, where, INFINIOPS_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder))
+
+    assert results(tmp_path) == ["4096.0"]
+    damage(tmp_path, "*", "halved")
+    assert results(tmp_path) == results(unwritable) == ["4096.0"]

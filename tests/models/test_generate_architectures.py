@@ -1,0 +1,153 @@
+"""Every architecture gives the tokens of `model.generate`: those that we list in our loop, and the rest in its own."""
+
+import io
+from copy import deepcopy
+
+import pytest
+import torch
+import transformers
+from generation.test_generate_settings import OURS, loop, reference  # noqa: F401
+from generation.test_generation import WITH_LOGITS, Scores, decoder_of, forcing
+from hf.test_hf import PROMPTS, SIZES
+from support import DEFAULT_DISPATCH, relative_error
+
+from infiniops import QuantizationConfig, hf, quantize_
+from infiniops.models.model_types import MODEL_TYPES
+
+SMALL = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 4, "ffn_dim": 96}
+SMALL |= {"word_embed_proj_dim": 64, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "dff": 96}
+# Every token takes both experts, so that rounding cannot change the choice.
+SMALL |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 2)
+SMALL |= {"num_experts_per_tok": 2, "moe_k": 2, "n_group": 1, "topk_group": 1, "n_shared_experts": 1}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION |= {"image_size": 8, "patch_size": 4, "head_dim": 16}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+LATENT |= {"num_key_value_heads": 4, "head_dim": 8}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+SCALED = {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}
+
+
+def tiny_settings(config):
+    """Small sizes for those that `config` has. Four layers show each kind in most patterns of windows."""
+    small = {name: value for name, value in SMALL.items() if name in vars(config)}
+    if not getattr(config, "sliding_window", None):
+        small.pop("sliding_window", None)
+    return SIZES | small | {"num_hidden_layers": 4, "bos_token_id": 1}
+
+
+def reloaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def tiny(device, model_type, **settings):
+    usual = transformers.AutoConfig.for_model(model_type)
+    if usual.sub_configs:
+        text, vision = ({"model_type": each.model_type} for each in (usual.text_config, usual.vision_config))
+        settings = {"text_config": text | tiny_settings(usual.text_config), "vision_config": vision | VISION} | settings
+    else:
+        settings = tiny_settings(usual) | settings
+    kind = transformers.AutoModelForImageTextToText if usual.sub_configs else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = kind.from_config(config, attn_implementation="eager", dtype=torch.float32).eval().requires_grad_(False)
+    model.generation_config.update(pad_token_id=0, eos_token_id=None)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.3 * torch.randn_like(parameter)
+    return model.to(device)
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize("model_type", sorted(MODEL_TYPES & {*transformers.CONFIG_MAPPING.keys()}))
+def test_a_listed_architecture_has_the_logits_of_transformers(device, loop, model_type):  # noqa: F811
+    model, scores = tiny(device, model_type), Scores()
+    expected = reference(model, count=5, **WITH_LOGITS)
+    hf.generate(model, PROMPTS, 5, logits_processor=[scores, forcing(expected.sequences)])
+    assert OURS in loop()
+    assert relative_error(torch.stack(scores), torch.stack(expected.logits)) < (0.02 if device == "cuda" else 1e-4)
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize(
+    ("model_type", "settings", "why"),
+    [
+        ("qwen3_5_text", HYBRID, "architecture"),
+        ("llama4_text", {"attention_chunk_size": 4, "intermediate_size_mlp": 96}, "architecture"),
+        ("deepseek_v3", LATENT, "architecture"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, "architecture"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 99, "hidden_size_per_layer_input": 8}, "architecture"),
+        ("bloom", {}, "architecture"),
+        ("gemma3_text", {"rope_parameters": {"full_attention": SCALED, "sliding_attention": SCALED}}, "fast path"),
+        ("llama", {"head_dim": 512}, "heads wider than 256"),
+        ("llama", {"sliding_window": 8}, "a sliding window that only the mask applies"),
+        ("llama", {"is_causal": False}, "not causal"),
+        ("llama", {"attention_chunk_size": 8}, "chunks"),
+    ],
+)
+def test_no_architecture_is_refused(device, loop, model_type, settings, why):  # noqa: F811
+    model = tiny(device, model_type, **settings)
+    assert torch.equal(hf.generate(model, PROMPTS, 6), reference(model, count=6))
+    assert why in loop()
+
+
+@DEFAULT_DISPATCH
+def test_images_reach_the_model(device):
+    model, prompts = tiny(device, "llava", image_token_index=50), torch.tensor([[5, 50, 50, 50, 50, 9]])
+    quantize_(model, "w8a8")
+    answers = []
+    for image in torch.randn(2, 1, 3, 8, 8):
+        answers.append(
+            hf.generate(model, prompts, 6, pixel_values=image, output_logits=True, return_dict_in_generate=True)
+        )
+        assert torch.equal(answers[-1].sequences, reference(model, prompts, 6, pixel_values=image.to(device)))
+    assert not torch.equal(answers[0].logits[0], answers[1].logits[0])
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize(("kv_cache", "dtype"), [("int8", torch.int8), ("fp8", torch.float8_e4m3fn)])
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("gemma2", {}), ("qwen3_5_text", HYBRID), ("deepseek_v3", LATENT)]
+)
+def test_model_generate_keeps_the_configs_8_bit_cache(device, kv_cache, dtype, model_type, settings):
+    model = quantize_(tiny(device, model_type, **settings), QuantizationConfig("w4a16", 32, kv_cache=kv_cache))
+    model, scores = reloaded(model), [Scores(), Scores(), Scores()]
+    text = {"return_dict_in_generate": True, "count": 6}
+    output = reference(model, **text, logits_processor=scores[:1])
+    cache = reloaded(output[-1])
+    assert {layer.keys.dtype for layer in cache.layers if hasattr(layer, "keys")} == {dtype}
+    assert reference(model, count=6, num_beams=2).shape == (2, 12)
+    hf.generate(model, PROMPTS, 6, logits_processor=[scores[1], forcing(output.sequences)])
+    model.infiniops_kv_cache = None
+    reference(model, **text, logits_processor=[scores[2], forcing(output.sequences)])
+    theirs, ours, unquantized = map(torch.stack, scores)
+    assert torch.equal(theirs[0], unquantized[0])
+    assert relative_error(theirs, ours) < (1 if device == "cuda" else 0.2) * relative_error(theirs, unquantized) < 0.3
+
+
+def test_a_prompt_beside_an_image_that_is_the_models_main_input():
+    text = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 2, "bos_token_id": 1, "sep_token_id": 2}
+    config = transformers.BlipConfig(text_config=text, vision_config=VISION)
+    model, image = transformers.BlipForConditionalGeneration(config).eval(), torch.randn(1, 3, 8, 8)
+    for inputs in ({"pixel_values": image, "input_ids": PROMPTS[:1]}, {"pixel_values": image}):
+        expected = model.generate(**deepcopy(inputs), max_new_tokens=4)
+        assert torch.equal(hf.generate(model, **deepcopy(inputs), max_new_tokens=4), expected)
+    assert torch.equal(hf.generate(model, image, 4), expected)
+
+
+def test_a_config_for_the_decoder_alone_sets_the_cache_of_both_loops():
+    model = tiny("cpu", "llama")
+    quantize_(model.model, QuantizationConfig("w8a8", kv_cache="int8"))
+    hf.generate(model, PROMPTS, 2)
+    assert decoder_of(model)._sequences._layers[0].cache.keys.dtype == torch.int8
+    assert reference(model, count=2, return_dict_in_generate=True)[-1].layers[0].keys.dtype == torch.int8
+
+
+@DEFAULT_DISPATCH
+def test_an_8_bit_cache_takes_values_of_no_width(device):
+    layer, key = hf.kv_cache._converted(transformers.DynamicLayer(), "fp8"), torch.ones(1, 1, 3, 8, device=device)
+    for _ in range(2):
+        keys, values = layer.update(key, key[..., :0])
+    torch.testing.assert_close(keys, key.repeat(1, 1, 2, 1))
+    assert values.shape == (1, 1, 6, 0)

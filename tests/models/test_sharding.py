@@ -1,0 +1,348 @@
+"""Shards against their layer, and models on 2 and 4 gloo processes against the unsharded model."""
+
+import gc
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from copy import deepcopy
+from datetime import timedelta
+from functools import partial
+from itertools import chain
+from unittest.mock import patch
+
+import pytest
+import tokenizers
+import torch
+import torch.distributed as dist
+import transformers
+from cli.test_cli import run
+from hf.test_hf import PROMPTS, assert_greedy
+from packers import checkpoint, float_model
+from support import DEFAULT_DISPATCH, FP8, H100, relative_error
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from infiniops import QuantizationConfig, W4Weight, hf, quantize_, use_backend
+from infiniops.generation.trace import Tape
+from infiniops.models.sharding import MODEL_TYPES
+from infiniops.nn import GroupedLinear, LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def rounded(kind, config, k=512, n=512):
+    return kind.from_float(nn.Linear(k, n), config)
+
+
+def four_bit(k, group_size, scheme="w4a16"):
+    return rounded(LinearW4, QuantizationConfig(scheme, group_size), k, 72)
+
+
+def act_order(g_idx):
+    codes, scales, zeros = torch.randint(16, (72, len(g_idx))), torch.rand(72, 5) / 99, torch.randint(16, (72, 5))
+    weight = W4Weight.from_codes(codes, scales, zeros, group_size=64, g_idx=g_idx)
+    return LinearW4.from_weight(weight, torch.randn(72))
+
+
+def from_codes(kind, dtype, **inputs):
+    return kind.from_codes((20 * torch.randn(72, 200)).to(dtype), torch.tensor(0.003), torch.randn(72), **inputs)
+
+
+STATIC = {"input_scale": torch.tensor(0.03)}
+SHIFTED = STATIC | {"input_zero_point": torch.tensor(9), "symmetric_input": False}
+LAYERS = {  # And how far apart two roundings of the activations are, where a slice gets scales of its own.
+    "w8a8": (partial(rounded, LinearW8A8, "w8a8", 200, 72), 0.015),
+    "w8a8-asymmetric": (partial(from_codes, LinearW8A8, torch.int8, symmetric_input=False), 0.015),
+    "w8a8-static": (partial(from_codes, LinearW8A8, torch.int8, **STATIC), 0),
+    "w8a8-static-asymmetric": (partial(from_codes, LinearW8A8, torch.int8, **SHIFTED), 0),
+    "fp8": (partial(rounded, LinearFP8, "fp8", 200, 72), 0.06),
+    "fp8-static": (partial(from_codes, LinearFP8, FP8, input_limit=1.0, **STATIC), 0),
+    "fp8-blocks": (partial(rounded, LinearFP8, "fp8_block"), 0),
+    "fp8-inside-blocks": (partial(rounded, LinearFP8, "fp8_block", 256, 256), 0.06),
+    "w4-whole-groups": (partial(four_bit, 512, 64), 0),
+    "w4-short-last-group": (partial(four_bit, 320, 128), 0),
+    "w4-cut-inside-a-word": (partial(four_bit, 300, 64), 0),
+    "w4-whole-rows": (partial(four_bit, 300, -1), 0),
+    "w4a8": (partial(four_bit, 320, 128, "w4a8"), 0.015),
+    "w4-act-order": (lambda: act_order(torch.randperm(320) // 64), 0),
+    "w4-uneven-groups": (lambda: act_order(torch.randint(5, (300,))), 0),
+}
+
+
+def tensors_of(module):
+    return list(chain(module.parameters(), module.buffers()))
+
+
+def nbytes(module):
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors_of(module))
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize("name", LAYERS)
+def test_shards_make_up_their_layer(device, name):
+    make, rounding = LAYERS[name]
+    layer, exact = make().to(device), 2e-3 if device == "cuda" else 1e-5
+    for world_size in (1, 4):
+        outputs, inputs = ([layer.shard(dim, rank, world_size) for rank in range(world_size)] for dim in (0, 1))
+        for dim, shards in enumerate((outputs, inputs)):
+            assert torch.equal(torch.cat([shard.dequantize() for shard in shards], dim), layer.dequantize())
+        for batch in (1, 3, 40):
+            x = torch.randn(batch, layer.in_features, device=device)
+            assert relative_error(torch.cat([shard(x) for shard in outputs], dim=1), layer(x)) < exact
+            total = sum(shard(part) for shard, part in zip(inputs, x.chunk(world_size, dim=1), strict=True))
+            assert relative_error(total, layer(x)) < max(exact, rounding * (world_size > 1))
+        theirs = {tensor.data_ptr() for tensor in tensors_of(layer)}
+        for tensor in tensors_of(nn.ModuleList(outputs + inputs)):
+            assert tensor.untyped_storage().nbytes() == tensor.nbytes
+            assert tensor.data_ptr() not in theirs
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_shards_on_the_meta_device_take_the_real_ones_state(name):
+    layer = LAYERS[name][0]()
+    for dim in (0, 1):
+        real, blank = layer.shard(dim, 1, 4), deepcopy(layer).to("meta").shard(dim, 1, 4)
+        assert all(tensor.is_meta for tensor in tensors_of(blank))
+        blank.load_state_dict(real.state_dict(), assign=True)
+        assert torch.equal(blank.dequantize(), real.dequantize())
+
+
+@DEFAULT_DISPATCH
+def test_a_cut_inside_a_group_makes_narrower_groups(device):
+    codes, scales = torch.full((64, 29568), 9), torch.arange(1, 232).expand(64, 231) / 64
+    layer = LinearW4.from_weight(W4Weight.from_codes(codes, scales, group_size=128)).to(device)
+    shards = [layer.shard(1, rank, 4) for rank in range(4)]
+    assert {(shard.in_features, shard.group_size, shard.weight_order) for shard in shards} == {(7392, 32, None)}
+    assert (sum(shard(torch.ones(1, 7392, device=device)) for shard in shards) == 231 * 232).all()
+
+
+def test_shards_of_the_gpu_layout(monkeypatch):
+    monkeypatch.setattr("infiniops.formats.w4.describe_device", lambda device: H100)
+    layer = four_bit(320, 128)
+    for dim in (0, 1):
+        shards = [layer.shard(dim, rank, 4) for rank in range(4)]
+        assert {shard.layout for shard in shards} == {"mma_fragments"}
+        assert torch.equal(torch.cat([shard.dequantize() for shard in shards], dim), layer.dequantize())
+
+
+@pytest.mark.parametrize("scheme", GroupedLinear.schemes)
+def test_experts_are_each_sharded(scheme):
+    layer = GroupedLinear.from_float(torch.randn(3, 256, 512), scheme)
+    for dim in (0, 1):
+        slices = [layer.shard(dim, rank, 2).dequantize() for rank in range(2)]
+        assert torch.equal(torch.cat(slices, dim + 1), layer.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "says"),
+    [
+        ((2, 0, 2), ValueError, "dim must be 0 for outputs or 1 for inputs"),
+        ((0, 2, 2), ValueError, "rank must be from 0 to 1"),
+        ((0, 0, 0), ValueError, "world_size must be 1 or more"),
+        ((0, 0, 2.0), TypeError, "world_size must be an int"),
+        ((0, 0, 4), ValueError, "out_features=6 cannot be cut into 4 .*: 1, 2, 3, 6$"),
+        ((1, 0, 2), ValueError, "in_features=384 .* blocks of 128.*: 1, 3, 6, 12, 24, 48$"),
+    ],
+)
+def test_a_shard_that_cannot_be_made_is_refused(arguments, error, says):
+    with pytest.raises(error, match=says):
+        LinearFP8(384, 6, block_scales=True).shard(*arguments)
+
+
+def join_world(store, rank, world_size):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    store = dist.FileStore(str(store), world_size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=120))
+
+
+def as_rank(check, *arguments):
+    torch.manual_seed(dist.get_rank())
+    return check(DeviceMesh.from_group(dist.group.WORLD, "cpu"), *arguments)
+
+
+@pytest.fixture(scope="module", params=[2, 4])
+def on_each_rank(request, tmp_path_factory):
+    """Calls `check(mesh, *arguments)` in each process of a world, which starts once, and returns the results."""
+    context, store, size = multiprocessing.get_context("forkserver"), tmp_path_factory.mktemp("world"), request.param
+    context.set_forkserver_preload(["infiniops.hf", "transformers.models.llama.modeling_llama"])
+    with ExitStack() as stack:
+        start = partial(ProcessPoolExecutor, 1, context, join_world)
+        ranks = [stack.enter_context(start((store / "store", rank, size))) for rank in range(size)]
+        yield lambda *call: [future.result() for future in [rank.submit(as_rank, *call) for rank in ranks]]
+
+
+TWO_RANKS = pytest.mark.parametrize("on_each_rank", [2], indirect=True)
+SHAPE = {"num_hidden_layers": 2, "num_attention_heads": 8, "head_dim": 16, "initializer_range": 0.1}
+
+
+def saved(folder, model_type="llama", **settings):
+    float_model(model_type, **SHAPE | settings).save_pretrained(folder)
+    return folder
+
+
+def check_model(mesh, folder, config=None, error=1e-5, backend="reference"):
+    """The reference backend takes the fused pass. Quantized activations may round otherwise, so `error` is theirs."""
+    whole, model = hf.load(folder, config, device="cpu"), hf.load(folder, config, mesh=mesh)
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedLinear):
+            mine, weight = layer.dequantize(), whole.get_submodule(name).dequantize()
+            dim = int(name.endswith(("o_proj", "down_proj")))
+            parts = min(mesh.size(), model.config.num_key_value_heads) if name[-6] in "kv" else mesh.size()
+            assert torch.equal(mine, weight.chunk(parts, dim)[mesh.get_rank() * parts // mesh.size()])
+    assert model.model.layers[0].mlp.down_proj.in_features == model.config.intermediate_size // mesh.size()
+    assert relative_error(model(PROMPTS).logits, whole(PROMPTS).logits) < error
+    with use_backend(backend):
+        tokens, decoder = hf.generate(model, PROMPTS, 5), hf.decoder._decoders[model]
+    if error > 1e-5:
+        assert_greedy(model, tokens, PROMPTS)
+    else:
+        assert torch.equal(tokens, whole.generate(PROMPTS, attention_mask=PROMPTS != 0, max_new_tokens=5))
+    assert isinstance(decoder._step._fn, Tape)
+    assert bool(decoder._fused) == (backend == "reference" and model.config.model_type in MODEL_TYPES[:4])
+    heads = {layer.cache.keys.shape[2] for layer in decoder._sequences._layers}
+    assert heads == {max(1, model.config.num_key_value_heads // mesh.size())}
+
+
+@TWO_RANKS
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_each_architecture(on_each_rank, tmp_path, model_type):
+    biases = {"attention_bias": True, "mlp_bias": True} if model_type == "llama" else {}
+    on_each_rank(check_model, saved(tmp_path, model_type, **biases))
+
+
+@TWO_RANKS
+def test_the_cpu_kernels_take_the_models_own_pass(on_each_rank, tmp_path):
+    on_each_rank(check_model, saved(tmp_path), "w4a16", 1e-5, "cpu")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"num_key_value_heads": 8}, {"num_key_value_heads": 1}, {"vocab_size": 99}, {"tie_word_embeddings": True}],
+)
+def test_any_heads_and_vocabulary(on_each_rank, tmp_path, settings):
+    on_each_rank(check_model, saved(tmp_path, **settings))
+
+
+@pytest.mark.parametrize(
+    ("config", "error"),
+    [(QuantizationConfig(ignore=()), 1e-5), ("w4a8", 0.06), ("w8a8", 0.06), ("fp8", 0.2), ("fp8_block", 0.2)],
+    ids=["w4a16", "w4a8", "w8a8", "fp8", "fp8_block"],
+)
+def test_quantizing_while_loading(on_each_rank, tmp_path, config, error):
+    folder = saved(tmp_path, "qwen2", intermediate_size=512 if config == "fp8_block" else 320)
+    on_each_rank(check_model, folder, config, error)
+
+
+@pytest.mark.parametrize(
+    ("format", "error"),
+    [("awq", 1e-5), ("gptq-act-order", 1e-5), ("ct-int8-static-asymmetric", 1e-3), ("fp8-block", 0.06)],
+)
+def test_quantized_checkpoints(on_each_rank, tmp_path, format, error):
+    checkpoint(tmp_path, format, intermediate_size=512 if format == "fp8-block" else 320, mlp_bias=True)
+    on_each_rank(check_model, tmp_path, None, error)
+
+
+def check_memory_and_joins(mesh, folder):
+    whole, model = hf.load(folder, "w8a8", device="cpu"), hf.load(folder, "w8a8", mesh=mesh)
+    for part in ("model.layers", "lm_head"):
+        assert nbytes(model.get_submodule(part)) < 1.15 * nbytes(whole.get_submodule(part)) / mesh.size()
+    assert model.state_dict().keys() == whole.state_dict().keys()
+    assert torch.equal(deepcopy(model)(PROMPTS).logits, model(PROMPTS).logits)
+    down, x = model.model.layers[0].mlp.down_proj, torch.randn(3, 320 // mesh.size(), requires_grad=True)
+    assert torch.equal(torch.compile(down, fullgraph=True, backend="aot_eager")(x.detach()), down(x))
+    with use_backend("reference"):
+        hf.generate(model, PROMPTS, 1)
+    assert len(hf.decoder._decoders[model]._fused._joined) == 4
+
+
+@TWO_RANKS
+def test_a_rank_holds_an_ordinary_model_of_its_slices(on_each_rank, tmp_path):
+    on_each_rank(check_memory_and_joins, saved(tmp_path, num_key_value_heads=4))
+
+
+def sample(mesh, folder):
+    model = hf.load(folder, mesh=mesh)
+    model.generation_config.eos_token_id = list(range(1, 9))
+    return [hf.generate(model, PROMPTS, 200, temperature=5.0, seed=seed).tolist() for seed in (None, mesh.get_rank())]
+
+
+def test_ranks_draw_the_same_tokens_and_stop_together(on_each_rank, tmp_path):
+    first, *others = on_each_rank(sample, saved(tmp_path))
+    assert all(each == first for each in others)
+    assert all(7 < len(tokens[0]) < 206 for tokens in first)
+
+
+def check_refusals(mesh, folder):
+    for name, config, error, says in [
+        ("heads", None, ValueError, "9 heads and 3 KV heads; .*: 1, 3, 9$"),
+        ("width", None, ValueError, "gate_proj has 321 outputs; .*: 1$"),
+        ("llama", "fp8_block", ValueError, "gate_proj has 320 outputs in blocks of 128; .*: 1$"),
+        ("phi3", None, NotImplementedError, "sharding Phi3ForCausalLM"),
+    ]:
+        with pytest.raises(error, match=says):
+            hf.load(folder / name, config, mesh=mesh)
+    load = partial(hf.load, folder / "llama")
+    model = load(mesh=mesh)
+    for call, error, says in [
+        (partial(load, mesh=2), TypeError, "DeviceMesh"),
+        (partial(load, mesh=mesh, device="meta"), ValueError, "the mesh's kind"),
+        (partial(load, mesh=init_device_mesh("cpu", (1, mesh.size()))), ValueError, "one dimension"),
+        (partial(hf.save, model, folder / "out"), NotImplementedError, "sharded"),
+        (partial(model.save_pretrained, folder / "out"), NotImplementedError, "sharded"),
+        (partial(quantize_, model, "w8a8"), NotImplementedError, "sharded"),
+    ]:
+        with pytest.raises(error, match=says):
+            call()
+
+
+def test_what_cannot_be_sharded_or_saved_is_named(on_each_rank, tmp_path):
+    saved(tmp_path / "heads", hidden_size=144, num_attention_heads=9, num_key_value_heads=3, intermediate_size=288)
+    saved(tmp_path / "width", intermediate_size=321)
+    for model_type in ("llama", "phi3"):
+        saved(tmp_path / model_type, model_type)
+    on_each_rank(check_refusals, tmp_path)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [("cpu", "gloo"), *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in ("nccl", "gloo"))],
+)
+def test_one_rank_goes_through_the_collectives(tmp_path, kind, backend, model_type):
+    whole = hf.load(saved(tmp_path, model_type), "w4a16", device=kind)
+    with patch.dict(os.environ, LOOPBACK), ExitStack() as stack:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        stack.callback(dist.destroy_process_group)
+        stack.callback(gc.collect)
+        model = hf.load(tmp_path, "w4a16", mesh=DeviceMesh.from_group(dist.group.WORLD, kind))
+        captured, all_reduce = [], dist.all_reduce
+
+        def watched(tensor, group):
+            captured.append(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+            all_reduce(tensor, group=group)
+
+        with patch.object(dist, "all_reduce", watched):
+            tokens = hf.generate(model, PROMPTS, 8)
+        graphs = (1 + bool(hf.decoder._decoders.pop(model)._fused)) * (backend == "nccl")  # Fused, the prompt has one.
+    assert sum(captured) == 5 * graphs < len(captured)  # Two in each layer, and the head's.
+    assert_greedy(whole, tokens, PROMPTS)
+
+
+def test_torchrun_prints_one_answer(tmp_path, capsys):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(96)}, "w1"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(saved(tmp_path))
+    command = ["generate", tmp_path, "--config", "w4a16", "--prompt", "w7", "--max-new-tokens", "6", "--device", "cpu"]
+    assert run(*command) == 0
+    answer = capsys.readouterr().out.splitlines()[0]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "infiniops", *command]
+    done = subprocess.run(torchrun, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert len(answer.split()) == 6
+    assert done.stdout.count(answer) == done.stdout.count("rank 0 of 2") == done.stderr.count("Loading") == 1
