@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..config import QuantizationConfig
-from ..config.expressions import check_patterns
+from ..config.patterns import check_patterns
 from ..formats.block_scales import BLOCK, count_blocks
 from ..formats.nibbles import unpack_nibbles
 from ..formats.w4 import W4Weight

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ..config import QuantizationConfig
-from ..config.expressions import check_expressions
+from ..config.patterns import check_expressions
 from ..nn import QuantizedLinear
 from .format import Format, Keys, flag, refuse_transforms, require, skip_list, whole, word
 from .stored_layer import StoredLayer

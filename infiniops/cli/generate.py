@@ -60,7 +60,7 @@ def _answer(
     hf.arguments.checked_seed(sampling.get("seed"))
     with Stages(model, quiet=not place.speaks) as stages:
         files = hf.files.ModelFiles(model)
-        weightless = hf.skeleton.read_skeleton(files).model
+        weightless = hf.architecture.meta_model.read_meta_model(files).model
         if not weightless.can_generate():
             raise ValueError(f"{model} is a {type(weightless).__name__}, which does not generate text")
         tokenizer = hf.tokenizer.load_tokenizer(files, weightless.config)

@@ -31,16 +31,20 @@ def quantize(
 ) -> None:
     """Quantize a model and save it as compressed-tensors, with its tokenizer and processors."""
     from .. import hf
+    from ..hf.architecture.meta_model import read_meta_model
+    from ..hf.saving.output_folder import check_destination
+    from ..hf.saving.portability import check_plan_portable
 
     folder = Path(expand_path("--output", output))
     files = hf.files.ModelFiles(model, revision=revision, subfolder=subfolder)
     files.refuse_adapter()
-    companions = files.companions()  # A file that cannot be fetched would otherwise stop the save, after the slow work.
-    hf.destination.check_destination(folder, str(files.folder), overwrite, quantized=True, arriving=companions)
+    # A file that cannot be fetched would otherwise stop the save, after the slow work.
+    arriving = files.preprocessor_files()
+    check_destination(folder, str(files.folder), overwrite, quantized=True, arriving=arriving)
     if config is None and not files.settings.quantizes_weights:
         raise ValueError(f"{model} is in floating point: say how to quantize it, such as with --config w4a16")
     if portable and config is not None and not files.settings.quantizes_weights:
-        hf.portability.check_plan_portable(hf.skeleton.read_skeleton(files), QuantizationConfig.load(config))
+        check_plan_portable(read_meta_model(files), QuantizationConfig.load(config))
     with Stages(model) as stages:
         quantized = hf.load(
             model,

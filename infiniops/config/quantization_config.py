@@ -19,7 +19,7 @@ from ..formats.w4 import check_group_size
 from ..utils.messages import brief, plain_text, truth, unknown, whole_number
 from ..utils.paths import expand_path
 from ..utils.settings_file import is_json, read_settings_file
-from .expressions import check_patterns
+from .patterns import check_patterns
 
 SCHEMES = ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8")
 KV_CACHES = ("fp8", "int8")

@@ -8,7 +8,7 @@ if find_spec("transformers") is None:
     )
 
 from .generation import generate
-from .loading import load
-from .saving import save
+from .loading.load_model import load
+from .saving.save_model import save
 
 __all__ = ["generate", "load", "save"]

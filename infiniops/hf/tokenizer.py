@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from .companions import is_companion, is_of_tokenizer
-from .files import ModelFiles
-from .skeleton import reading
+from .architecture.meta_model import reading
+from .files.model_files import ModelFiles
+from .files.tokenizer_files import is_preprocessor_file, is_tokenizer_file
 
 
 def load_tokenizer(files: ModelFiles, config: Any) -> Any:
     """From files that we fetch: `transformers` would take a chat template that fails to arrive for absent."""
     files.find("chat_template.jinja")
-    paths = files.companions(is_of_tokenizer, whole=False).values()
+    paths = files.preprocessor_files(is_tokenizer_file, whole=False).values()
     try:
         with reading(f"the tokenizer of {files.source}"):
             return AutoTokenizer.from_pretrained(str(files.folder), config=config, trust_remote_code=False)
@@ -47,12 +47,12 @@ def encode_prompt(tokenizer: Any, prompt: str) -> Tensor:
     return input_ids
 
 
-def write_companions(folder: Path, files: dict[str, bytes], tokenizer: Any) -> None:
+def write_preprocessor_files(folder: Path, files: dict[str, bytes], tokenizer: Any) -> None:
     """Beside a tokenizer that was given, only the processors' files are copied."""
-    names = [name for name in files if is_companion(name)]
+    names = [name for name in files if is_preprocessor_file(name)]
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-        names = [name for name in names if not is_of_tokenizer(name) and not (folder / name).exists()]
+        names = [name for name in names if not is_tokenizer_file(name) and not (folder / name).exists()]
         if "chat_template.json" in files and not (folder / "chat_template.jinja").exists():
             names.append("chat_template.json")  # It is the processor's, but would hide the new tokenizer's template.
     for name in names:

@@ -15,7 +15,7 @@ from ..config import QuantizationConfig
 from ..device import DeviceLike, resolve_device
 from ..formats.block_scales import BLOCK
 from ..formats.eight_bit import has_block_scales
-from ..hf.skeleton import linear_shapes
+from ..hf.architecture.meta_model import linear_shapes
 from ..nn import QuantizedLinear
 from ..nn.parallel.row_parallel import sum_over_
 from ..nn.parallel.slices import can_cut, shard_float, sizes_that_work

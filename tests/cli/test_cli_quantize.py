@@ -53,7 +53,7 @@ def test_a_float_model_is_replaced_only_on_request(model, tmp_path_factory):
 
 
 def test_a_terminated_save_leaves_nothing(model):
-    with patch("infiniops.hf.saving.save_torch_state_dict", lambda *_: signal.raise_signal(signal.SIGTERM)):
+    with patch("infiniops.hf.saving.save_model.save_torch_state_dict", lambda *_: signal.raise_signal(signal.SIGTERM)):
         assert quantize(model, model / "out") == 130
     assert not (model / "out").exists()
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -145,7 +145,9 @@ def test_nothing_outside_the_folder_is_touched(model, tmp_path):
 
 
 def test_a_model_that_arrives_during_the_save_stays(model, tmp_path):
-    arrive = patch("infiniops.hf.saving.save_torch_state_dict", lambda *_: write(tmp_path, "model.safetensors"))
+    arrive = patch(
+        "infiniops.hf.saving.save_model.save_torch_state_dict", lambda *_: write(tmp_path, "model.safetensors")
+    )
     with arrive, pytest.raises(FileExistsError):
         hf.save(model, tmp_path)
     assert contents(tmp_path) == {"model.safetensors": b"model.safetensors"}

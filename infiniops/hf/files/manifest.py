@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from ..checkpoints import read_json
-from ..checkpoints.compressed_scheme import CONFIG_KEY
-from .companions import TEMPLATES_FOLDER
+from ...checkpoints import read_json
+from ...checkpoints.compressed_scheme import CONFIG_KEY
+from .tokenizer_files import TEMPLATES_FOLDER
 
 FILES_KEY = "infiniops_files"
 

@@ -5,11 +5,11 @@ from dataclasses import asdict
 
 from transformers.pytorch_utils import Conv1D
 
-from ..checkpoints.compressed_scheme import Scheme
-from ..checkpoints.compressed_writer import written_group_size
-from ..config import QuantizationConfig
-from .architecture import left_in_floating_point
-from .skeleton import Skeleton
+from ...checkpoints.compressed_scheme import Scheme
+from ...checkpoints.compressed_writer import written_group_size
+from ...config import QuantizationConfig
+from ..architecture.meta_model import MetaModel
+from ..architecture.model_classes import left_in_floating_point
 
 _JOINED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -26,24 +26,24 @@ _JOINED = (
 """vLLM makes one layer, with one scheme, of each group."""
 
 
-def check_portable(skeleton: Skeleton, schemes: Mapping[str, Scheme], layers: Collection[str]) -> None:
+def check_portable(meta: MetaModel, schemes: Mapping[str, Scheme], layers: Collection[str]) -> None:
     """`layers` are all the linear ones in the checkpoint, and `schemes` are those of the quantized ones."""
-    if schemes and (obstacle := next(_obstacles(skeleton, schemes, layers), None)):
+    if schemes and (obstacle := next(_obstacles(meta, schemes, layers), None)):
         raise NotImplementedError(
             f"hf.save: {obstacle}; portable=False (--no-portable) writes it for InfiniOps to read"
         )
 
 
-def check_plan_portable(skeleton: Skeleton, config: QuantizationConfig) -> None:
+def check_plan_portable(meta: MetaModel, config: QuantizationConfig) -> None:
     """As `check_portable` would after the model was quantized by `config`, but with no weights."""
-    spared, schemes = left_in_floating_point(skeleton.model), {}
-    for name, (_, k) in skeleton.linears.items():
+    spared, schemes = left_in_floating_point(meta.model), {}
+    for name, (_, k) in meta.linears.items():
         if name not in spared and (each := config.for_layer(name)):
             groups = (
                 (written_group_size(each.group_size, k), each.symmetric) if each.scheme.startswith("w4") else (-1, True)
             )
             schemes[name] = Scheme(each.scheme, "", *groups)
-    check_portable(skeleton, schemes, skeleton.linears)
+    check_portable(meta, schemes, meta.linears)
 
 
 def joined_with(name: str) -> list[str]:
@@ -52,8 +52,8 @@ def joined_with(name: str) -> list[str]:
     return [name.removesuffix(last) + each for group in _JOINED if last in group for each in group if each != last]
 
 
-def _obstacles(skeleton: Skeleton, schemes: Mapping[str, Scheme], layers: Collection[str]) -> Iterator[str]:
-    modules = dict(skeleton.model.named_modules())
+def _obstacles(meta: MetaModel, schemes: Mapping[str, Scheme], layers: Collection[str]) -> Iterator[str]:
+    modules = dict(meta.model.named_modules())
     for name, scheme in schemes.items():
         if scheme.act_order:
             yield f"{name} is in act-order (g_idx), which compressed-tensors reads only up to version 0.18"
@@ -62,9 +62,9 @@ def _obstacles(skeleton: Skeleton, schemes: Mapping[str, Scheme], layers: Collec
         for other in joined_with(name):
             if other in layers and schemes.get(other) != scheme:
                 yield f"vLLM joins {name} with {other}, but {_difference(scheme, schemes.get(other))}"
-    if rearranged := skeleton.first_rearranged(schemes):
+    if rearranged := meta.first_rearranged(schemes):
         yield f"{rearranged} is published joined or split, and can be written only as the model holds it"
-    for name, tensor in skeleton.state.items():
+    for name, tensor in meta.state.items():
         if ".experts." in name and tensor.ndim == 3:
             yield f"{name} holds experts in floating point, where transformers expects quantized ones"
 

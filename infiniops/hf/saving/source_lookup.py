@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .files import ModelFiles
-from .hub import snapshots_folder
-from .skeleton import Skeleton
+from ..architecture.meta_model import MetaModel
+from ..files.hub import snapshots_folder
+from ..files.model_files import ModelFiles
 
 _DEPTH, _ROWS = 4, 64
 _WEIGHTS = (".safetensors", ".bin", ".gguf")
@@ -43,7 +43,7 @@ def hub_commit(model: Any) -> str | None:
     return commit
 
 
-def find_origins(model: Any, skeleton: Skeleton, *, fetch: bool) -> list[Origin]:
+def find_origins(model: Any, meta: MetaModel, *, fetch: bool) -> list[Origin]:
     """The places that the model may have come from.
 
     Args:
@@ -58,14 +58,12 @@ def find_origins(model: Any, skeleton: Skeleton, *, fetch: bool) -> list[Origin]
         places += [place for root in roots for place in _models_in(root, name)]
         if fetch and not places and (commit or not Path(name).is_dir()):
             files = ModelFiles(name, revision=commit)
-            return (
-                [Origin(files.folder, Path(), name)] if _fits(model, skeleton, files, _resembles) is not False else []
-            )
-    verdicts = {place: _fits(model, skeleton, place.at_hand(), _is_cast_of) for place in places}
+            return [Origin(files.folder, Path(), name)] if _fits(model, meta, files, _resembles) is not False else []
+    verdicts = {place: _fits(model, meta, place.at_hand(), _is_cast_of) for place in places}
     fitting = [place for place in places if verdicts[place]] or [place for place in places if verdicts[place] is None]
     if fitting or commit or Path(name).is_absolute():  # Those mean one thing, however the model has changed since.
         return fitting or places
-    return [place for place in places if _fits(model, skeleton, place.at_hand(), _resembles)]
+    return [place for place in places if _fits(model, meta, place.at_hand(), _resembles)]
 
 
 def _models_in(root: Path, repo: str | None) -> Iterator[Origin]:
@@ -79,7 +77,7 @@ def _models_in(root: Path, repo: str | None) -> Iterator[Origin]:
                 yield place
 
 
-def _fits(model: Any, skeleton: Skeleton, files: ModelFiles, alike: Callable[[Tensor, Tensor], bool]) -> bool | None:
+def _fits(model: Any, meta: MetaModel, files: ModelFiles, alike: Callable[[Tensor, Tensor], bool]) -> bool | None:
     """By the tensors that quantizing leaves. None if we do not read its weights, and its sizes are the model's."""
     try:
         keys = files.settings.model
@@ -93,8 +91,8 @@ def _fits(model: Any, skeleton: Skeleton, files: ModelFiles, alike: Callable[[Te
         )
     own, same = dict(model.named_parameters(remove_duplicate=False)), []
     for key, stored in tensors.items():
-        name, as_it_is = skeleton.place(key)
-        if as_it_is and name in own and name.rpartition(".")[0] not in skeleton.linears and not own[name].is_meta:
+        name, as_it_is = meta.place(key)
+        if as_it_is and name in own and name.rpartition(".")[0] not in meta.linears and not own[name].is_meta:
             same.append(alike(*_some_rows(own[name].detach(), stored)))
     return bool(same) and all(same)
 

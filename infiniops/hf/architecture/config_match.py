@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoints import Settings
-from ..config import QuantizationConfig
-from ..nn import LinearW4, QuantizedLinear
-from .architecture import left_in_floating_point
-from .assembly import Assembly
-from .skeleton import linear_shapes
+from ...checkpoints import Settings
+from ...config import QuantizationConfig
+from ...nn import LinearW4, QuantizedLinear
+from ..loading.cpu_model import CpuModel
+from .meta_model import linear_shapes
+from .model_classes import left_in_floating_point
 
 
-def check_agrees(config: QuantizationConfig, settings: Settings, assembly: Assembly, device: torch.device) -> None:
+def check_agrees(config: QuantizationConfig, settings: Settings, cpu_model: CpuModel, device: torch.device) -> None:
     """Quantizing twice would add the two errors, and passing over a config would mislead."""
     own, weights = settings.config, replace(config, kv_cache=None)
     assert own
     only_cache = config.kv_cache and not config.names_scheme and weights == QuantizationConfig()
     if only_cache or weights in (replace(own, kv_cache=None), QuantizationConfig(own.scheme)):
         return
-    for name in governed_layers(assembly.model, assembly.stored):
+    for name in governed_layers(cpu_model.model, cpu_model.stored):
         if not describes(
-            config, name, settings.read(assembly.stored[name], device) if name in assembly.stored else None
+            config, name, settings.read(cpu_model.stored[name], device) if name in cpu_model.stored else None
         ):
             raise ValueError(
                 f"hf.load: {settings.source} is already quantized, as {own.scheme}, and cannot be quantized again by "

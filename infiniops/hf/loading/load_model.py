@@ -8,21 +8,21 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..checkpoints import Settings
-from ..config import ConfigLike, QuantizationConfig
-from ..device import DeviceLike, resolve_device
-from ..models.sharding import Sharding, device_in
-from ..nn import QuantizedLinear
-from ..nn.join import join_with_siblings
-from ..quantization.convert import Progress, mark_quantized, plan_layers, quantize_linear, set_kv_cache
-from ..utils.checks import ACTIVATIONS, Checks
-from .agreement import check_agrees
-from .architecture import left_in_floating_point, untie_embeddings
-from .assembly import Assembly, assemble
-from .files import ModelFiles
-from .remainder import keep_remainder
-from .skeleton import linear_shapes, turn_into_linear
-from .weight_readers import layers_read_directly
+from ...checkpoints import Settings
+from ...config import ConfigLike, QuantizationConfig
+from ...device import DeviceLike, resolve_device
+from ...models.sharding import Sharding, device_in
+from ...nn import QuantizedLinear
+from ...nn.join import join_with_siblings
+from ...quantization.convert import Progress, mark_quantized, plan_layers, quantize_linear, set_kv_cache
+from ...utils.checks import ACTIVATIONS, Checks
+from ..architecture.config_match import check_agrees
+from ..architecture.meta_model import linear_shapes, turn_into_linear
+from ..architecture.model_classes import left_in_floating_point, untie_embeddings
+from ..architecture.weight_access import layers_read_directly
+from ..files.model_files import ModelFiles
+from ..saving.passthrough import keep_remainder
+from .cpu_model import CpuModel, build_cpu_model
 
 
 def load(
@@ -63,18 +63,18 @@ def load(
     config = None if config is None else QuantizationConfig.load(config)
     files = ModelFiles(name_or_path, revision=revision, subfolder=subfolder, token=token)
     files.refuse_adapter()
-    settings, assembly = files.settings, assemble(files, None if dtype == "auto" else dtype)
-    model = assembly.model
-    if config and assembly.stored:
-        check_agrees(config, settings, assembly, device)
-    plan = {} if config is None or assembly.stored else _plan(model, config)
-    for name in assembly.stored.keys() & layers_read_directly(model) if assembly.stored else ():
-        _dequantize(assembly, settings, name)
-    quantized = plan | {name: settings.config and settings.config.for_layer(name) for name in assembly.stored}
+    settings, cpu_model = files.settings, build_cpu_model(files, None if dtype == "auto" else dtype)
+    model = cpu_model.model
+    if config and cpu_model.stored:
+        check_agrees(config, settings, cpu_model, device)
+    plan = {} if config is None or cpu_model.stored else _plan(model, config)
+    for name in cpu_model.stored.keys() & layers_read_directly(model) if cpu_model.stored else ():
+        _dequantize(cpu_model, settings, name)
+    quantized = plan | {name: settings.config and settings.config.for_layer(name) for name in cpu_model.stored}
     sharding = None if mesh is None else Sharding(model, mesh, quantized)
     loaded, done = set[str](), 0
     for name in _largest_first(linear_shapes(model)):
-        model.set_submodule(name, _move_layer(assembly, settings, name, plan.get(name), device, sharding).eval())
+        model.set_submodule(name, _move_layer(cpu_model, settings, name, plan.get(name), device, sharding).eval())
         loaded.add(name)
         join_with_siblings(model, name, loaded)
         if progress and name in quantized:
@@ -88,7 +88,7 @@ def load(
     if sharding:
         sharding.finish(model)
     else:
-        keep_remainder(model, files, assembly.unloaded)
+        keep_remainder(model, files, cpu_model.unloaded)
     return model.to(device).requires_grad_(False)
 
 
@@ -102,7 +102,7 @@ def _largest_first(shapes: dict[str, tuple[int, int]]) -> list[str]:
 
 
 def _move_layer(
-    assembly: Assembly,
+    cpu_model: CpuModel,
     settings: Settings,
     name: str,
     config: QuantizationConfig | None,
@@ -113,23 +113,23 @@ def _move_layer(
 
     A quantized one is cut once it is whole, so that its codes and scales are those of the unsharded model.
     """
-    linear = assembly.model.get_submodule(name)
+    linear = cpu_model.model.get_submodule(name)
     layer: nn.Module = linear
-    if name in assembly.stored:
-        layer = settings.read(assembly.stored[name], device)
+    if name in cpu_model.stored:
+        layer = settings.read(cpu_model.stored[name], device)
         layer.bias = linear.bias
     elif config:
         layer = quantize_linear(linear, config, device)
-    elif name not in assembly.dtypes:  # It is tied to the embeddings, and moves with them.
+    elif name not in cpu_model.dtypes:  # It is tied to the embeddings, and moves with them.
         return layer
     layer = sharding.cut(name, layer) if sharding else layer
-    return layer.to(device, None if isinstance(layer, QuantizedLinear) else assembly.dtypes[name])
+    return layer.to(device, None if isinstance(layer, QuantizedLinear) else cpu_model.dtypes[name])
 
 
-def _dequantize(assembly: Assembly, settings: Settings, name: str) -> None:
-    linear = assembly.model.get_submodule(name)
-    assembly.dtypes[name] = linear.weight.dtype
-    linear.weight = nn.Parameter(settings.read(assembly.stored.pop(name), torch.device("cpu")).dequantize())
+def _dequantize(cpu_model: CpuModel, settings: Settings, name: str) -> None:
+    linear = cpu_model.model.get_submodule(name)
+    cpu_model.dtypes[name] = linear.weight.dtype
+    linear.weight = nn.Parameter(settings.read(cpu_model.stored.pop(name), torch.device("cpu")).dequantize())
 
 
 def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfig]:

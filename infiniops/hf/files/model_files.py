@@ -8,11 +8,11 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..checkpoints import Settings, read_json, read_settings
-from ..utils.paths import expand_path
-from .companions import FOLDERS, is_companion
+from ...checkpoints import Settings, read_json, read_settings
+from ...utils.paths import expand_path
+from .atomic_write import undo_killed_saves
 from .hub import Snapshot
-from .staging import undo_killed_saves
+from .tokenizer_files import FOLDERS, is_preprocessor_file
 
 WEIGHTS_KEY = "transformers_weights"
 """In config.json, the file of weights to read in place of the usual one."""
@@ -79,7 +79,9 @@ class ModelFiles:
             f"{self.source} holds a PEFT adapter ({_ADAPTER}), which InfiniOps does not apply. To use it, {remedy}"
         )
 
-    def companions(self, wanted: Callable[[str], bool] = is_companion, *, whole: bool = True) -> dict[str, Path]:
+    def preprocessor_files(
+        self, wanted: Callable[[str], bool] = is_preprocessor_file, *, whole: bool = True
+    ) -> dict[str, Path]:
         """The files of the tokenizer, the processors and the chat templates.
 
         Args:

@@ -15,16 +15,16 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints import SETTINGS_FILES, StoredLayer
-from ..checkpoints.compressed_scheme import Scheme
-from ..checkpoints.compressed_writer import write_layer
-from ..checkpoints.stored_layer import is_quantized_part, parts_by_owner
-from ..quantization.convert import quantize_linear
-from .companions import is_companion
-from .files import ModelFiles
-from .origin import find_origins, hub_commit
+from ...checkpoints import SETTINGS_FILES, StoredLayer
+from ...checkpoints.compressed_scheme import Scheme
+from ...checkpoints.compressed_writer import write_layer
+from ...checkpoints.stored_layer import is_quantized_part, parts_by_owner
+from ...quantization.convert import quantize_linear
+from ..architecture.meta_model import MetaModel, read_meta_model
+from ..files.model_files import ModelFiles
+from ..files.tokenizer_files import is_preprocessor_file
 from .portability import joined_with
-from .skeleton import Skeleton, read_skeleton
+from .source_lookup import find_origins, hub_commit
 
 Remainder = dict[str, bytes]
 
@@ -35,22 +35,22 @@ def keep_remainder(model: Any, files: ModelFiles, unloaded: dict[str, Tensor]) -
     """The model runs without its companion files, so one that cannot be had now is an error only for a save."""
     model.infiniops_commit, model.infiniops_subfolder = files.commit, files.subfolder
     with suppress(OSError):
-        model.infiniops_remainder = _read(files, files.companions(), unloaded)
+        model.infiniops_remainder = _read(files, files.preprocessor_files(), unloaded)
 
 
-def remainder_of(model: Any, skeleton: Skeleton, needs_companions: bool) -> Remainder:
+def remainder_of(model: Any, meta: MetaModel, needs_preprocessors: bool) -> Remainder:
     """What `hf.load` kept, or else what the model's source has now."""
     source = model.name_or_path
     if (kept := getattr(model, "infiniops_remainder", None)) is not None:
         return kept if hub_commit(model) else _with_edits(kept, Path(source))
     if not source:
         return {}
-    if not needs_companions:  # Then the weights that it was loaded from will do.
-        origins = find_origins(model, skeleton, fetch=False)
+    if not needs_preprocessors:  # Then the weights that it was loaded from will do.
+        origins = find_origins(model, meta, fetch=False)
         present = [each for each in origins if (each.root / each.subfolder / "config.json").exists()]
         return _read_source(model, present[0].at_hand()) if present else {}
     try:
-        origins = find_origins(model, skeleton, fetch=True)
+        origins = find_origins(model, meta, fetch=True)
         if not origins and Path(source).is_absolute():
             warnings.warn(f"hf.save: saving no tokenizer, as the model's source {source} is gone", stacklevel=3)
             return {}
@@ -96,8 +96,8 @@ def _with_edits(kept: Remainder, folder: Path) -> Remainder:
     config = folder / "config.json"
     if not config.is_file() or config.read_bytes() != kept["config.json"]:
         return kept
-    others = {name: content for name, content in kept.items() if not is_companion(name)}
-    return others | {name: path.read_bytes() for name, path in ModelFiles(folder).companions().items()}
+    others = {name: content for name, content in kept.items() if not is_preprocessor_file(name)}
+    return others | {name: path.read_bytes() for name, path in ModelFiles(folder).preprocessor_files().items()}
 
 
 def _agreed(source: str, candidates: list[ModelFiles]) -> ModelFiles:
@@ -107,7 +107,7 @@ def _agreed(source: str, candidates: list[ModelFiles]) -> ModelFiles:
     kinds = {
         tuple((name, path.read_bytes()) for name, path in companions.items()): files
         for files in candidates
-        if (companions := files.companions())
+        if (companions := files.preprocessor_files())
     }
     if len(kinds) > 1:
         places = " or ".join(str(files.folder) for files in kinds.values())
@@ -116,14 +116,14 @@ def _agreed(source: str, candidates: list[ModelFiles]) -> ModelFiles:
 
 
 def _read_source(model: Any, files: ModelFiles) -> Remainder:
-    return _read(files, files.companions(), _unloaded_tensors(model, files))
+    return _read(files, files.preprocessor_files(), _unloaded_tensors(model, files))
 
 
 def _unloaded_tensors(model: Any, files: ModelFiles) -> dict[str, Tensor]:
     """Empty if the model is of another class than its source names, or came from files that we do not read."""
     with suppress(FileNotFoundError, ValueError, NotImplementedError):
-        if isinstance(model, type((skeleton := read_skeleton(files)).model)):
-            return {key: tensor for key, tensor in files.tensors().items() if skeleton.leaves_unloaded(key)}
+        if isinstance(model, type((meta := read_meta_model(files)).model)):
+            return {key: tensor for key, tensor in files.tensors().items() if meta.leaves_unloaded(key)}
     return {}
 
 

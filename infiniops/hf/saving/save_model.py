@@ -14,26 +14,26 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, ProcessorMixin
 from transformers.core_model_loading import revert_weight_conversion
 
-from ..checkpoints import CACHE_KEY
-from ..checkpoints.compressed_scheme import Scheme
-from ..checkpoints.compressed_writer import write_layer, write_settings
-from ..checkpoints.format import Keys
-from ..config import QuantizationConfig
-from ..models.sharding import refuse_to_save
-from ..nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
-from ..nn.parallel.row_parallel import is_sharded
-from ..utils.paths import expand_path
-from .agreement import describes, governed_layers
-from .architecture import configs_of, head_name, outside_language_model, untie_embeddings
-from .destination import check_destination, outdated
-from .files import WEIGHTS_KEY
-from .manifest import FILES_KEY, manifest_of
-from .origin import hub_commit
+from ...checkpoints import CACHE_KEY
+from ...checkpoints.compressed_scheme import Scheme
+from ...checkpoints.compressed_writer import write_layer, write_settings
+from ...checkpoints.format import Keys
+from ...config import QuantizationConfig
+from ...models.sharding import refuse_to_save
+from ...nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
+from ...nn.parallel.row_parallel import is_sharded
+from ...utils.paths import expand_path
+from ..architecture.config_match import describes, governed_layers
+from ..architecture.meta_model import MetaModel
+from ..architecture.model_classes import configs_of, head_name, outside_language_model, untie_embeddings
+from ..files.atomic_write import staging
+from ..files.manifest import FILES_KEY, manifest_of
+from ..files.model_files import WEIGHTS_KEY
+from ..tokenizer import write_preprocessor_files
+from .output_folder import check_destination, outdated
+from .passthrough import linear_names, remainder_of, write_unloaded
 from .portability import check_portable
-from .remainder import linear_names, remainder_of, write_unloaded
-from .skeleton import Skeleton
-from .staging import staging
-from .tokenizer import write_companions
+from .source_lookup import hub_commit
 
 
 def save(
@@ -60,26 +60,26 @@ def save(
     folder = Path(expand_path("hf.save: folder", folder))
     quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())
     check_destination(folder, "" if hub_commit(model) else model.name_or_path, overwrite, quantized)
-    skeleton = Skeleton(model.config, type(model))
+    meta = MetaModel(model.config, type(model))
     # Before the folder is made: it may have the model's name on the Hub, and would then pass for the source.
     lacks_processor = outside_language_model(model) and not isinstance(tokenizer, ProcessorMixin)
-    remainder = remainder_of(model, skeleton, needs_companions=tokenizer is None or bool(lacks_processor))
-    tensors, schemes = _collect(model, skeleton)
+    remainder = remainder_of(model, meta, needs_preprocessors=tokenizer is None or bool(lacks_processor))
+    tensors, schemes = _collect(model, meta)
     unloaded, unloaded_schemes = write_unloaded(remainder, schemes)
     every_scheme, head = schemes | unloaded_schemes, head_name(model)
     floats = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     floats += [name for name in linear_names(unloaded) if name not in every_scheme]
     if portable:
-        check_portable(skeleton, every_scheme, {*every_scheme, *floats})
+        check_portable(meta, every_scheme, {*every_scheme, *floats})
     config = _config_of(model, untied=head in schemes)
     if kv_cache := getattr(model, CACHE_KEY, None):
         config[CACHE_KEY] = kv_cache
     if every_scheme:
         config["quantization_config"] = write_settings(every_scheme, floats, head, _made_by(model, schemes))
-    if not skeleton.first_rearranged(schemes):
+    if not meta.first_rearranged(schemes):
         tensors = _as_published(model, tensors)
     with staging(folder, lambda: outdated(folder, overwrite, quantized, config[FILES_KEY])) as new:
-        write_companions(new, remainder, tokenizer)
+        write_preprocessor_files(new, remainder, tokenizer)
         # Not `save_pretrained`, which refuses settings that many published models have.
         if generation := getattr(model, "generation_config", None):
             generation.to_json_file(new / "generation_config.json")
@@ -105,7 +105,7 @@ def _config_of(model: Any, untied: bool) -> Keys:
     }
 
 
-def _collect(model: Any, skeleton: Skeleton) -> tuple[dict[str, Tensor], dict[str, Scheme]]:
+def _collect(model: Any, meta: MetaModel) -> tuple[dict[str, Tensor], dict[str, Scheme]]:
     """Copies on the CPU, made a layer at a time: the model's own tensors may be prepacked, or share their memory."""
     state, schemes = {}, {}
     tensors: dict[str, Tensor] = {}
@@ -118,9 +118,9 @@ def _collect(model: Any, skeleton: Skeleton) -> tuple[dict[str, Tensor], dict[st
             state |= {} if module.bias is None else {f"{prefix}bias": module.bias}
         else:
             module._save_to_state_dict(state, prefix, keep_vars=True)
-    _check_fits(skeleton, state, schemes)
+    _check_fits(meta, state, schemes)
     # One setting governs all of a model's ties, and a quantized head switches it off.
-    ties = {} if head_name(model) in schemes else skeleton.model.all_tied_weights_keys
+    ties = {} if head_name(model) in schemes else meta.model.all_tied_weights_keys
     for name, tensor in state.items():
         if name.removesuffix(".weight") not in schemes and tensor is not state.get(ties.get(name, "")):
             tensors[name] = _on_cpu(tensor)
@@ -133,10 +133,10 @@ def _made_by(model: Any, schemes: dict[str, Scheme]) -> QuantizationConfig | Non
     return config if config and all(describes(config, name, model.get_submodule(name)) for name in names) else None
 
 
-def _check_fits(skeleton: Skeleton, state: dict[str, Tensor], schemes: dict[str, Scheme]) -> None:
+def _check_fits(meta: MetaModel, state: dict[str, Tensor], schemes: dict[str, Scheme]) -> None:
     """A model that was changed after it was built would be saved without an error, and never load."""
-    wanted = {name: list(tensor.shape) for name, tensor in skeleton.state.items()}
-    wanted |= {f"{name}.weight": list(skeleton.linears[name]) for name in schemes if name in skeleton.linears}
+    wanted = {name: list(tensor.shape) for name, tensor in meta.state.items()}
+    wanted |= {f"{name}.weight": list(meta.linears[name]) for name in schemes if name in meta.linears}
     for name in sorted(wanted.keys() | state.keys()):
         if (shape := list(state[name].shape) if name in state else None) != wanted.get(name):
             raise ValueError(

@@ -17,12 +17,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from ..checkpoints.format import Keys
-from ..quantization.convert import is_swappable
-from ..utils.messages import brief
-from .architecture import config_for, configs_of, model_class
-from .files import ModelFiles
-from .manifest import FILES_KEY
+from ...checkpoints.format import Keys
+from ...quantization.convert import is_swappable
+from ...utils.messages import brief
+from ..files.manifest import FILES_KEY
+from ..files.model_files import ModelFiles
+from .model_classes import config_for, configs_of, model_class
 
 _DERIVED = re.compile(
     r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.output_(scale|zero_point)"  # Our caches find their own scales.
@@ -40,7 +40,7 @@ def reading(what: str) -> Iterator[None]:
         raise ValueError(f"cannot read {what}: {shorten(f'{type(error).__name__}: {error}', 250)}") from error
 
 
-def read_skeleton(files: ModelFiles) -> "Skeleton":
+def read_meta_model(files: ModelFiles) -> "MetaModel":
     """`AutoConfig` mends the configs of some architectures, but only those that it reads from a file."""
     keys = {key: value for key, value in files.settings.model.items() if key != FILES_KEY}
     if str(kind := keys.get("model_type")) not in CONFIG_MAPPING:
@@ -52,7 +52,7 @@ def read_skeleton(files: ModelFiles) -> "Skeleton":
         Path(folder, "config.json").write_text(json.dumps(keys))
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = files.source
-        return Skeleton(config, model_class(config))
+        return MetaModel(config, model_class(config))
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def _places_of(wanted: object, keys: Keys, prefix: str = "") -> Iterator[str]:
             yield prefix + key
 
 
-class Skeleton:
+class MetaModel:
     def __init__(self, config: Any, kind: Any) -> None:
         self.config, self.stated_dtype = config, config.dtype or config.get_text_config(decoder=True).dtype
         with torch.device("meta"):

@@ -20,7 +20,7 @@ _ALWAYS_READ += ["chat_template.jinja", "chat_template.json", f"{TEMPLATES_FOLDE
 _ALWAYS_READ += ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
 
 
-def is_companion(name: str) -> bool:
+def is_preprocessor_file(name: str) -> bool:
     """`name` is a file's path inside a model's folder."""
     path = PurePosixPath(name)
     if str(path.parent) == TEMPLATES_FOLDER:
@@ -28,7 +28,7 @@ def is_companion(name: str) -> bool:
     return str(path.parent) in (".", *FOLDERS) and _matches(path.name, _OF_TOKENIZERS + _OF_PROCESSORS)
 
 
-def is_of_tokenizer(name: str) -> bool:
+def is_tokenizer_file(name: str) -> bool:
     """Whether another tokenizer takes the file's place."""
     return name.startswith(f"{TEMPLATES_FOLDER}/") or ("/" not in name and _matches(name, _OF_TOKENIZERS))
 

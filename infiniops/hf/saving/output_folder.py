@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from ..checkpoints import SETTINGS_FILES, read_json
-from .companions import FOLDERS, is_always_read, is_companion, is_of_tokenizer
-from .files import ModelFiles, read_index
-from .manifest import Manifest, read_manifest
-from .staging import undo_killed_saves
+from ...checkpoints import SETTINGS_FILES, read_json
+from ..files.atomic_write import undo_killed_saves
+from ..files.manifest import Manifest, read_manifest
+from ..files.model_files import ModelFiles, read_index
+from ..files.tokenizer_files import FOLDERS, is_always_read, is_preprocessor_file, is_tokenizer_file
 
 _REMEDY = "choose another folder, or give overwrite=True (--overwrite)"
 _FOREIGN = re.compile(
@@ -53,8 +53,8 @@ def outdated(folder: Path, overwrite: bool, quantized: bool, new: Manifest) -> l
         _refuse(folder, strays)
         return ours
     if not old:
-        is_replaced = "config.json" in names or any(map(is_of_tokenizer, new))
-        strays = [name for name in names if is_replaced and is_companion(name) and not name.endswith(".py")]
+        is_replaced = "config.json" in names or any(map(is_tokenizer_file, new))
+        strays = [name for name in names if is_replaced and is_preprocessor_file(name) and not name.endswith(".py")]
     return [*ours, *strays, *_weight_files(folder), *SETTINGS_FILES, "generation_config.json"]
 
 
@@ -67,7 +67,10 @@ def _check_replaceable(
     if overwrite:
         return
     others = [name for name in _list(folder, (*old, *arriving)) if name not in old]
-    _refuse(folder, [name for name in others if name in arriving or _is_part(name) or (is_companion(name) and not old)])
+    _refuse(
+        folder,
+        [name for name in others if name in arriving or _is_part(name) or (is_preprocessor_file(name) and not old)],
+    )
     if quantized and config and "quantization_config" not in config:
         raise FileExistsError(f"hf.save: {folder} holds floating-point weights, which would be lost; {_REMEDY}")
 
@@ -81,7 +84,7 @@ def _refuse(folder: Path, names: list[str]) -> None:
 
 
 def _companions(manifest: Manifest) -> Manifest:
-    return {name: fingerprint for name, fingerprint in manifest.items() if is_companion(name)}
+    return {name: fingerprint for name, fingerprint in manifest.items() if is_preprocessor_file(name)}
 
 
 def _homes(source: Path) -> list[Path]:

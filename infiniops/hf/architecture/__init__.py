@@ -1,0 +1,1 @@
+"""What a `transformers` architecture tells without its weights: its class, its tensors and its linear layers."""

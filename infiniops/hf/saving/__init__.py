@@ -1,0 +1,1 @@
+"""`hf.save`: `save_model` writes the checkpoint, and the other modules check it and find the files that go with it."""
