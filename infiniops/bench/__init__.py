@@ -1,8 +1,8 @@
 """Timing the operators beside PyTorch's kernels and other libraries'. `infiniops bench` is its command line."""
 
-from .copies import ColdCopies
-from .problem import Entry, Problem
-from .timing import time_calls
-from .workloads import WORKLOADS, make_problem
+from .cases.workloads import WORKLOADS, make_problem
+from .measure.cold_copies import ColdCopies
+from .measure.timing import time_calls
+from .problems.problem import Entry, Problem
 
 __all__ = ["WORKLOADS", "ColdCopies", "Entry", "Problem", "make_problem", "time_calls"]

@@ -14,8 +14,8 @@ from ..runtime.discovery import installed_backends, load_backend
 from ..runtime.dispatch import choose, forced_backend, use_backend
 from ..runtime.operator import describe_call
 from ..utils.messages import unknown
-from .problem import Entry, Problem
-from .workloads import WORKLOADS
+from .cases.workloads import WORKLOADS
+from .problems.problem import Entry, Problem
 
 HEADLINE = "infiniops"
 
@@ -43,7 +43,7 @@ class Library(NamedTuple):
     role: Role = Role.PEER
 
 
-_PRODUCTS = tuple(name for name, workload in WORKLOADS.items() if "n" in workload.dimensions)
+_GEMMS = tuple(name for name, workload in WORKLOADS.items() if "n" in workload.dimensions)
 _FULL_DECODES = ("decode_bf16", "decode_fp8", "decode_bf16_shaped", "decode_fp8_shaped")
 _FLASHINFER = (
     *_FULL_DECODES,
@@ -58,7 +58,7 @@ LIBRARIES = {
     "deepgemm": Library("deep_gemm", ("fp8", "fp8_exact", "fp8_block", "grouped_fp8", "grouped_fp8_block")),
     "flashinfer": Library("flashinfer", _FLASHINFER),
     "flashinfer_xqa": Library("flashinfer", _FLASHINFER),
-    "bf16": Library("torch", (*_PRODUCTS, *_FULL_DECODES), Role.CONTEXT),
+    "bf16": Library("torch", (*_GEMMS, *_FULL_DECODES), Role.CONTEXT),
 }
 
 

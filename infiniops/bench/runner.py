@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..runtime.dispatch import BackendError
+from .cases.workloads import Case
 from .contenders import Contender, Role
-from .copies import ColdCopies
-from .floor import Floor
-from .problem import Problem, relative_error
-from .row import Row, Status
-from .timing import ROUNDS, Recording, race, record, synchronize
-from .workloads import Case
+from .measure.cold_copies import ColdCopies
+from .measure.floor import Floor
+from .measure.timing import ROUNDS, Recording, race, record, synchronize
+from .problems.problem import Problem, relative_error
+from .results.row import Row, Status
 
 _LONGEST_REASON = 300
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backend.tuning import Table, trial
-from .copies import ColdCopies
-from .problem import relative_error
-from .timing import time_calls
-from .workloads import Case
+from .cases.workloads import Case
+from .measure.cold_copies import ColdCopies
+from .measure.timing import time_calls
+from .problems.problem import relative_error
 
 LEAST_GAIN = 1.02
 """An entry must beat the rule by this much, which keeps noise out of the tables and the tables small."""

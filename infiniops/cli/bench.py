@@ -12,15 +12,15 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from ..bench.cases.workloads import Case
 from ..bench.contenders import Role, select_contenders
-from ..bench.csv_file import append_csv, start_csv
-from ..bench.floor import Floor, measure_floor
-from ..bench.plot import check_plot, save_plot
-from ..bench.report import reason_lines, summary_lines, table_header, table_lines
-from ..bench.row import Row, Status
+from ..bench.measure.floor import Floor, measure_floor
+from ..bench.measure.timing import ROUNDS
+from ..bench.results.csv_file import append_csv, start_csv
+from ..bench.results.plot import check_plot, save_plot
+from ..bench.results.row import Row, Status
+from ..bench.results.tables import reason_lines, summary_lines, table_header, table_lines
 from ..bench.runner import run_case
-from ..bench.timing import ROUNDS
-from ..bench.workloads import Case
 from ..device import describe_device, resolve_device
 from ..runtime.dispatch import forced_backend
 from .cases import Names, Sizes, chosen_cases, split

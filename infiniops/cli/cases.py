@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ..bench.selection import select_cases
-from ..bench.suite import load_suite
-from ..bench.workloads import Case, check_size
+from ..bench.cases.selection import select_cases
+from ..bench.cases.suite import load_suite
+from ..bench.cases.workloads import Case, check_size
 
 Flag = Sequence[str] | None
 Names = Annotated[list[str] | None, typer.Option(metavar="NAME,...", help="By default, all in the suite.")]

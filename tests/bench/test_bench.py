@@ -13,15 +13,16 @@ import pytest
 import torch
 from support import A100, CPU, H100, relative_error
 
-from infiniops.bench import WORKLOADS, ColdCopies, Entry, adapters, contenders, make_problem, time_calls, timing
+from infiniops.bench import WORKLOADS, ColdCopies, Entry, adapters, contenders, make_problem, time_calls
+from infiniops.bench.cases.selection import select_cases
+from infiniops.bench.cases.suite import built_in_suites, load_suite
+from infiniops.bench.cases.workloads import Case
 from infiniops.bench.contenders import LIBRARIES, Contender, Library, Role, all_contenders, select_contenders
-from infiniops.bench.floor import Floor
-from infiniops.bench.report import reason_lines, summary_lines, table_lines
-from infiniops.bench.row import Row, Status
+from infiniops.bench.measure import timing
+from infiniops.bench.measure.floor import Floor
+from infiniops.bench.results.row import Row, Status
+from infiniops.bench.results.tables import reason_lines, summary_lines, table_lines
 from infiniops.bench.runner import run_case
-from infiniops.bench.selection import select_cases
-from infiniops.bench.suite import built_in_suites, load_suite
-from infiniops.bench.workloads import Case
 from infiniops.cli import main
 from infiniops.formats.block_scales import spread
 from infiniops.runtime import discovery, dispatch
@@ -50,7 +51,7 @@ REGISTRY = Registry({"scaled_mm": Implementation(
 def _brief(monkeypatch):
     """Short replays over few copies. Calls go to `reference`, which has no kernels to build."""
     monkeypatch.setattr(timing, "_CPU_REPLAY_US", 10)
-    monkeypatch.setattr("infiniops.bench.copies._ASSUMED_CACHE_BYTES", 1000)
+    monkeypatch.setattr("infiniops.bench.measure.cold_copies._ASSUMED_CACHE_BYTES", 1000)
     monkeypatch.setenv("INFINIOPS_BACKEND", "reference")
 
 

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from infiniops import QuantizationConfig
-from infiniops.bench.suite import load_suite
+from infiniops.bench.cases.suite import load_suite
 from infiniops.utils.settings_file import read_settings_file
 
 READERS = pytest.mark.parametrize("read", [QuantizationConfig.load, load_suite], ids=["config", "suite"])

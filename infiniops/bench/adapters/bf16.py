@@ -8,21 +8,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from ...formats.eight_bit import dequantize_weight
-from ..problem import Entry
 from ..problems.attention import Decode
-from ..problems.eight_bit import Grouped, Product
-from ..problems.four_bit import W4Product
+from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm
+from ..problems.gemm_w4 import GemmW4
+from ..problems.problem import Entry
 
 _FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 
-def enter(problem: W4Product | Product | Decode) -> Entry:
+def enter(problem: GemmW4 | Gemm8Bit | Decode) -> Entry:
     if isinstance(problem, Decode):
         return _decode(problem)
-    if isinstance(problem, W4Product):
+    if isinstance(problem, GemmW4):
         return Entry(partial(linear, problem.exact_tokens().bfloat16()), (problem.weight.dequantize(torch.bfloat16),))
     x = problem.tokens.dequantize().bfloat16()
-    if isinstance(problem, Grouped):
+    if isinstance(problem, GroupedGemm):
         groups = zip(problem.weight, problem.weight_scale, strict=True)
         weights = torch.stack([dequantize_weight(*group).bfloat16() for group in groups])
         ends = problem.m_sizes.cumsum(dim=0).int()

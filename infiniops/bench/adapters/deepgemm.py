@@ -14,19 +14,19 @@ from torch.nn.functional import pad
 
 from ...formats.block_scales import count_blocks
 from ...utils.arithmetic import ceil_div
-from ..problem import Entry
-from ..problems.eight_bit import Grouped, Product
+from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm
+from ..problems.problem import Entry
 
 _TALLEST_TILE = 256
 
 
-def enter(problem: Product) -> Entry:
+def enter(problem: Gemm8Bit) -> Entry:
     a, scale_a = problem.tokens.codes, problem.tokens.scale.expand(-1, count_blocks(problem.k))
     weight, scale_b = problem.weight, problem.weight_scale
     if not problem.blocked:
         scale_b = scale_b.new_ones(*weight.shape[:-2], count_blocks(problem.n), count_blocks(problem.k))
 
-    if not isinstance(problem, Grouped):
+    if not isinstance(problem, GroupedGemm):
         entry = Entry(_bind(deep_gemm.fp8_gemm_nt, a, scale_a), (weight, scale_b))
     elif any(size % deep_gemm.get_mk_alignment_for_contiguous_layout() for size in problem.sizes):
         entry = _masked(problem, scale_a, scale_b)
@@ -37,11 +37,11 @@ def enter(problem: Product) -> Entry:
     if problem.blocked:
         return entry
     scales = problem.weight_scale
-    scales = scales.repeat_interleave(problem.m_sizes, dim=0) if isinstance(problem, Grouped) else scales
+    scales = scales.repeat_interleave(problem.m_sizes, dim=0) if isinstance(problem, GroupedGemm) else scales
     return entry._replace(read=lambda result: entry.read(result) * scales, note="no column scales")
 
 
-def _masked(problem: Grouped, scale_a: Tensor, scale_b: Tensor) -> Entry:
+def _masked(problem: GroupedGemm, scale_a: Tensor, scale_b: Tensor) -> Entry:
     """For groups that are not whole tiles. Each gets a slab of the same height, of which it fills the top."""
     tallest = max(problem.sizes)
     height = _TALLEST_TILE * ceil_div(tallest, _TALLEST_TILE)

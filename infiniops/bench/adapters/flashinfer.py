@@ -5,8 +5,8 @@ from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..problem import Entry
 from ..problems.attention import Decode
+from ..problems.problem import Entry
 
 WORKSPACE_BYTES = 256 * 2**20
 

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
-from ..problem import Entry
 from ..problems.attention import Decode
+from ..problems.problem import Entry
 from .flashinfer import WORKSPACE_BYTES, window_left
 
 

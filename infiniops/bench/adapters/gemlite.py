@@ -6,20 +6,20 @@ import torch
 from gemlite import core, helper
 from torch import Tensor
 
-from ..problem import Entry
-from ..problems.eight_bit import Linear, Product
-from ..problems.four_bit import W4Product
+from ..problems.gemm_8bit import Gemm8Bit, Linear8Bit
+from ..problems.gemm_w4 import GemmW4
+from ..problems.problem import Entry
 
 
-def enter(problem: W4Product | Product) -> Entry:
-    if isinstance(problem, W4Product):
+def enter(problem: GemmW4 | Gemm8Bit) -> Entry:
+    if isinstance(problem, GemmW4):
         packer = helper.A16W4_HQQ_INT(problem.device, torch.bfloat16)
         return _whole_layer(
             packer.from_weights(problem.codes(), problem.weight.scales, problem.weight.zeros), problem.x
         )
     packer = helper.A8W8_dynamic(problem.device, torch.bfloat16, fp8=problem.scheme == "fp8" and problem.weight.dtype)
     layer = packer.from_weights(problem.weight, scales=problem.weight_scale)
-    return _whole_layer(layer, problem.x) if isinstance(problem, Linear) else _product_alone(layer, problem)
+    return _whole_layer(layer, problem.x) if isinstance(problem, Linear8Bit) else _gemm_alone(layer, problem)
 
 
 def _whole_layer(layer: Any, x: Tensor) -> Entry:
@@ -28,7 +28,7 @@ def _whole_layer(layer: Any, x: Tensor) -> Entry:
     return Entry(lambda *tensors: core.forward_functional(x, None, list(tensors), settings), operands)
 
 
-def _product_alone(layer: Any, problem: Product) -> Entry:
+def _gemm_alone(layer: Any, problem: Gemm8Bit) -> Entry:
     """A layer always quantizes its input, so its kernel is called here with the arguments that it would get."""
     a, scale_a, _ = problem.tokens
     kernel = core.GEMLITE_TRITON_MAPPING[core.get_matmul_type(problem.m, layer.W_nbits)]

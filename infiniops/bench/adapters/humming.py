@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...formats.nibbles import pack_nibbles
-from ..problem import Entry
-from ..problems.eight_bit import Grouped, Linear, Product
-from ..problems.four_bit import W4Product
+from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm, Linear8Bit
+from ..problems.gemm_w4 import GemmW4
+from ..problems.problem import Entry
 
 
-def enter(problem: W4Product | Product) -> Entry:
-    if isinstance(problem, W4Product):
+def enter(problem: GemmW4 | Gemm8Bit) -> Entry:
+    if isinstance(problem, GemmW4):
         weight = problem.weight
         tensors = {"weight": weight.codes, "weight_scale": weight.scales, "zero_point": pack_nibbles(weight.zeros.T).T}
         weight_config = {"dtype": "uint4", "group_size": weight.group_size, "has_zero_point": True}
@@ -29,22 +29,22 @@ def enter(problem: W4Product | Product) -> Entry:
     words = (problem.weight.view(torch.uint8) ^ offset).view(torch.int32)
     tensors = {"weight": words, "weight_scale": problem.weight_scale[..., None]}
     layer = _layer(problem, tensors, {"dtype": dtype}, {"dtype": dtype})
-    if isinstance(problem, Linear):
+    if isinstance(problem, Linear8Bit):
         return _entry(layer, problem.x)
     a, scale_a, _ = problem.tokens
-    if isinstance(problem, Grouped):
+    if isinstance(problem, GroupedGemm):
         starts = pad(problem.m_sizes.cumsum(dim=0), (1, 0))
         return _entry(layer, a, "grouped_contiguous", input_scale=scale_a, expert_layout=starts)
     return _entry(layer, a, input_scale=scale_a)
 
 
 def _layer(
-    problem: W4Product | Product,
+    problem: GemmW4 | Gemm8Bit,
     tensors: dict[str, Tensor],
     weight_config: dict[str, Any],
     input_config: dict[str, Any],
 ) -> Any:
-    experts = len(problem.sizes) if isinstance(problem, Grouped) else None
+    experts = len(problem.sizes) if isinstance(problem, GroupedGemm) else None
     with problem.device:
         layer = HummingLayer(
             problem.n, problem.k, weight_config, input_config, num_experts=experts, torch_dtype=torch.bfloat16

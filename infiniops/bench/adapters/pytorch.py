@@ -4,22 +4,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..problem import Entry
-from ..problems.eight_bit import Grouped, Product
-from ..problems.four_bit import W4Product
+from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm
+from ..problems.gemm_w4 import GemmW4
+from ..problems.problem import Entry
 
 _FEWEST_INT8_ROWS = 32
 
 
-def enter(problem: W4Product | Product) -> Entry:
-    if isinstance(problem, W4Product):
+def enter(problem: GemmW4 | Gemm8Bit) -> Entry:
+    if isinstance(problem, GemmW4):
         return _w4(problem)
-    if isinstance(problem, Grouped):
+    if isinstance(problem, GroupedGemm):
         return _grouped_fp8(problem)
     return _int8(problem) if problem.scheme == "w8a8" else _fp8(problem)
 
 
-def _w4(problem: W4Product) -> Entry:
+def _w4(problem: GemmW4) -> Entry:
     codes, group_size = problem.codes(), problem.weight.group_size
     if codes.is_cpu:
         weight, kernel = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1), torch._weight_int4pack_mm_for_cpu
@@ -30,7 +30,7 @@ def _w4(problem: W4Product) -> Entry:
     return Entry(lambda weight, scales: kernel(problem.x, weight, group_size, scales), operands)
 
 
-def _int8(problem: Product) -> Entry:
+def _int8(problem: Gemm8Bit) -> Entry:
     a, scale_a, _ = problem.tokens
     rows = a if a.is_cpu else pad(a, (0, 0, 0, max(_FEWEST_INT8_ROWS - problem.m, 0)))
     return Entry(
@@ -41,7 +41,7 @@ def _int8(problem: Product) -> Entry:
     )
 
 
-def _fp8(problem: Product) -> Entry:
+def _fp8(problem: Gemm8Bit) -> Entry:
     a, scale_a, _ = problem.tokens
     scale_a = scale_a.T.contiguous().T if problem.blocked else scale_a
 
@@ -54,7 +54,7 @@ def _fp8(problem: Product) -> Entry:
     return Entry(multiply, (problem.weight, problem.weight_scale))
 
 
-def _grouped_fp8(problem: Grouped) -> Entry:
+def _grouped_fp8(problem: GroupedGemm) -> Entry:
     a, scale_a, ends = problem.tokens.codes, problem.tokens.scale.flatten(), problem.m_sizes.cumsum(dim=0).int()
 
     def multiply(weights: Tensor, scales: Tensor) -> Tensor:

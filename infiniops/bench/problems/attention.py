@@ -7,7 +7,7 @@ from ...formats.casts import LARGEST_CODE
 from ...ops.attention_decode import attention_decode
 from ...ops.write_kv_cache import write_kv_cache
 from ...utils.arithmetic import ceil_div
-from ..problem import Entry, Problem
+from .problem import Entry, Problem
 
 HEADS, KV_HEADS, PAGE_SIZE = 32, 8, 16
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from ..device import DeviceLike, resolve_device
+from ...device import DeviceLike, resolve_device
 
 Name = TypeVar("Name")
 Calls = Sequence[Callable[[], object]]

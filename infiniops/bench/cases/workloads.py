@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from ..device import DeviceLike, resolve_device
-from ..utils.checks import FP8
-from ..utils.messages import unknown
-from .problem import Problem
-from .problems.attention import CacheWrite, Decode
-from .problems.eight_bit import Grouped, Linear, Product
-from .problems.four_bit import W4Product
-from .problems.fused import AddAndNorm, Gate, Rotation
-from .problems.tokens import Quantization
+from ...device import DeviceLike, resolve_device
+from ...utils.checks import FP8
+from ...utils.messages import unknown
+from ..problems.attention import CacheWrite, Decode
+from ..problems.elementwise import AddRMSNorm, RotateAndCache, SiluMul
+from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm, Linear8Bit
+from ..problems.gemm_w4 import GemmW4
+from ..problems.problem import Problem
+from ..problems.quantize import Quantization
 
 
 class Workload(NamedTuple):
@@ -29,21 +29,21 @@ _DECODE = ("m", "context", "head_dim")
 _SHAPED = (*_DECODE, "heads", "kv_heads", "page_size")
 
 WORKLOADS = {
-    "w4": Workload("linear_w4", _DENSE, W4Product),
-    "w4_fp16": Workload("linear_w4", _DENSE, partial(W4Product, dtype=torch.float16)),
-    "w4_act_order": Workload("linear_w4", _DENSE, partial(W4Product, act_order=True)),
-    "w4a8": Workload("linear_w4", _DENSE, partial(W4Product, activation="int8")),
-    "int8": Workload("scaled_mm", _DENSE, partial(Product, scheme="w8a8")),
-    "int8_zero_point": Workload("scaled_mm", _DENSE, partial(Product, scheme="w8a8", symmetric=False)),
-    "fp8": Workload("scaled_mm", _DENSE, partial(Product, scheme="fp8", fast_accum=True)),
-    "fp8_exact": Workload("scaled_mm", _DENSE, partial(Product, scheme="fp8")),
-    "fp8_block": Workload("scaled_mm", _DENSE, partial(Product, scheme="fp8_block")),
-    "linear_int8": Workload("linear_w8a8i8", _DENSE, partial(Linear, scheme="w8a8")),
-    "linear_fp8": Workload("linear_fp8", _DENSE, partial(Linear, scheme="fp8", fast_accum=True)),
-    "linear_fp8_block": Workload("linear_fp8", _DENSE, partial(Linear, scheme="fp8_block")),
-    "grouped_int8": Workload("grouped_scaled_mm", _GROUPED, partial(Grouped, scheme="w8a8")),
-    "grouped_fp8": Workload("grouped_scaled_mm", _GROUPED, partial(Grouped, scheme="fp8")),
-    "grouped_fp8_block": Workload("grouped_scaled_mm", _GROUPED, partial(Grouped, scheme="fp8_block")),
+    "w4": Workload("linear_w4", _DENSE, GemmW4),
+    "w4_fp16": Workload("linear_w4", _DENSE, partial(GemmW4, dtype=torch.float16)),
+    "w4_act_order": Workload("linear_w4", _DENSE, partial(GemmW4, act_order=True)),
+    "w4a8": Workload("linear_w4", _DENSE, partial(GemmW4, activation="int8")),
+    "int8": Workload("scaled_mm", _DENSE, partial(Gemm8Bit, scheme="w8a8")),
+    "int8_zero_point": Workload("scaled_mm", _DENSE, partial(Gemm8Bit, scheme="w8a8", symmetric=False)),
+    "fp8": Workload("scaled_mm", _DENSE, partial(Gemm8Bit, scheme="fp8", fast_accum=True)),
+    "fp8_exact": Workload("scaled_mm", _DENSE, partial(Gemm8Bit, scheme="fp8")),
+    "fp8_block": Workload("scaled_mm", _DENSE, partial(Gemm8Bit, scheme="fp8_block")),
+    "linear_int8": Workload("linear_w8a8i8", _DENSE, partial(Linear8Bit, scheme="w8a8")),
+    "linear_fp8": Workload("linear_fp8", _DENSE, partial(Linear8Bit, scheme="fp8", fast_accum=True)),
+    "linear_fp8_block": Workload("linear_fp8", _DENSE, partial(Linear8Bit, scheme="fp8_block")),
+    "grouped_int8": Workload("grouped_scaled_mm", _GROUPED, partial(GroupedGemm, scheme="w8a8")),
+    "grouped_fp8": Workload("grouped_scaled_mm", _GROUPED, partial(GroupedGemm, scheme="fp8")),
+    "grouped_fp8_block": Workload("grouped_scaled_mm", _GROUPED, partial(GroupedGemm, scheme="fp8_block")),
     "quantize_int8": Workload("quantize_int8", ("m", "k"), partial(Quantization, scheme="w8a8")),
     "quantize_fp8": Workload("quantize_fp8", ("m", "k"), partial(Quantization, scheme="fp8")),
     "decode_bf16": Workload("attention_decode", _DECODE, Decode),
@@ -60,9 +60,9 @@ WORKLOADS = {
     "decode_bf16_shaped": Workload("attention_decode", _SHAPED, Decode),
     "decode_fp8_shaped": Workload("attention_decode", _SHAPED, partial(Decode, dtype=FP8)),
     "write_kv_cache": Workload("write_kv_cache", ("m", "head_dim"), CacheWrite),
-    "add_rms_norm": Workload("add_rms_norm", ("m", "k"), AddAndNorm),
-    "silu_mul": Workload("silu_mul", ("m", "k"), Gate),
-    "rotate_and_cache": Workload("rotate_and_cache", ("m", "head_dim"), Rotation),
+    "add_rms_norm": Workload("add_rms_norm", ("m", "k"), AddRMSNorm),
+    "silu_mul": Workload("silu_mul", ("m", "k"), SiluMul),
+    "rotate_and_cache": Workload("rotate_and_cache", ("m", "head_dim"), RotateAndCache),
 }
 DIMENSIONS = ("groups", "m", "n", "k", "context", "head_dim", "heads", "kv_heads", "page_size")
 

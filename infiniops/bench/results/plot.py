@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..utils.arithmetic import ceil_div
-from .contenders import HEADLINE, all_contenders
+from ...utils.arithmetic import ceil_div
+from ..contenders import HEADLINE, all_contenders
 from .row import Row, Status
 
 if TYPE_CHECKING:

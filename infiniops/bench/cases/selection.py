@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..utils.messages import unknown
+from ...utils.messages import unknown
 from .suite import crossed
 from .workloads import WORKLOADS, Case, find_workload
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..utils.arithmetic import ceil_div
+from ...utils.arithmetic import ceil_div
 
 _MOST_COPIES = 256
 _ASSUMED_CACHE_BYTES = 32 * 2**20

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .copies import cold_bytes
+from .cold_copies import cold_bytes
 from .timing import time_calls
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
-from .workloads import Case
+from ..cases.workloads import Case
 
 
 class Status(StrEnum):

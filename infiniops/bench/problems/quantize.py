@@ -8,7 +8,7 @@ from torch import Tensor
 from ...formats.block_scales import BLOCK, spread
 from ...ops.quantize import quantize_fp8, quantize_int8
 from ...runtime.dispatch import use_backend
-from ..problem import Entry, Problem
+from .problem import Entry, Problem
 
 
 class Tokens(NamedTuple):

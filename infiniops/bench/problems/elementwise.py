@@ -8,8 +8,8 @@ from ...ops.rotate_and_cache import rotate_and_cache
 from ...ops.silu_mul import silu_mul
 from ...runtime.dispatch import use_backend
 from ...utils.arithmetic import ceil_div
-from ..problem import Entry, Problem
 from .attention import HEADS, KV_HEADS, PAGE_SIZE
+from .problem import Entry, Problem
 
 
 class _Fused(Problem):
@@ -19,7 +19,7 @@ class _Fused(Problem):
             return entry.read(entry.function(*(operand.float() for operand in entry.operands)))
 
 
-class AddAndNorm(_Fused):
+class AddRMSNorm(_Fused):
     def __init__(self, device: torch.device, m: int, k: int) -> None:
         super().__init__(device)
         self.terms, self.weight = self._normal(2, m, k), self._normal(k)
@@ -29,7 +29,7 @@ class AddAndNorm(_Fused):
         return Entry(lambda terms: add_rms_norm(terms[0], terms[1], self.weight), (self.terms,), torch.stack)
 
 
-class Gate(_Fused):
+class SiluMul(_Fused):
     def __init__(self, device: torch.device, m: int, k: int) -> None:
         super().__init__(device)
         self.halves = self._normal(m, 2, k)
@@ -39,7 +39,7 @@ class Gate(_Fused):
         return Entry(lambda halves: silu_mul(halves[:, 0], halves[:, 1]), (self.halves,))
 
 
-class Rotation(_Fused):
+class RotateAndCache(_Fused):
     """M tokens with Llama-3-8B's heads, written to shuffled slots."""
 
     def __init__(self, device: torch.device, m: int, head_dim: int) -> None:

@@ -7,8 +7,8 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-from ..utils.messages import brief, unknown
-from ..utils.settings_file import read_settings_file
+from ...utils.messages import brief, unknown
+from ...utils.settings_file import read_settings_file
 from .workloads import DIMENSIONS, Case, find_workload
 
 MOST_CASES = 100_000

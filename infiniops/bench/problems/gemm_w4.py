@@ -11,11 +11,11 @@ from ...formats.w4 import W4Weight
 from ...ops.linear_w4 import linear_w4
 from ...runtime.dispatch import use_backend
 from ...utils.arithmetic import ceil_div
-from ..problem import Entry, Problem
-from .tokens import quantize_tokens
+from .problem import Entry, Problem
+from .quantize import quantize_tokens
 
 
-class W4Product(Problem):
+class GemmW4(Problem):
     """Tokens `x`, and a plain `weight` with zero points, in groups of 128."""
 
     def __init__(

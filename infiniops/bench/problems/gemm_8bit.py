@@ -10,11 +10,11 @@ from ...ops.grouped_scaled_mm import grouped_scaled_mm
 from ...ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ...ops.scaled_mm import scaled_mm
 from ...runtime.dispatch import use_backend
-from ..problem import Entry, Problem
-from .tokens import quantize_tokens
+from .problem import Entry, Problem
+from .quantize import quantize_tokens
 
 
-class Product(Problem):
+class Gemm8Bit(Problem):
     """`tokens` are the bfloat16 `x` quantized. `weight` is [N, K], and `weight_scale` [N] or [N/128, K/128]."""
 
     def __init__(
@@ -62,7 +62,7 @@ class Product(Problem):
         return self.weight.nbytes + self.weight_scale.nbytes
 
 
-class Linear(Product):
+class Linear8Bit(Gemm8Bit):
     """The product, with the quantization of `x`."""
 
     tolerance = 0.02  # A peer may round the tokens that lie halfway between two codes the other way.
@@ -75,7 +75,7 @@ class Linear(Product):
         return self.x.nbytes
 
 
-class Grouped(Product):
+class GroupedGemm(Gemm8Bit):
     """A weight and its scales for each group. The rows are split as evenly as they can be."""
 
     def __init__(self, device: torch.device, groups: int, m: int, n: int, k: int, *, scheme: str) -> None:

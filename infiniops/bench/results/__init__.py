@@ -1,0 +1,1 @@
+"""The results of a run, as rows, Markdown tables, a CSV file and a plot."""
