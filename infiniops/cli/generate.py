@@ -55,9 +55,12 @@ def _answer(
     # isort: split
     import transformers
 
+    from ..generation.arguments import checked_seed, checked_settings
+    from ..models.context_length import check_length
+
     chosen = None if config is None else QuantizationConfig.load(config)
-    hf.arguments.checked_settings(max_new_tokens, sampling)
-    hf.arguments.checked_seed(sampling.get("seed"))
+    checked_settings(max_new_tokens, sampling)
+    checked_seed(sampling.get("seed"))
     with Stages(model, quiet=not place.speaks) as stages:
         files = hf.files.ModelFiles(model)
         weightless = hf.architecture.meta_model.read_meta_model(files).model
@@ -65,7 +68,7 @@ def _answer(
             raise ValueError(f"{model} is a {type(weightless).__name__}, which does not generate text")
         tokenizer = hf.tokenizer.load_tokenizer(files, weightless.config)
         input_ids = hf.tokenizer.encode_prompt(tokenizer, _piped_prompt(place) if prompt is None else prompt)
-        hf.context.check_length(weightless, input_ids.numel() + max_new_tokens)
+        check_length(weightless, input_ids.numel() + max_new_tokens)
         default = None if files.settings.quantizes_weights else "w8a8"
         quantized = hf.load(
             model,

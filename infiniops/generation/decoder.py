@@ -11,19 +11,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..models.attention import own_forward, with_our_attention
-from ..models.copies import private_rotaries, with_submodules
-from ..models.foreign_code import foreign_code
+from ..models.forward.fused_pass import FusedForward
+from ..models.forward.transformers_pass import own_forward, with_our_attention
 from ..models.fusable import fusable
-from ..models.fused import FusedForward
+from ..models.shallow_copy import private_rotaries, with_submodules
 from ..nn.parallel.row_parallel import group_of
 from ..quantization.kv_cache import kv_cache_of
 from ..runtime.capture import Graph, capture
 from ..utils.arithmetic import ceil_div
-from .identity import identity
+from .eligibility import Unsupported
+from .fingerprint import identity
+from .foreign_code import foreign_code
 from .sequences import Sequences
-from .support import Unsupported
-from .trace import Tape
+from .trace import Trace
 
 _CAPACITY_STEP = 256
 """Caches hold a multiple of this many tokens, so that requests of like length share one graph."""
@@ -144,7 +144,7 @@ class Decoder:
         try:
             if self._fused and not state.is_cpu:
                 return capture(step)
-            if not (tape := Tape(step)).repeatable:
+            if not (tape := Trace(step)).repeatable:
                 return step
             state.copy_(before)
             if state.is_cpu:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import LogitsProcessorList
 
-from ..models import context
-from ..models.copies import private_rotaries, with_submodules
+from ..models import context_length as context
+from ..models.shallow_copy import private_rotaries, with_submodules
 from ..nn.parallel.row_parallel import group_of
 from ..quantization.kv_cache import install_kv_cache_hook
 from .arguments import new_tokens, prompts_and_mask, stop_ids

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.step import PAGE_SIZE, Step
+from ..models.forward.batch import PAGE_SIZE, Step
 from ..nn import DecodeAttention
 from .sampling import likeliest
 

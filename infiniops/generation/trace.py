@@ -24,7 +24,7 @@ _OBSTACLES = {
 }
 
 
-class Tape:
+class Trace:
     """One run of `fn`, to be repeated in the same memory: every tensor of the run is kept, so views stay valid."""
 
     def __init__(self, fn: Callable[[], Tensor]) -> None:

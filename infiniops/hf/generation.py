@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..generation.arguments import checked_inputs, checked_seed, checked_settings
+from ..generation.eligibility import Unsupported
 from ..generation.fallback import through_transformers
-from ..generation.loop import through_our_loop
-from ..generation.support import Unsupported
+from ..generation.token_loop import through_our_loop
 
 _log = logging.getLogger(__name__)
 

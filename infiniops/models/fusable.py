@@ -8,7 +8,7 @@ from transformers.activations import SiLUActivation
 
 from ..backend import CACHE_SCALES, EIGHT_BIT_CACHE, NO_OPTIONS
 from ..device import describe_device
-from ..generation.support import window_of
+from ..generation.eligibility import window_of
 from ..ops.attention_decode import LARGEST_HEAD_DIM
 from ..runtime.discovery import load_backends
 from ..runtime.dispatch import forced_backend

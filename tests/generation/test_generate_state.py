@@ -16,7 +16,7 @@ from hf.test_hf import PROMPTS
 from support import DEFAULT_DISPATCH
 from transformers.models.llama import modeling_llama
 
-from infiniops import hf
+from infiniops import generation, hf
 
 
 def assert_follows(model, change):
@@ -177,14 +177,14 @@ def test_threads_that_record_and_sample_get_the_serial_results(device, shared):
 @BOTH_PASSES
 @pytest.mark.parametrize("stop", range(1, 7))
 def test_an_interrupt_in_any_forward_pass_leaves_nothing_behind(monkeypatch, device, stop):
-    model, passes, likeliest = build(device), iter(range(1, 99)), hf.sequences.likeliest
+    model, passes, likeliest = build(device), iter(range(1, 99)), generation.sequences.likeliest
 
     def interrupted(*args, **kwargs):
         if next(passes) == stop:
             raise KeyboardInterrupt
         return likeliest(*args, **kwargs)
 
-    monkeypatch.setattr(hf.sequences, "likeliest", interrupted)
+    monkeypatch.setattr(generation.sequences, "likeliest", interrupted)
     with pytest.raises(KeyboardInterrupt):
         for length in range(1, 9):
             hf.generate(model, PROMPTS[: 1 + length % 2], 3)

@@ -17,8 +17,9 @@ from support import DEFAULT_DISPATCH, on, relative_error, target
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from infiniops import QuantizationConfig, W4Weight, capture, hf, quantize_
+from infiniops import QuantizationConfig, W4Weight, capture, generation, hf, quantize_
 from infiniops.generation.sampling import likeliest
+from infiniops.models.context_length import limit
 from infiniops.nn import LinearW4, join_projections_
 
 FUSED_TARGETS = [target("reference", "cpu"), target(None, "cuda")]
@@ -105,7 +106,7 @@ def test_the_fused_pass_generates_as_transformers(device, model_type, settings):
     ],
 )
 def test_windows_soft_caps_and_sinks(monkeypatch, device, model_type, settings):
-    monkeypatch.setattr("infiniops.models.prompt_attention._QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr("infiniops.models.forward.prefill_attention._QUERIES_AT_ONCE", 4)
     model = build(device, model_type, **settings)
     if model_type == "gpt_oss":
         model.set_experts_implementation("batched_mm")
@@ -125,7 +126,7 @@ def test_a_scaled_rotary_embedding_has_its_scaled_context(device, kind):
         logits = torch.stack(steps.logits, dim=1)
         shortfall = logits.amax(dim=2) - logits.gather(2, tokens[:, 6:, None])[..., 0]
         assert shortfall.max() <= (0.05 if tokens.is_cuda else 0)
-    assert hf.context.limit(model.config) == 30
+    assert limit(model.config) == 30
 
 
 class Kernels(TorchDispatchMode):
@@ -264,7 +265,7 @@ def test_the_configs_cache_is_the_one_that_decodes(device, kv_cache, dtype, erro
 
 @DEFAULT_DISPATCH
 def test_tokens_read_a_step_behind_stop_pad_and_stream_the_same(monkeypatch, device):
-    monkeypatch.setattr(generation.loop, "_RUNS_AHEAD", {"cpu", "cuda"})
+    monkeypatch.setattr(generation.token_loop, "_RUNS_AHEAD", {"cpu", "cuda"})
     model = build(device)
     endless = hf.generate(model, PROMPTS, 12).cpu()
     assert_greedy(model, endless.to(device), PROMPTS)
@@ -282,7 +283,7 @@ def test_tokens_read_a_step_behind_stop_pad_and_stream_the_same(monkeypatch, dev
 @BOTH_PASSES
 @pytest.mark.parametrize("sampling", [{}, {"top_k": None}, {"top_k": 5}, {"top_p": 0.9}])
 def test_nan_logits_raise_at_any_step_of_a_sequence_that_has_not_stopped(monkeypatch, device, sampling):
-    monkeypatch.setattr(generation.loop, "_RUNS_AHEAD", {"cpu", "cuda"})
+    monkeypatch.setattr(generation.token_loop, "_RUNS_AHEAD", {"cpu", "cuda"})
     model, streamer = build(device, tie_word_embeddings=False), Mock()
     run = partial(hf.generate, model, PROMPTS, 5, temperature=1e-9 if sampling else 0, **sampling)
     sound = run().cpu()

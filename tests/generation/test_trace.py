@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 import torch
 
-from infiniops.generation.trace import Tape
+from infiniops.generation.trace import Trace
 from infiniops.nn import LinearW8A8
 
 
@@ -19,7 +19,7 @@ def test_a_tape_follows_its_inputs_through_views_copies_and_writes():
         return torch.zeros(2).add_(largest) + y[torch.arange(2), where]
 
     with torch.inference_mode():
-        tape = Tape(step)
+        tape = Trace(step)
         assert tape.repeatable
         for _ in range(3):
             x.normal_()
@@ -44,24 +44,24 @@ def test_a_tape_follows_its_inputs_through_views_copies_and_writes():
 )
 def test_a_step_that_a_recording_cannot_follow_is_not_repeatable(step):
     with torch.inference_mode():
-        assert not Tape(partial(step, torch.ones(3))).repeatable
+        assert not Trace(partial(step, torch.ones(3))).repeatable
 
 
 def test_an_interrupt_at_any_line_of_a_recording_leaves_no_mode_behind():
     x = torch.ones(2, 3)
-    Tape(x.T.contiguous)
+    Trace(x.T.contiguous)
     for stop in count():
         lines = count()
 
         def trace(frame, event, argument, stop=stop, lines=lines):
             if event == "line" and next(lines) == stop:
                 raise KeyboardInterrupt
-            return trace if frame.f_code.co_filename.endswith(("tape.py", "overrides.py")) else None
+            return trace if frame.f_code.co_filename.endswith(("trace.py", "overrides.py")) else None
 
         sys.settrace(trace)
         try:
             with torch.inference_mode():
-                Tape(lambda: x.T.contiguous())
+                Trace(lambda: x.T.contiguous())
             break
         except KeyboardInterrupt:
             assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0

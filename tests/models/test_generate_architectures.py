@@ -12,7 +12,7 @@ from hf.test_hf import PROMPTS, SIZES
 from support import DEFAULT_DISPATCH, relative_error
 
 from infiniops import QuantizationConfig, hf, quantize_
-from infiniops.models.model_types import MODEL_TYPES
+from infiniops.models.registry import MODEL_TYPES
 
 SMALL = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 4, "ffn_dim": 96}
 SMALL |= {"word_embed_proj_dim": 64, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "dff": 96}

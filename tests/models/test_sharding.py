@@ -26,7 +26,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from infiniops import QuantizationConfig, W4Weight, hf, quantize_, use_backend
-from infiniops.generation.trace import Tape
+from infiniops.generation.decoder import _decoders
+from infiniops.generation.trace import Trace
 from infiniops.models.sharding import MODEL_TYPES
 from infiniops.nn import GroupedLinear, LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
 
@@ -197,12 +198,12 @@ def check_model(mesh, folder, config=None, error=1e-5, backend="reference"):
     assert model.model.layers[0].mlp.down_proj.in_features == model.config.intermediate_size // mesh.size()
     assert relative_error(model(PROMPTS).logits, whole(PROMPTS).logits) < error
     with use_backend(backend):
-        tokens, decoder = hf.generate(model, PROMPTS, 5), hf.decoder._decoders[model]
+        tokens, decoder = hf.generate(model, PROMPTS, 5), _decoders[model]
     if error > 1e-5:
         assert_greedy(model, tokens, PROMPTS)
     else:
         assert torch.equal(tokens, whole.generate(PROMPTS, attention_mask=PROMPTS != 0, max_new_tokens=5))
-    assert isinstance(decoder._step._fn, Tape)
+    assert isinstance(decoder._step._fn, Trace)
     assert bool(decoder._fused) == (backend == "reference" and model.config.model_type in MODEL_TYPES[:4])
     heads = {layer.cache.keys.shape[2] for layer in decoder._sequences._layers}
     assert heads == {max(1, model.config.num_key_value_heads // mesh.size())}
@@ -257,7 +258,7 @@ def check_memory_and_joins(mesh, folder):
     assert torch.equal(torch.compile(down, fullgraph=True, backend="aot_eager")(x.detach()), down(x))
     with use_backend("reference"):
         hf.generate(model, PROMPTS, 1)
-    assert len(hf.decoder._decoders[model]._fused._joined) == 4
+    assert len(_decoders[model]._fused._joined) == 4
 
 
 @TWO_RANKS
@@ -329,7 +330,7 @@ def test_one_rank_goes_through_the_collectives(tmp_path, kind, backend, model_ty
 
         with patch.object(dist, "all_reduce", watched):
             tokens = hf.generate(model, PROMPTS, 8)
-        graphs = (1 + bool(hf.decoder._decoders.pop(model)._fused)) * (backend == "nccl")  # Fused, the prompt has one.
+        graphs = (1 + bool(_decoders.pop(model)._fused)) * (backend == "nccl")  # Fused, the prompt has one.
     assert sum(captured) == 5 * graphs < len(captured)  # Two in each layer, and the head's.
     assert_greedy(whole, tokens, PROMPTS)
 

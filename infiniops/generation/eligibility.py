@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..models.context import is_learned, limit, rope_settings
-from ..models.foreign_code import has_foreign_attention
-from ..models.model_types import MODEL_TYPES
+from ..models.context_length import is_learned, limit, rope_settings
+from ..models.registry import MODEL_TYPES
 from ..ops.attention_decode import LARGEST_HEAD_DIM
 from ..utils.checks import ACTIVATIONS
 from .arguments import setting
+from .foreign_code import has_foreign_attention
 
 _KEYWORDS = {name for name in vars(GenerationConfig()) if not name.startswith("_")}
 _KEYWORDS |= {"attention_mask", "generation_config", "logits_processor", "prefix_allowed_tokens_fn"}

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from ..models.foreign_code import functions_of, hooks_of
 from ..runtime.dispatch import forced_backend
+from .foreign_code import functions_of, hooks_of
 
 _PLAIN = {bool, int, float, str, type(None), torch.dtype, FunctionType}
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}

@@ -7,10 +7,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from ..generation.support import window_of
-from ..nn.functional import add_rms_norm, rotate_and_cache, silu_mul
-from ..nn.join import GATE_AND_UP, QKV, find_joined, take_the_same_input
-from .step import Step
+from ...generation.eligibility import window_of
+from ...nn.functional import add_rms_norm, rotate_and_cache, silu_mul
+from ...nn.join import GATE_AND_UP, QKV, find_joined, take_the_same_input
+from .batch import Step
 
 
 class FusedForward:

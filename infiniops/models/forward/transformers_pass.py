@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
-from ..generation.support import Unsupported, check_attention
-from .copies import with_children
-from .step import Step
+from ...generation.eligibility import Unsupported, check_attention
+from ..shallow_copy import with_children
+from .batch import Step
 
 _NAME = "infiniops"
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nn import DecodeAttention, PagedKVCache
-from .prompt_attention import PromptAttention
+from ...nn import DecodeAttention, PagedKVCache
+from .prefill_attention import PromptAttention
 
 PAGE_SIZE = 16
 

@@ -9,8 +9,8 @@ from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaLi
 
 from .arguments import new_tokens, prompts_and_mask, setting
 from .decoder import Decoder
+from .eligibility import check_call, check_prepared, check_prompts
 from .sampling import Sampler, nan_logits
-from .support import check_call, check_prepared, check_prompts
 
 _RUNS_AHEAD = {"cuda"}
 """These devices are given the next forward pass before the host waits for a token. A stop wastes that one pass."""

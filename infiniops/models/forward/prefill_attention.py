@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..nn import DecodeAttention
+from ...nn import DecodeAttention
 
 _QUERIES_AT_ONCE = 512
 """Bounds the memory of a mask, and of logits where they have to be written out."""
