@@ -1,4 +1,7 @@
-"""examples/acme_backend, installed by pip into a folder of its own and found through its entry point."""
+"""The example backend, installed by pip into a folder of its own and found through its entry point.
+
+Each test also runs on the example as version 0.1.0 released it, because vendors' packages started from that one.
+"""
 
 import csv
 import shutil
@@ -18,13 +21,14 @@ from infiniops.cli import app
 from infiniops.device import Device
 from infiniops.runtime import discovery, dispatch
 
-EXAMPLE = Path(__file__).parents[2] / "examples/acme_backend"
+ROOT = Path(__file__).parents[2]
+EXAMPLES = {"current": ROOT / "examples/acme_backend", "v1": ROOT / "tests/fixtures/v1/acme_backend"}
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
+@pytest.fixture(scope="module", params=EXAMPLES)
+def installed(request, tmp_path_factory):
     source, folder = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-    shutil.copytree(EXAMPLE, source, dirs_exist_ok=True)
+    shutil.copytree(EXAMPLES[request.param], source, dirs_exist_ok=True)
     options = ["--quiet", "--no-index", "--no-build-isolation", "--target", folder]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
     return folder
@@ -35,6 +39,8 @@ def _on_the_path(installed, monkeypatch):
     def forget():
         for cached in (discovery.installed_backends, discovery.load_backend, dispatch.choose):
             cached.cache_clear()
+        for name in ("acme_backend", "acme_backend.registry"):  # Both versions have these names.
+            sys.modules.pop(name, None)
 
     monkeypatch.syspath_prepend(installed)
     forget()
@@ -48,10 +54,11 @@ def printed_by(command):
     return result.stdout
 
 
-def test_it_is_chosen_with_its_layout():
+def test_it_is_chosen_with_its_layout(installed):
     x, plain = torch.randn(3, 100), infiniops.W4Weight.quantize(torch.randn(24, 100), group_size=32)
     packed = plain.prepack()
     assert packed.layout == "acme_k_major"
+    assert Path(sys.modules["acme_backend.registry"].__file__).is_relative_to(installed)
     assert "  acme: chosen\n" in infiniops.explain(infiniops.linear_w4, x, packed)
     assert relative_error(infiniops.linear_w4(x, packed), x @ plain.dequantize().T) < 1e-6
     with infiniops.use_backend("reference"):
@@ -73,6 +80,7 @@ def test_it_leaves_other_devices_alone():
 
 
 def test_on_its_accelerator_each_other_operator_falls_back_with_one_warning(monkeypatch):
+    monkeypatch.setattr(dispatch, "_warned", set())
     monkeypatch.setattr("infiniops.runtime.operator.describe_device", lambda device: Device("xpu", "Acme 1"))
     weight = infiniops.W4Weight.quantize(torch.ones(2, 32))
     with warnings.catch_warnings(record=True, action="always") as caught:
