@@ -11,7 +11,7 @@
   context: 4096
   head_dim: 128
 
-# One sequence of 32768 among 63 of 512; and windows of 4096.
+# The skewed batch has one sequence of 32768 keys and 63 of 512. The window is 4096 keys.
 - workloads: [decode_bf16_skewed, decode_fp8_skewed, decode_bf16_window, decode_fp8_window]
   m: 64
   context: 32768

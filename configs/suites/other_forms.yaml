@@ -1,4 +1,4 @@
-# The workloads that the other suites leave out, with the bare int8 and fp8 products to compare them with.
+# The workloads that the other suites leave out, with the plain int8 and fp8 GEMMs to compare them with.
 - workloads: [int8, linear_int8, int8_zero_point, fp8, linear_fp8, fp8_exact, fp8_block, linear_fp8_block]
   m: [1, 16, 64, 256, 4096]
   n: 4096

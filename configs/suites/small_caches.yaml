@@ -1,4 +1,4 @@
-# Decode attention for a few users, where waiting for memory and merging cost more than the bytes do.
+# Decode attention for a few users, where memory latency and the split-KV merge cost more than bandwidth does.
 - workloads: [decode_bf16_shaped, decode_fp8_shaped]
   shapes:
     - {m: 8, context: 512, head_dim: 64, heads: 9, kv_heads: 3, page_size: 16} # SmolLM2-135M

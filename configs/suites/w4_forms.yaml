@@ -1,4 +1,4 @@
-# The other forms of the 4-bit product, with the usual one to compare them with, on Llama-3-8B's weights.
+# The other forms of the 4-bit GEMM, with the usual one to compare them with, on Llama-3-8B's weights.
 - workloads: [w4, w4_fp16, w4_act_order, w4a8]
   m: [1, 16, 64, 256, 1024, 4096]
   shapes:

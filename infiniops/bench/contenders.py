@@ -1,4 +1,4 @@
-"""Everything that is timed. A backend is here as soon as it is installed; a peer needs an adapter and a line below."""
+"""The implementations that are timed. Installed backends join by themselves; a peer library needs a line below."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -17,14 +17,14 @@ from ..utils.messages import unknown
 from .cases.workloads import WORKLOADS
 from .problems.problem import Entry, Problem
 
-HEADLINE = "infiniops"
+DEFAULT_DISPATCH = "infiniops"
 
 
 class Role(Enum):
     OURS = auto()
     PEER = auto()
     CONTEXT = auto()
-    """Shown, but never the best peer: it solves another problem."""
+    """It is shown for comparison but is never the best peer, because it solves a different problem."""
 
 
 class Contender(NamedTuple):
@@ -36,7 +36,7 @@ class Contender(NamedTuple):
 
 
 class Library(NamedTuple):
-    """The adapter is `adapters/<name>.py`. It is imported when it is first needed, and has a function `enter`."""
+    """Another library. Its adapter, `adapters/<name>.py`, is imported on first use and has a function `enter`."""
 
     module: str
     workloads: tuple[str, ...]
@@ -67,7 +67,7 @@ def all_contenders() -> dict[str, Contender]:
         Contender(name, library.role, partial(_enter_library, name), partial(_library_declines, name))
         for name, library in LIBRARIES.items()
     ]
-    taken = {HEADLINE, *LIBRARIES}
+    taken = {DEFAULT_DISPATCH, *LIBRARIES}
     backends = [
         Contender(
             f"{name}_backend" if name in taken else name,
@@ -77,11 +77,13 @@ def all_contenders() -> dict[str, Contender]:
         )
         for name in installed_backends()
     ]
-    return {each.name: each for each in (Contender(HEADLINE, Role.OURS, _enter_dispatch), *backends, *libraries)}
+    return {
+        each.name: each for each in (Contender(DEFAULT_DISPATCH, Role.OURS, _enter_dispatch), *backends, *libraries)
+    }
 
 
 def select_contenders(names: Sequence[str], device: torch.device) -> list[Contender]:
-    """Those named, or else all but `reference`, which on an accelerator would take most of the time."""
+    """Return the named contenders, or else all. On an accelerator that leaves out `reference`, which is too slow."""
     contenders = all_contenders()
     for name in names:
         if name not in contenders:

@@ -12,7 +12,7 @@ from .cases.workloads import Case
 from .contenders import Contender, Role
 from .measure.cold_copies import ColdCopies
 from .measure.floor import Floor
-from .measure.timing import ROUNDS, Recording, race, record, synchronize
+from .measure.timing import ROUNDS, Recording, record, synchronize, time_interleaved
 from .problems.problem import Problem, relative_error
 from .results.row import Row, Status
 
@@ -28,35 +28,35 @@ class _Ready(NamedTuple):
 def run_case(
     case: Case, contenders: Sequence[Contender], device: torch.device, floor: Floor, rounds: int = ROUNDS
 ) -> list[Row]:
-    """A row for each contender, in their order."""
+    """Return a row for each contender, in their order."""
     reasons = {each.name: each.declines(case.workload, device) for each in contenders}
     rows = {name: Row(case, name, Status.SKIPPED, _one_line(reason)) for name, reason in reasons.items() if reason}
-    if entrants := [each for each in contenders if each.name not in rows]:
+    if runnable := [each for each in contenders if each.name not in rows]:
         try:
             with torch.accelerator.device_index(device.index):  # Peers launch on the current GPU.
-                rows |= _compete(case, entrants, device, floor, rounds)
+                rows |= _measure(case, runnable, device, floor, rounds)
         except torch.OutOfMemoryError as error:
-            rows |= {each.name: _unfinished(case, each.name, error) for each in entrants}
+            rows |= {each.name: _unfinished(case, each.name, error) for each in runnable}
     return [rows[each.name] for each in contenders]
 
 
-def _compete(
-    case: Case, entrants: Sequence[Contender], device: torch.device, floor: Floor, rounds: int
+def _measure(
+    case: Case, runnable: Sequence[Contender], device: torch.device, floor: Floor, rounds: int
 ) -> dict[str, Row]:
     problem, copies = case.make(device), ColdCopies()
     reference = problem.reference()
     ready: dict[str, _Ready] = {}
     rows: dict[str, Row] = {}
-    for contender in entrants:
+    for contender in runnable:
         try:
             ready[contender.name] = _prepare(contender, problem, reference, copies)
         except Exception as error:  # A peer may raise anything, and the others go on.
             rows[contender.name] = _unfinished(case, contender.name, error)
             _check_device_survived(rows[contender.name], device)
 
-    times = race({name: each.recording for name, each in ready.items()}, device, rounds)
-    right = {name for name, each in ready.items() if each.error <= problem.tolerance}  # NaN is not.
-    peers = [each.name for each in entrants if each.role is Role.PEER and each.name in right]
+    times = time_interleaved({name: each.recording for name, each in ready.items()}, device, rounds)
+    right = {name for name, each in ready.items() if each.error <= problem.tolerance}  # A NaN error fails too.
+    peers = [each.name for each in runnable if each.role is Role.PEER and each.name in right]
     best = min(peers, key=times.__getitem__, default=None)
     for name, us in times.items():
         ranked = name in right
@@ -77,7 +77,7 @@ def _compete(
 
 
 def _prepare(contender: Contender, problem: Problem, reference: Tensor, copies: ColdCopies) -> _Ready:
-    """The result that is checked comes from the very recording that is timed."""
+    """Record a contender's calls, and take its error from the same recording that will be timed."""
     entry = contender.enter(problem)
     recording = record(copies.calls(entry.function, entry.operands), problem.device)
     result = entry.read(recording.replay())

@@ -15,7 +15,7 @@ from .measure.timing import time_calls
 from .problems.problem import relative_error
 
 LEAST_GAIN = 1.02
-"""An entry must beat the rule by this much, which keeps noise out of the tables and the tables small."""
+"""A table entry must beat the heuristic by this factor, which keeps noise out of the tables and the tables small."""
 
 
 class Finding(NamedTuple):
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 
 
 def tune_case(case: Case, device: torch.device, done: Container[tuple[str, str]]) -> Finding | None:
-    """None if the kernel that serves the case has no choice to make, or if it and its key are among those `done`."""
+    """Find the fastest tiling. Return None if the case's kernel has only one, or if the kernel and key are `done`."""
     problem = case.make(device)
     entry, reference = problem.entry(), problem.reference()
     with trial(0) as found:
@@ -53,14 +53,14 @@ def tune_case(case: Case, device: torch.device, done: Container[tuple[str, str]]
         for checked in [pool.submit(copy_context().run, check, index) for index in indices]:
             checked.result()
 
-    def race(entrants: list[int]) -> dict[int, float]:
-        calls = {i: copies.calls(partial(_with_candidate, i, entry.function), entry.operands) for i in entrants}
+    def time_candidates(chosen: list[int]) -> dict[int, float]:
+        calls = {i: copies.calls(partial(_with_candidate, i, entry.function), entry.operands) for i in chosen}
         return time_calls(calls, device)
 
-    # The fastest of many is partly the luckiest, so it must beat the rule again on its own.
-    heat = race(list(indices))
-    winner = min(heat, key=heat.__getitem__)
-    final = race([0, winner]) if winner else heat
+    # The fastest of many timings is partly luck, so the winner is timed again beside the heuristic's choice.
+    times = time_candidates(list(indices))
+    winner = min(times, key=times.__getitem__)
+    final = time_candidates([0, winner]) if winner else times
     return Finding(found.kernel, found.key, final[0], final[winner], found.candidates[winner]._asdict())
 
 

@@ -26,7 +26,7 @@ for command in (generate, quantize, info, check, bench, tune):
 
 
 def main() -> None:
-    """The library's errors name their cause, so a user gets that sentence and no traceback."""
+    """Run the command. The library's errors name their cause, so they are printed as one line with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack characters of an answer, a path or a unit.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -44,7 +44,7 @@ def _show_warning(message: Warning | str, *source: object, **more: object) -> No
 
 
 def _out_of_memory(message: str) -> str:
-    """PyTorch's message runs to a paragraph, and its sizes are nowhere else."""
+    """Shorten PyTorch's paragraph to one line. The exception has no fields for the sizes, so they are parsed."""
     size = r"([\d.]+ \w+)"
     sizes = re.search(rf"allocate {size}.* total capacity of {size} of which {size} is free", message, re.DOTALL)
     needed = f": {sizes[1]} more was needed, with {sizes[3]} of its {sizes[2]} free" if sizes else ""

@@ -29,12 +29,14 @@ from .options import DeviceName
 
 def bench(
     suite: Annotated[
-        str | None, typer.Option(help="A built-in suite's name, or a file: quick on a CPU, llama3_8b on a GPU.")
+        str | None,
+        typer.Option(help="A built-in suite or a file. The default is quick on a CPU and llama3_8b on a GPU."),
     ] = None,
     workloads: Names = None,
     operators: Names = None,
     contenders: Annotated[
-        list[str] | None, typer.Option(metavar="NAME,...", help="By default, all; on a GPU, all but reference.")
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="Time only these. By default all run, except reference on a GPU."),
     ] = None,
     m: Sizes = None,
     n: Sizes = None,
@@ -43,11 +45,12 @@ def bench(
     context: Sizes = None,
     head_dim: Sizes = None,
     device: DeviceName = None,
-    csv: Annotated[Path | None, typer.Option(help="Write each row here as it is measured.")] = None,
+    csv: Annotated[Path | None, typer.Option(help="Write each row to this file as it is measured.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot time against M, as .png or .svg.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="The timed replays of each contender.")] = ROUNDS,
+    rounds: Annotated[int, typer.Option(min=1, help="How many timed replays each contender gets.")] = ROUNDS,
     floor: Annotated[
-        tuple[float, float] | None, typer.Option(metavar="US GB/S", help="The memory floor; by default, measured.")
+        tuple[float, float] | None,
+        typer.Option(metavar="US GB/S", help="The memory floor's latency and bandwidth. By default they are measured."),
     ] = None,
 ) -> None:
     """Time the operators beside PyTorch's kernels and the peers that are installed."""
@@ -55,7 +58,7 @@ def bench(
     forced_backend()  # Raises for a name that does not exist.
     suite = ("quick" if where.type == "cpu" else "llama3_8b") if suite is None else suite
     cases = chosen_cases(suite, workloads, operators, groups=groups, n=n, k=k, context=context, head_dim=head_dim, m=m)
-    entrants = select_contenders(split(contenders), where)
+    timed = select_contenders(split(contenders), where)
     if floor and not (0 <= floor[0] < math.inf and 0 < floor[1] < math.inf):
         raise ValueError(f"--floor takes a latency in µs from 0 up and a bandwidth in GB/s above 0, got {floor}")
     csv, plot = (path and path.expanduser() for path in (csv, plot))
@@ -64,11 +67,11 @@ def bench(
     title = f"{describe_device(where)}, PyTorch {torch.__version__}"
     memory_floor = Floor(*floor) if floor else measure_floor(where)
     _show([f"{title}; floor {memory_floor}", "", *table_header()])
-    ours = {each.name for each in entrants if each.role is Role.OURS}
+    ours = {each.name for each in timed if each.role is Role.OURS}
     rows: list[Row] = []
     try:
         for case in _with_progress(cases):
-            measured = run_case(case, entrants, where, memory_floor, rounds)
+            measured = run_case(case, timed, where, memory_floor, rounds)
             rows += measured
             if csv:
                 append_csv(csv, measured)
@@ -85,7 +88,7 @@ def bench(
 
 
 def _prepare_outputs(csv: Path | None, plot: Path | None) -> None:
-    """Nothing is overwritten until both paths are known to work."""
+    """Check that both paths can be written before overwriting either."""
     if plot:
         check_plot(plot)
     if csv and plot and csv.resolve() == plot.resolve():
@@ -101,7 +104,7 @@ def _prepare_outputs(csv: Path | None, plot: Path | None) -> None:
 
 
 def _with_progress(cases: Sequence[Case]) -> Iterator[Case]:
-    """A bar on a terminal. Elsewhere the table shows the progress, as it is printed a case at a time."""
+    """Show a progress bar on a terminal. Elsewhere the table shows the progress, as it is printed a case at a time."""
     console = Console(stderr=True, soft_wrap=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
     with Progress(

@@ -10,8 +10,10 @@ from ..bench.cases.suite import load_suite
 from ..bench.cases.workloads import Case, check_size
 
 Flag = Sequence[str] | None
-Names = Annotated[list[str] | None, typer.Option(metavar="NAME,...", help="By default, all in the suite.")]
-Sizes = Annotated[list[str] | None, typer.Option(metavar="SIZE,...", help="In place of the suite's.")]
+Names = Annotated[
+    list[str] | None, typer.Option(metavar="NAME,...", help="Run only these. By default, all in the suite run.")
+]
+Sizes = Annotated[list[str] | None, typer.Option(metavar="SIZE,...", help="Use these sizes in place of the suite's.")]
 
 
 def chosen_cases(suite: str, workloads: Flag, operators: Flag, **dimensions: Flag) -> list[Case]:
@@ -24,5 +26,5 @@ def chosen_cases(suite: str, workloads: Flag, operators: Flag, **dimensions: Fla
 
 
 def split(values: Flag) -> list[str]:
-    """A flag may be repeated, and each may hold a list with commas."""
+    """Flatten a flag's values. It may be repeated, and each value may be a comma-separated list."""
     return [part.strip() for value in values or () for part in value.split(",")]

@@ -11,15 +11,20 @@ from ..conformance import OPERATORS, SEEDS, ConformanceError, check_case
 from ..device import describe_device, resolve_device
 from ..runtime.discovery import available_backends, load_backend, load_backends
 from ..runtime.dispatch import BackendError, check_installed, forced_backend
-from .options import holding_values
+from .options import refuse_meta
 
 
 def check(
-    backend: Annotated[str | None, typer.Option(help="By default, every one that runs here.")] = None,
-    device: Annotated[
-        str | None, typer.Option(help="By default, the GPU for a backend that runs on it.", callback=holding_values)
+    backend: Annotated[
+        str | None, typer.Option(help="Check only this backend. By default, all that run here are checked.")
     ] = None,
-    operator: Annotated[str | None, typer.Option(help="By default, all.")] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="The device to run on. The default is the GPU, for a backend that runs on it.", callback=refuse_meta
+        ),
+    ] = None,
+    operator: Annotated[str | None, typer.Option(help="Check only this operator.")] = None,
     seed: Annotated[int | None, typer.Option(help="Run this one case of each operator.")] = None,
 ) -> None:
     """Run the conformance cases against float64."""
@@ -33,16 +38,16 @@ def check(
 
 
 def _targets(backend: str | None, device: str | None) -> list[tuple[str, torch.device]]:
-    """Each backend to check, on the first device that it runs on."""
+    """Pair each backend to check with the first device that it runs on."""
     devices = [resolve_device(device)] if device else [resolve_device(None), torch.device("cpu")]
-    homes = {name: where for where in reversed(devices) for name in available_backends(where)}
+    device_of = {name: where for where in reversed(devices) for name in available_backends(where)}
     if backend is None:
-        return sorted(homes.items())
+        return sorted(device_of.items())
     check_installed(backend, "--backend")
-    if backend not in homes:
+    if backend not in device_of:
         reason = load_backend(backend, describe_device(devices[0]))
         raise BackendError(f"the backend {backend!r} cannot run on this machine's {devices[0]}: it {reason}")
-    return [(backend, homes[backend])]
+    return [(backend, device_of[backend])]
 
 
 def _check_operator(backend: str, device: torch.device, operator: str, seeds: list[int]) -> int:

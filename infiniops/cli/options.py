@@ -1,4 +1,4 @@
-"""The arguments that several commands take alike."""
+"""The arguments that several commands share."""
 
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from ..config import SCHEMES
 CONFIG_HELP = f"A preset ({', '.join(SCHEMES)}), or a YAML or JSON file."
 
 
-def holding_values(device: str | None) -> str | None:
+def refuse_meta(device: str | None) -> str | None:
     if device == "meta":
         raise ValueError("--device meta holds no values; expected one such as 'cpu', 'cuda' or 'cuda:1'")
     return device
@@ -17,5 +17,6 @@ def holding_values(device: str | None) -> str | None:
 
 Model = Annotated[str, typer.Argument(help="A model on the Hugging Face Hub, or a folder.")]
 DeviceName = Annotated[
-    str | None, typer.Option(help="By default, the GPU where there is one.", callback=holding_values)
+    str | None,
+    typer.Option(help="The device to run on. The default is the GPU, if there is one.", callback=refuse_meta),
 ]

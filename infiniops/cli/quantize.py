@@ -63,7 +63,7 @@ def quantize(
 
 @contextmanager
 def _termination_interrupts() -> Iterator[None]:
-    """So that `kill`, or a job's time limit, lets a save clear up as Ctrl-C does."""
+    """Treat SIGTERM as Ctrl-C, so that a save cleans up after `kill` or a job's time limit."""
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

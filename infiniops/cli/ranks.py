@@ -12,19 +12,20 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from ..device import resolve_device
 
 
-class Place(NamedTuple):
+class Rank(NamedTuple):
     device: torch.device
     mesh: DeviceMesh | None = None
 
     @property
-    def speaks(self) -> bool:
+    def is_first(self) -> bool:
+        """Whether this is rank 0, which alone reads the standard input and prints."""
         return self.mesh is None or self.mesh.get_local_rank() == 0
 
 
-def run_in_place(device: str | None, command: Callable[[Place], None]) -> None:
+def run_on_rank(device: str | None, command: Callable[[Rank], None]) -> None:
     where = resolve_device(device)
     if "LOCAL_RANK" not in os.environ:
-        command(Place(where))
+        command(Rank(where))
         return
     if where.type == "cuda":
         if device not in (None, "cuda"):
@@ -32,7 +33,8 @@ def run_in_place(device: str | None, command: Callable[[Place], None]) -> None:
         where = resolve_device(f"cuda:{os.environ['LOCAL_RANK']}")
         torch.cuda.set_device(where)
     dist.init_process_group(dist.get_default_backend_for_device(where))
-    command(Place(where, init_device_mesh(where.type, (dist.get_world_size(),))))
-    # NCCL's end waits for every graph that holds a collective to be freed. After an error, its traceback keeps them.
+    command(Rank(where, init_device_mesh(where.type, (dist.get_world_size(),))))
+    # Destroying an NCCL group waits until every CUDA graph with a collective is freed. This is not in a `finally`,
+    # because an exception's traceback would keep those graphs alive.
     gc.collect()
     dist.destroy_process_group()

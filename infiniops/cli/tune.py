@@ -14,7 +14,7 @@ from .options import DeviceName
 
 
 def tune(
-    suite: Annotated[str, typer.Option(help="The shapes: a built-in suite's name, or a file.")] = "llama3_8b",
+    suite: Annotated[str, typer.Option(help="A built-in suite or a file, which gives the shapes.")] = "llama3_8b",
     workloads: Names = None,
     m: Sizes = None,
     n: Sizes = None,
@@ -22,7 +22,7 @@ def tune(
     groups: Sizes = None,
     device: DeviceName = None,
 ) -> None:
-    """Time other tiles for these shapes, and write those that beat the built-in rules to the GPU's tuning table."""
+    """Time each tiling of these shapes, and write those that beat the built-in rules to the GPU's tuning table."""
     where, cases = resolve_device(device), chosen_cases(suite, workloads, None, groups=groups, n=n, k=k, m=m)
     if where.type == "cpu":
         raise ValueError("tune needs a GPU: the kernels for a CPU have no tiles to choose")
@@ -30,7 +30,7 @@ def tune(
     path = table_path(gpu)
     table = read_table(path)
     _write(path, table, gpu.name)  # If this fails, it does so before any timing.
-    done: set[tuple[str, str]] = set()  # Workloads that end in the same product share its entry, and the first decides.
+    done: set[tuple[str, str]] = set()  # Workloads that end in the same GEMM share its entry, and the first decides.
     for case in cases:
         if finding := tune_case(case, where, done):
             done.add((finding.kernel, finding.key))

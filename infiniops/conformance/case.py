@@ -1,4 +1,4 @@
-"""A case, and how its results are judged against float64."""
+"""A conformance case, and the comparison of its results with float64."""
 
 import math
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from torch import Tensor
 OPERAND_ROUNDING = {torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8, torch.float32: 2.0**-10}
 """The relative error that tensor-core operands may bring to one term. float32 may round both factors to tf32."""
 
-RMS_SHARE = 0.6
-"""Errors spread evenly up to their bounds have an RMS of 0.58 of them. A bias, such as truncation, has more."""
+RMS_FRACTION = 0.6
+"""Uniform errors have an RMS of 0.58 of their bound. A systematic error, such as truncation, has a larger one."""
 
 
 class LayoutError(AssertionError):
-    """A case cannot be made, as the backend's layout loses its weight."""
+    """A case cannot be made, because the backend's layout does not unpack to the weight that it packed."""
 
 
 @dataclass(frozen=True)
@@ -29,27 +29,27 @@ class Expected:
 
     @classmethod
     def rounded(cls, dtype: torch.dtype, exact: Tensor, slack: Tensor) -> "Expected":
-        """An output that is computed to within `slack` and then rounded once."""
+        """Expect an output that is computed to within `slack` and then rounded once."""
         number = torch.finfo(dtype)
         return cls("out", dtype, exact, (exact.abs() + number.tiny) * number.eps / 2 + slack)
 
     def fault(self, result: Tensor) -> str | None:
-        """What is wrong with a result, if anything."""
+        """Say what is wrong with a result, or return None."""
         if result.dtype != self.dtype or result.shape != self.exact.shape:
             return f"{self.name} is {result.dtype} {list(result.shape)}, not {self.dtype} {list(self.exact.shape)}"
         if not result.numel():
             return None
         got = result.cpu().double()
         same = (got == self.exact) | (got.isnan() & self.exact.isnan())
-        shares = ((got - self.exact).abs() / self.allowed).nan_to_num(torch.inf, torch.inf).where(~same, 0)
-        off, rms = int((shares > 1).sum()), float(shares.square().mean().sqrt())
-        rms_limit = RMS_SHARE + 2 / math.sqrt(shares.numel())  # A small sample strays.
+        ratios = ((got - self.exact).abs() / self.allowed).nan_to_num(torch.inf, torch.inf).where(~same, 0)
+        off, rms = int((ratios > 1).sum()), float(ratios.square().mean().sqrt())
+        rms_limit = RMS_FRACTION + 2 / math.sqrt(ratios.numel())  # The RMS of a small sample varies more.
         if not off and rms <= rms_limit:
             return None
-        worst = tuple(map(int, torch.unravel_index(shares.argmax(), shares.shape)))
+        worst = tuple(map(int, torch.unravel_index(ratios.argmax(), ratios.shape)))
         return (
-            f"{off} of {shares.numel()} elements are off; the worst is {self.name}{list(worst)} = {got[worst]:.7g}, "
-            f"not {self.exact[worst]:.7g} ({shares[worst]:.3g} of its tolerance); "
+            f"{off} of {ratios.numel()} elements are off; the worst is {self.name}{list(worst)} = {got[worst]:.7g}, "
+            f"not {self.exact[worst]:.7g} ({ratios[worst]:.3g} of its tolerance); "
             f"the RMS error is {rms / rms_limit:.3g} of its tolerance"
         )
 
@@ -58,5 +58,5 @@ class Expected:
 class Case:
     description: str
     run: Callable[[], tuple[Tensor, ...]]
-    """Calls the operator. It may be repeated and captured."""
+    """Calls the operator. It may be called repeatedly, and captured in a CUDA graph."""
     expected: tuple[Expected, ...]

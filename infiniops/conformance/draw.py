@@ -14,12 +14,14 @@ from .case import Case, Expected
 T = TypeVar("T")
 
 _FAR_BYTES = 9 * 2**29
-"""From the first row of a far operand to its last, which so lies past 2^31 elements and past 2^32 bytes."""
+"""The distance from the first row of a far operand to its last, which is past 2^31 elements and past 2^32 bytes."""
 
 
 class Draw:
+    """The random choices of one case, which are recorded as its description."""
+
     def __init__(self, name: str, device: torch.device, far: str | None = None) -> None:
-        """`far` names an operand to spread far apart. It becomes None once that is done."""
+        """`far` names an operand whose rows `place` spreads far apart. It becomes None once that is done."""
         self.device, self.far = device, far
         self._random = random.Random(name)
         self._generator = torch.Generator().manual_seed(self._random.getrandbits(63))
@@ -49,18 +51,18 @@ class Draw:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32)
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
-        """From `low` to `high`, both included."""
+        """Draw integers from `low` to `high`, both included."""
         return torch.randint(low, high + 1, shape, generator=self._generator)
 
     def permutation(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self._generator)
 
     def scales(self, typical: float, *shape: int) -> Tensor:
-        """All different, so that a scale taken from the wrong row or group shows."""
+        """Draw scales that all differ, so that one taken from the wrong row or group changes the result."""
         return typical * 2 ** self.normal(*shape).clamp(-3, 3)
 
     def activations(self, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
-        """Rows of different sizes; at times one is all zeros, or holds a NaN that must stay in it."""
+        """Draw rows of different magnitudes. Sometimes one is all zeros, or holds a NaN that must stay in its row."""
         x = self.normal(rows, columns) * self.scales(1, rows, 1)
         if x.numel() and self.sometimes("zero_row", 0.1):
             x[self._random.randrange(rows)] = 0
@@ -69,7 +71,7 @@ class Draw:
         return x.to(dtype)
 
     def place(self, name: str, tensor: Tensor, chance: float = 0.12) -> Tensor:
-        """Put a tensor on the device; by `chance` as an awkward view, amid values that would spoil a result."""
+        """Put a tensor on the device, with probability `chance` as a strided or misaligned view of poisoned memory."""
         if name == self.far and tensor.numel() and tensor.itemsize <= 2 and len(tensor) >= 4 and tensor.ndim > 1:
             self.far = None
             self.note(name, "far")
@@ -79,19 +81,19 @@ class Draw:
         *outer, last = tensor.shape
         poison = torch.nan if tensor.is_floating_point() else 111
 
-        def room(*shape: int) -> Tensor:
+        def poisoned(*shape: int) -> Tensor:
             return torch.full(shape, poison).to(self.device, tensor.dtype)
 
         views: dict[str, Callable[[], Tensor]] = {
-            "misaligned": lambda: room(tensor.numel() + 1)[1:].view(tensor.shape),
-            "strided": lambda: room(*outer, 2 * last)[..., ::2],
-            "padded": lambda: room(*outer, last + 20)[..., 4 : last + 4],
-            "transposed": lambda: room(last, *outer).movedim(0, -1),
+            "misaligned": lambda: poisoned(tensor.numel() + 1)[1:].view(tensor.shape),
+            "strided": lambda: poisoned(*outer, 2 * last)[..., ::2],
+            "padded": lambda: poisoned(*outer, last + 20)[..., 4 : last + 4],
+            "transposed": lambda: poisoned(last, *outer).movedim(0, -1),
         }
         return views[self.pick(name, *views)]().copy_(tensor)
 
     def into(self, operator: Callable[[Tensor | None], Any], like: Expected) -> Callable[[], tuple[Tensor, ...]]:
-        """A case's `run`, which at times passes `out=`, full of NaN. That is the first result, if there are several."""
+        """Make a case's `run`. Sometimes it passes an `out=` full of NaN, which receives the first result."""
         if not self.sometimes("out", 0.25):
             return lambda: _results(operator(None))
         out = self.place("out", torch.zeros(like.exact.shape, dtype=like.dtype), chance=0.4)
@@ -103,7 +105,7 @@ class Draw:
 
 
 def _far_apart(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy whose strides fit in 32 bits, and whose offsets do not. A CPU commits no memory for the gaps."""
+    """Copy to a tensor whose strides fit in 32 bits and whose offsets do not. A CPU commits no memory for the gaps."""
     stride = 256 * ceil_div(_FAR_BYTES, 256 * tensor.itemsize * (len(tensor) - 1))  # Aligned, for the fast paths.
     strides = (stride, *tensor.new_empty(tensor.shape[1:]).stride())
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(tensor)

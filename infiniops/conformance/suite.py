@@ -1,8 +1,7 @@
 """Running one case on one backend, and reporting a failure so that it can be rerun."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import count
-from typing import NamedTuple
 
 import torch
 
@@ -11,38 +10,15 @@ from ..runtime.capture import capture
 from ..runtime.dispatch import BackendError, choose, use_backend
 from ..runtime.operator import describe_call
 from ..utils.messages import unknown
-from . import attention, fused, products, quantizers
+from . import cases  # noqa: F401 (importing it registers the generators)
 from .case import Case, Expected, LayoutError
 from .draw import Draw
+from .generator import GENERATORS
 
-
-class _Cases(NamedTuple):
-    make: Callable[[Draw], Case]
-    large: tuple[str, ...]
-    """The operands that grow past 2^31 elements in real use, by the names that `make` places them under."""
-
-
-_CASES = {
-    cases.make.__name__: cases
-    for cases in (
-        _Cases(quantizers.quantize_int8, ("x",)),
-        _Cases(quantizers.quantize_fp8, ("x",)),
-        _Cases(products.scaled_mm, ("a", "weight")),
-        _Cases(products.grouped_scaled_mm, ("a", "weights")),
-        _Cases(products.linear_w8a8i8, ("x", "weight")),
-        _Cases(products.linear_fp8, ("x", "weight")),
-        _Cases(products.linear_w4, ("x",)),
-        _Cases(attention.attention_decode, ("key_cache", "value_cache", "query")),
-        _Cases(attention.write_kv_cache, ("key_cache", "value_cache", "key", "value")),
-        _Cases(fused.add_rms_norm, ("residual", "addend")),
-        _Cases(fused.silu_mul, ("gate", "up")),
-        _Cases(fused.rotate_and_cache, ("key_cache", "value_cache", "query", "key")),
-    )
-}
-OPERATORS = tuple(_CASES)
+OPERATORS = tuple(GENERATORS)
 SEEDS = range(200)
 FAR_SEEDS = SEEDS[-8:]
-"""In these, the rows of one operand lie too far apart for 32-bit offsets. Each takes 4.5 GiB of a GPU's memory."""
+"""These cases spread one operand's rows too far apart for 32-bit offsets. Each takes 4.5 GiB of a GPU's memory."""
 
 
 class ConformanceError(AssertionError):
@@ -50,18 +26,18 @@ class ConformanceError(AssertionError):
 
 
 def make_case(operator: str, seed: int, device: DeviceLike) -> Case:
-    if operator not in _CASES:
+    if operator not in GENERATORS:
         raise ValueError(unknown("operator", operator, OPERATORS))
-    (make, large), where = _CASES[operator], resolve_device(device)
+    (draw_case, large), where = GENERATORS[operator], resolve_device(device)
     far = large[seed % len(large)] if seed in FAR_SEEDS else None
-    # Only an operand with a few rows of narrow elements can be spread, so a far case is drawn until it has one.
+    # Only an operand with a few rows of narrow elements can be spread, so redraw until the case has one.
     draws = (Draw(f"{operator} {seed}{' again' * attempt}", where, far) for attempt in count())
     with torch.device("cpu"):
-        return next(case for draw in draws for case in [make(draw)] if draw.far is None)
+        return next(case for draw in draws for case in [draw_case(draw)] if draw.far is None)
 
 
 def check_case(operator: str, seed: int, backend: str, device: DeviceLike) -> None:
-    """Run a case eagerly, then under a graph, which must give the same bits.
+    """Run a case eagerly and then, on a GPU, in a CUDA graph, which must give the same bits.
 
     Raises `ConformanceError`, or `BackendError` if the backend declines the case.
     """
@@ -88,7 +64,7 @@ def check_case(operator: str, seed: int, backend: str, device: DeviceLike) -> No
 
 
 def _rank_fault(case: Case, backend: str) -> str | None:
-    """Dispatch never asks a forced backend for its rank."""
+    """Call the implementation's `rank`, which dispatch never does for a forced backend."""
     call = describe_call(case.run)
     rank = choose(call, backend).implementation.rank(call)
     return None if isinstance(rank, int | float) else f"its rank must be a number, got {rank!r}"

@@ -49,7 +49,7 @@ REGISTRY = Registry({"scaled_mm": Implementation(
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
-    """Short replays over few copies. Calls go to `reference`, which has no kernels to build."""
+    """Use short replays and few copies. Calls go to `reference`, which has no kernels to build."""
     monkeypatch.setattr(timing, "_CPU_REPLAY_US", 10)
     monkeypatch.setattr("infiniops.bench.measure.cold_copies._ASSUMED_CACHE_BYTES", 1000)
     monkeypatch.setenv("INFINIOPS_BACKEND", "reference")
@@ -66,7 +66,7 @@ def vendor(tmp_path, monkeypatch):
 
 
 def bench(*arguments):
-    """The exit code, or the sentence that stands in its place."""
+    """Run the command, and return its exit code or error message."""
     with patch.object(sys, "argv", ["infiniops", "bench", *map(str, arguments)]), pytest.raises(SystemExit) as exited:
         main()
     return exited.value.code
@@ -190,7 +190,7 @@ def test_only_right_peers_set_the_ratio(monkeypatch):
         Contender("crashes", Role.PEER, crashes),
     ]
     times = {"ours": 4.0, "right": 8.0, "slow": 16.0, "wrong": 1.0, "nan": 1.0, "context": 2.0}
-    monkeypatch.setattr("infiniops.bench.runner.race", lambda *args: times)
+    monkeypatch.setattr("infiniops.bench.runner.time_interleaved", lambda *args: times)
     rows = run_case(INT8, entrants, HOST, FLOOR)
     assert [row.peer_ratio for row in rows] == [2, 1, 0.5, None, None, 4, None]
     assert [row.status for row in rows] == ["ok", "ok", "ok", "wrong", "wrong", "ok", "failed"]
@@ -233,7 +233,7 @@ def test_a_peer_that_is_absent_or_broken_gives_the_reason(monkeypatch):
 
 @pytest.fixture
 def deepgemm():
-    """The adapter, over PyTorch definitions of the three kernels."""
+    """The DeepGEMM adapter, with PyTorch definitions in place of its three kernels."""
 
     def dense(a, b, out):
         assert a[1].stride(-2) == 1

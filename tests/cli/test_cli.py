@@ -15,7 +15,7 @@ from infiniops.conformance import ConformanceError
 
 
 def run(*arguments):
-    """The exit code, or the sentence that stands in its place."""
+    """Run the command, and return its exit code or error message."""
     with patch.object(sys, "argv", ["infiniops", *map(str, arguments)]), pytest.raises(SystemExit) as exited:
         main()
     return exited.value.code

@@ -12,13 +12,13 @@ from infiniops.runtime import dispatch
 from infiniops.utils.arithmetic import ceil_div
 from infiniops_backends.cpu import reference
 
-PRODUCTS = ("scaled_mm", "grouped_scaled_mm", "linear_w8a8i8", "linear_fp8", "linear_w4")
+GEMMS = ("scaled_mm", "grouped_scaled_mm", "linear_w8a8i8", "linear_fp8", "linear_w4")
 TILE = 16
 
 
 @pytest.fixture
 def seed_fault(monkeypatch):
-    """`fault(run, operands, *outputs)` takes an operator's place, where `run(operands, *outputs)` is right."""
+    """`fault(run, operands, *outputs)` replaces an operator. `run(operands, *outputs)` is the correct one."""
 
     def install(operator, fault, **changes):
         right = reference.REGISTRY.implementations[operator]
@@ -45,7 +45,7 @@ def with_operands(change):
 
 
 def swapped(first, second):
-    """Only where the shapes agree, as no shape check stands between a kernel and its pointers."""
+    """Swap two operands where their shapes agree, as a kernel that mixes up two pointers would."""
 
     def change(operands):
         a, b = getattr(operands, first), getattr(operands, second)
@@ -102,16 +102,16 @@ def offsets_in_32_bits(run, operands, *outputs):
 FAULTS = {
     **{
         ("dropped bias", operator): with_operands(lambda operands: {"bias": None})
-        for operator in PRODUCTS
+        for operator in GEMMS
         if operator != "grouped_scaled_mm"
     },
     ("swapped scales", "scaled_mm"): swapped("scale_a", "scale_b"),
     ("swapped scales", "attention_decode"): swapped("k_scale", "v_scale"),
     ("swapped scales", "write_kv_cache"): swapped("k_scale", "v_scale"),
     ("the groups' scales reversed", "grouped_scaled_mm"): with_operands(lambda each: {"scale_b": each.scale_b.flip(0)}),
-    **{("lost last rows", operator): lost_last_tile(0) for operator in (*PRODUCTS, "quantize_int8", "quantize_fp8")},
-    **{("lost last outputs", operator): lost_last_tile(-1) for operator in (*PRODUCTS, "attention_decode", "silu_mul")},
-    **{("lost last terms", each): lost_last_columns("input" if "linear" in each else "a") for each in PRODUCTS},
+    **{("lost last rows", operator): lost_last_tile(0) for operator in (*GEMMS, "quantize_int8", "quantize_fp8")},
+    **{("lost last outputs", operator): lost_last_tile(-1) for operator in (*GEMMS, "attention_decode", "silu_mul")},
+    **{("lost last terms", each): lost_last_columns("input" if "linear" in each else "a") for each in GEMMS},
     ("window too long", "attention_decode"): window_off_by(1),
     ("window too short", "attention_decode"): window_off_by(-1),
 }

@@ -42,17 +42,17 @@ def enter(problem: Gemm8Bit) -> Entry:
 
 
 def _masked(problem: GroupedGemm, scale_a: Tensor, scale_b: Tensor) -> Entry:
-    """For groups that are not whole tiles. Each gets a slab of the same height, of which it fills the top."""
+    """Use the masked grouped GEMM for groups that are not whole tiles. It pads every group to the same height."""
     tallest = max(problem.sizes)
     height = _TALLEST_TILE * ceil_div(tallest, _TALLEST_TILE)
     filled = torch.arange(height, device=problem.device) < problem.m_sizes[:, None]
 
-    def in_slabs(rows: Tensor) -> Tensor:
+    def pad_groups(rows: Tensor) -> Tensor:
         return rows.new_zeros(*filled.shape, rows.shape[1]).index_put_((filled,), rows)
 
-    a = in_slabs(problem.tokens.codes.view(torch.uint8)).view(problem.weight.dtype)
-    multiply = _bind(deep_gemm.fp8_m_grouped_gemm_nt_masked, a, in_slabs(scale_a), problem.m_sizes.int(), tallest)
-    return Entry(multiply, (problem.weight, scale_b), lambda slabs: slabs[filled])
+    a = pad_groups(problem.tokens.codes.view(torch.uint8)).view(problem.weight.dtype)
+    multiply = _bind(deep_gemm.fp8_m_grouped_gemm_nt_masked, a, pad_groups(scale_a), problem.m_sizes.int(), tallest)
+    return Entry(multiply, (problem.weight, scale_b), lambda padded: padded[filled])
 
 
 def _bind(kernel: Callable[..., None], a: Tensor, scale_a: Tensor, *groups: Any) -> Callable[[Tensor, Tensor], Tensor]:

@@ -9,6 +9,7 @@ from ..problems.gemm_w4 import GemmW4
 from ..problems.problem import Entry
 
 _FEWEST_INT8_ROWS = 32
+"""On a GPU, `torch._int_mm` needs more than 16 rows, so smaller batches are padded to this many."""
 
 
 def enter(problem: GemmW4 | Gemm8Bit) -> Entry:

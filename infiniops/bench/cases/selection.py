@@ -10,7 +10,7 @@ from .workloads import WORKLOADS, Case, find_workload
 def select_cases(
     suite: Sequence[Case], workloads: Sequence[str], operators: Sequence[str], sizes: Mapping[str, list[int]]
 ) -> list[Case]:
-    """The cases of the workloads and operators named, or else all. `sizes` take the place of the suite's."""
+    """Return the cases of the named workloads and operators, or else all. `sizes` replace the suite's."""
     in_suite = list(dict.fromkeys(case.workload for case in suite))
     chosen = [*workloads, *(name for operator in operators for name in _workloads_of(operator, in_suite))] or in_suite
     dimensions = {name for workload in chosen for name in find_workload(workload).dimensions}
@@ -26,7 +26,7 @@ def select_cases(
 
 
 def _workloads_of(operator: str, in_suite: Sequence[str]) -> list[str]:
-    """Those that the suite has, or else all."""
+    """Return the operator's workloads that the suite has, or all of them if it has none."""
     names = [name for name, workload in WORKLOADS.items() if workload.operator == operator]
     if not names:
         raise ValueError(unknown("operator", operator, dict.fromkeys(each.operator for each in WORKLOADS.values())))
@@ -34,7 +34,7 @@ def _workloads_of(operator: str, in_suite: Sequence[str]) -> list[str]:
 
 
 def _shapes_for(workload: str, suite: Sequence[Case]) -> list[dict[str, int]]:
-    """A workload that the suite lacks borrows from those whose dimensions are the most like its own."""
+    """Return a workload's shapes. If the suite lacks it, use those of the workloads with the closest dimensions."""
     dimensions = set(WORKLOADS[workload].dimensions)
 
     def distance(case: Case) -> tuple[bool, int, int]:

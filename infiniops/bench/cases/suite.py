@@ -20,7 +20,7 @@ def built_in_suites() -> dict[str, Traversable]:
 
 
 def load_suite(source: str) -> list[Case]:
-    """A built-in suite by its name, or a YAML or JSON file."""
+    """Read a built-in suite by its name, or a YAML or JSON file."""
     suites, path = built_in_suites(), Path(source).expanduser()
     if source not in suites and not path.is_file():
         if path.suffix or len(path.parts) > 1:
@@ -37,7 +37,7 @@ def load_suite(source: str) -> list[Case]:
 
 
 def crossed(sizes: Mapping[str, Any]) -> Iterator[dict[str, int]]:
-    """Every combination of the sizes, each of which is a number or a list."""
+    """Yield every combination of the sizes, each of which is a number or a list."""
     for combination in product(*(_listed(name, each) for name, each in sizes.items())):
         yield dict(zip(sizes, combination, strict=True))
 

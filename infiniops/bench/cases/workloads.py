@@ -1,4 +1,4 @@
-"""The kinds of work that can be timed."""
+"""The table of workloads. A workload is an operator in one configuration, and a case is a workload at one shape."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -72,11 +72,11 @@ class Case(NamedTuple):
 
     workload: str
     shape: tuple[int, ...]
-    """In the order of the workload's dimensions."""
+    """The sizes, in the order of the workload's dimensions."""
 
     @classmethod
     def of(cls, workload: str, sizes: Mapping[str, int]) -> "Case":
-        """Takes from `sizes` those that the workload has."""
+        """Make a case from those of `sizes` that are dimensions of the workload."""
         dimensions = find_workload(workload).dimensions
         if missing := [name for name in dimensions if name not in sizes]:
             raise ValueError(f"{workload} needs a size for {' and '.join(missing)}")
@@ -95,7 +95,7 @@ class Case(NamedTuple):
 
 
 def make_problem(workload: str, device: DeviceLike | None = None, **sizes: int) -> Problem:
-    """The same operands every time, as in `make_problem("fp8", "cuda", m=16, n=4096, k=4096)`."""
+    """Make seeded operands, as in `make_problem("fp8", "cuda", m=16, n=4096, k=4096)`."""
     dimensions = find_workload(workload).dimensions
     for name in sizes:
         if name not in dimensions:

@@ -14,20 +14,20 @@ _ASSUMED_CACHE_BYTES = 32 * 2**20
 
 
 def cold_bytes(device: torch.device) -> int:
-    """Four times the last level of cache."""
+    """The bytes that must be read to leave the cache cold: four times the last-level cache."""
     if device.type != "cuda":
         return 4 * _ASSUMED_CACHE_BYTES
     return 4 * int(torch.cuda.get_device_properties(device).L2_cache_size)
 
 
 class ColdCopies:
-    """Makes copies of operands, and shares them among all who pass the same tensor or `W4Weight`."""
+    """Makes copies of operands, and shares them among all who pass the same tensor or quantized weight."""
 
     def __init__(self) -> None:
         self._copies: dict[int, list[Any]] = {}
 
     def calls(self, function: Callable[..., object], operands: Sequence[Any]) -> list[Callable[[], object]]:
-        """`function(*operands)`, once for each of enough copies to overflow the cache."""
+        """Bind `function` to each of enough copies of `operands` to overflow the cache."""
         count = min(ceil_div(cold_bytes(operands[0].device), sum(each.nbytes for each in operands)), _MOST_COPIES)
         return [partial(function, *each) for each in zip(*(self._of(each, count) for each in operands), strict=True)]
 

@@ -20,7 +20,7 @@ class Floor(NamedTuple):
 
 
 def measure_floor(device: torch.device) -> Floor:
-    """From a kernel on one element, and a sum long enough that its start and its tail hardly count."""
+    """Take the latency from a one-element kernel, and the bandwidth from a sum long enough to hide its launch."""
     small = torch.ones(1, device=device)
     large = torch.ones(cold_bytes(device) * (8 if device.type == "cuda" else 2) // small.itemsize, device=device)
     times = time_calls({"latency": [small.neg_], "read": [large.sum]}, device)

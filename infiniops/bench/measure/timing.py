@@ -1,4 +1,4 @@
-"""Timing calls against each other: many in a CUDA graph, the graphs taking turns, the median replay."""
+"""Interleaved timing: each contender's calls are captured in a CUDA graph, and its median replay is reported."""
 
 import random
 import statistics
@@ -33,29 +33,31 @@ def time_calls(
     A name's calls do the same work, usually on different copies of the operands: see `ColdCopies`.
     """
     device = resolve_device(device)
-    return race({name: record(each, device) for name, each in calls.items()}, device, rounds)
+    return time_interleaved({name: record(each, device) for name, each in calls.items()}, device, rounds)
 
 
 def record(calls: Calls, device: torch.device) -> Recording:
-    """Warm the calls up, and go round them as often as fills a replay.
+    """Warm the calls up, and repeat the list until one replay lasts long enough to time.
 
-    Calls so slow that once round would take four replays are cut short, as they are not waiting for memory.
+    If one pass would take four times that long, the list is cut short, because such slow calls are not memory-bound.
     """
     wanted = _GPU_REPLAY_US if device.type == "cuda" else _CPU_REPLAY_US
-    estimate = _clock([_record(calls[:1], device)] * 2, device)[-1]
-    laps = max(1, round(wanted / (estimate * len(calls))))
-    count = min(laps * len(calls), max(1, int(4 * wanted / estimate)))
+    estimate = _time_replays([_record(calls[:1], device)] * 2, device)[-1]
+    passes = max(1, round(wanted / (estimate * len(calls))))
+    count = min(passes * len(calls), max(1, int(4 * wanted / estimate)))
     return _record(list(islice(cycle(calls), count)), device)
 
 
-def race(recordings: Mapping[Name, Recording], device: torch.device, rounds: int = ROUNDS) -> dict[Name, float]:
-    """Replay each recording once a round. The order is shuffled, so that none always inherits another's clocks."""
+def time_interleaved(
+    recordings: Mapping[Name, Recording], device: torch.device, rounds: int = ROUNDS
+) -> dict[Name, float]:
+    """Replay each recording once a round. The order is shuffled, so none always runs at another's clock speed."""
     if rounds < 1:
         raise ValueError(f"rounds must be at least 1, got {rounds}")
     names, shuffler = list(recordings), random.Random(0)
-    turns = [name for _ in range(1 + rounds) for name in shuffler.sample(names, len(names))]
+    order = [name for _ in range(1 + rounds) for name in shuffler.sample(names, len(names))]
     samples: dict[Name, list[float]] = {name: [] for name in names}
-    for name, microseconds in zip(turns, _clock([recordings[name] for name in turns], device), strict=True):
+    for name, microseconds in zip(order, _time_replays([recordings[name] for name in order], device), strict=True):
         samples[name].append(microseconds)
     return {name: statistics.median(each[1:]) for name, each in samples.items()}  # The first round warms up.
 
@@ -88,22 +90,22 @@ def _run(calls: Calls) -> object:
     return calls[-1]()
 
 
-def _clock(turns: Sequence[Recording], device: torch.device) -> list[float]:
-    """Microseconds a call in each turn. A GPU gets all the turns at once, so that it never waits for the host."""
+def _time_replays(recordings: Sequence[Recording], device: torch.device) -> list[float]:
+    """Return the microseconds per call of each replay. All are queued at once, so a GPU never waits for the host."""
     if device.type == "cuda":
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(1 + len(turns))]
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(1 + len(recordings))]
         with torch.cuda.device(device):
             events[0].record()
-            for turn, event in zip(turns, events[1:], strict=True):
-                turn.replay()
+            for recording, event in zip(recordings, events[1:], strict=True):
+                recording.replay()
                 event.record()
         synchronize(device)
         spans = [1e3 * start.elapsed_time(end) for start, end in pairwise(events)]
     else:
         marks = [time.perf_counter()]
-        for turn in turns:
-            turn.replay()
+        for recording in recordings:
+            recording.replay()
             synchronize(device)
             marks.append(time.perf_counter())
         spans = [1e6 * (end - start) for start, end in pairwise(marks)]
-    return [span / turn.calls for span, turn in zip(spans, turns, strict=True)]
+    return [span / recording.calls for span, recording in zip(spans, recordings, strict=True)]

@@ -1,4 +1,4 @@
-"""Reading and writing a paged cache, by default with Llama-3-8B's heads."""
+"""Decode attention over a paged KV cache, and the cache write, by default with Llama-3-8B's heads."""
 
 import torch
 from torch import Tensor
@@ -79,7 +79,7 @@ class Decode(Problem):
         return result
 
     def dense(self, length: int) -> list[Tensor]:
-        """The keys and values in reach of the sequences of this length: float32 [sequences, Hkv, keys, D]."""
+        """Gather the keys and values that the sequences of this length see, as float32 [sequences, Hkv, keys, D]."""
         positions = torch.arange(max(length - self._reach, 0), length, device=self.device)
         page_size = self.key_cache.shape[1]
         slots = self.block_table[self.seq_lens == length][:, positions // page_size], positions % page_size

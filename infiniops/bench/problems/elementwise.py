@@ -1,4 +1,4 @@
-"""What lies between a decoder layer's products. Operands are slices of one tensor, as a joined product leaves them."""
+"""The fused operators between a layer's GEMMs. Operands are slices of one tensor, as a fused GEMM leaves them."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The 8-bit products. A scheme is "w8a8", "fp8" or "fp8_block", as in `QuantizationConfig`."""
+"""The int8 and fp8 GEMMs. A scheme is "w8a8", "fp8" or "fp8_block", as in `QuantizationConfig`."""
 
 from functools import partial
 
@@ -63,7 +63,7 @@ class Gemm8Bit(Problem):
 
 
 class Linear8Bit(Gemm8Bit):
-    """The product, with the quantization of `x`."""
+    """The GEMM, together with the quantization of `x`."""
 
     tolerance = 0.02  # A peer may round the tokens that lie halfway between two codes the other way.
 
@@ -76,7 +76,7 @@ class Linear8Bit(Gemm8Bit):
 
 
 class GroupedGemm(Gemm8Bit):
-    """A weight and its scales for each group. The rows are split as evenly as they can be."""
+    """Each group has a weight and its scales. The rows are split as evenly as they can be."""
 
     def __init__(self, device: torch.device, groups: int, m: int, n: int, k: int, *, scheme: str) -> None:
         self.sizes = [m // groups + (group < m % groups) for group in range(groups)]

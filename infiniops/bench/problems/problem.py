@@ -1,4 +1,4 @@
-"""What a workload and a contender hand to each other."""
+"""A problem holds a workload's operands, and an entry is one contender's call on them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,18 +13,18 @@ class Entry(NamedTuple):
 
     function: Callable[..., Any]
     operands: tuple[Any, ...]
-    """The large ones, which are copied to keep the cache cold. `function` closes over the rest."""
+    """The large operands, which are copied to keep the cache cold. `function` closes over the rest."""
     read: Callable[[Any], Tensor] = lambda result: result
-    """Brings the result to the form of the problem's reference."""
+    """Converts the result to the form of the problem's reference."""
     note: str = ""
 
 
 class Problem(ABC):
-    """Seeded operands of one shape, and the work that they take."""
+    """Seeded operands of one shape, with the FLOPs and bytes that the operator needs for them."""
 
     flops: int = 0
     nbytes: int
-    """What must move: each input read once, and the result written once."""
+    """The least memory traffic: each input is read once, and the result is written once."""
     tolerance: float = 0.01
     """A result with a larger relative error is wrong. Rounding to bfloat16 alone gives 0.0017."""
 
@@ -47,5 +47,5 @@ class Problem(ABC):
 
 
 def relative_error(result: Tensor, reference: Tensor) -> float:
-    """What a problem's `tolerance` bounds."""
+    """The relative L2 error, which a problem's `tolerance` bounds."""
     return float((result.float() - reference).norm() / reference.norm())

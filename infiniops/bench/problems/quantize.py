@@ -13,9 +13,9 @@ from .problem import Entry, Problem
 
 class Tokens(NamedTuple):
     codes: Tensor
-    """[M, K]."""
+    """The shape is [M, K]."""
     scale: Tensor
-    """[M, 1], or [M, ceil(K/128)] for blocks."""
+    """The shape is [M, 1], or [M, ceil(K/128)] for block scales."""
     zero_point: Tensor | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""Rows as CSV, written as they come so that an interrupted run keeps them."""
+"""The CSV file. Rows are appended as they are measured, so that an interrupted run keeps them."""
 
 import csv
 from collections.abc import Iterable

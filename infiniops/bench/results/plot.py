@@ -1,4 +1,4 @@
-"""Time against M, with a panel for each workload and each set of its other sizes."""
+"""The plot of time against M, with a panel for each workload and each set of its other sizes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...utils.arithmetic import ceil_div
-from ..contenders import HEADLINE, all_contenders
+from ..contenders import DEFAULT_DISPATCH, all_contenders
 from .row import Row, Status
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def check_plot(path: Path) -> None:
 
 
 def save_plot(path: Path, rows: Sequence[Row], title: str) -> None:
-    """Wrong results are left out."""
+    """Plot the rows, leaving out wrong results."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -40,7 +40,7 @@ def save_plot(path: Path, rows: Sequence[Row], title: str) -> None:
         _draw(figure.add_subplot(lines, columns, index), name, panel)
     if legend := {line.get_label(): line for axes in figure.axes for line in axes.lines}:
         figure.legend(handles=legend.values(), loc="outside lower center", ncols=max(2 * columns, 4), frameon=False)
-    with rc_context({"svg.fonttype": "none"}):  # Text as text makes a much smaller file.
+    with rc_context({"svg.fonttype": "none"}):  # Keeping text as text, not outlines, makes a much smaller SVG.
         figure.savefig(path, dpi=90)
 
 
@@ -62,8 +62,8 @@ def _draw(axes: "Axes", title: str, rows: Sequence[Row]) -> None:
 
 
 def _style(contender: str) -> dict[str, Any]:
-    """A contender looks the same in every plot."""
-    if contender == HEADLINE:
+    """Give a contender the same colour and marker in every plot."""
+    if contender == DEFAULT_DISPATCH:
         return {"color": "black", "marker": "o", "markersize": 4, "linewidth": 2, "zorder": 3}
     index = list(all_contenders()).index(contender)
     return {"color": f"C{index}", "marker": ".x"[index // 10 % 2], "linewidth": 1}

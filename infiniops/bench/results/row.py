@@ -9,11 +9,11 @@ from ..cases.workloads import Case
 class Status(StrEnum):
     OK = auto()
     WRONG = auto()
-    """Timed, but not ranked."""
+    """The result is outside the tolerance, so it is timed but not ranked."""
     SKIPPED = auto()
-    """Absent, or declined the case."""
+    """The contender is not installed, or declined the case."""
     FAILED = auto()
-    """Raised."""
+    """The contender raised an exception."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Row:
     tflops: float | None = None
     gb_per_s: float | None = None
     floor_share: float | None = None
-    """The floor's time over this one."""
+    """The memory floor's time divided by this row's."""
     peer_ratio: float | None = None
-    """The best peer's time over this one."""
+    """The best peer's time divided by this row's."""
     best_peer: str | None = None
     error: float | None = None

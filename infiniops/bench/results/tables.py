@@ -1,4 +1,4 @@
-"""Rows as text: Markdown tables, and the reasons for what was not timed."""
+"""The printed report: Markdown tables, and the reason for each row that was not timed."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from .row import Row, Status
 
-# Each column's width, negative to align left. They are fixed so that rows can be printed as they come.
+# A negative width aligns its column left. Widths are fixed so that rows can be printed as they are measured.
 _RESULTS = {
     "workload": -20,
     "shape": -20,
@@ -45,7 +45,7 @@ def table_lines(rows: Iterable[Row]) -> Iterator[str]:
 
 
 def reason_lines(rows: Sequence[Row]) -> Iterator[str]:
-    """A line for each contender and reason, with the cases that it covers."""
+    """Yield a line for each contender and reason, with the cases that it covers."""
     untimed = defaultdict(list)
     for row in rows:
         if row.us is None:
@@ -55,7 +55,7 @@ def reason_lines(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def summary_lines(rows: Iterable[Row], contenders: Collection[str]) -> Iterator[str]:
-    """For each workload, the geometric mean and the worst of these contenders' ratios to the best peer."""
+    """For each workload, yield the geometric mean and the worst of these contenders' ratios to the best peer."""
     groups = defaultdict(list)
     for row in rows:
         if row.contender in contenders:
@@ -80,7 +80,7 @@ def _summarize(rows: Sequence[Row]) -> list[str]:
 
 
 def _covered(some: Sequence[Row], every: Sequence[Row]) -> str:
-    """Names a workload in place of its cases where they are all there."""
+    """List the cases in `some`, or just a workload's name if all of its cases are among them."""
     if len(some) == len(every):
         return "every case"
     cases = {row.case for row in some}
@@ -96,7 +96,7 @@ def _cell(value: float | None, spec: str) -> str:
 
 
 def _rate(value: float | None) -> str:
-    """Three figures or so, from a CPU's rates to a GPU's."""
+    """Format a rate to about three significant figures, whether it is a CPU's or a GPU's."""
     return _cell(value, ".0f" if not value or value >= 100 else ".1f" if value >= 1 else ".4f")
 
 

@@ -1,4 +1,4 @@
-"""Cases for the operators that fuse what lies between a decoder layer's products."""
+"""Cases for the fused operators between a decoder layer's GEMMs: RMSNorm, the SiLU gate and the rotary embedding."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,17 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..nn import functional
-from ..utils.arithmetic import ceil_div
-from ..utils.checks import ACTIVATIONS, INDICES
+from ...nn import functional
+from ...utils.arithmetic import ceil_div
+from ...utils.checks import ACTIVATIONS, INDICES
+from ..case import Case, Expected
+from ..draw import Draw
+from ..generator import case_generator
 from .attention import cache_write_case, draw_slots
-from .case import Case, Expected
-from .draw import Draw
 
 _FLOAT32_STEPS = 2.0**-19
 """The relative error of a short chain of float32 steps, with the hardware's own `exp` and `rsqrt`."""
 
 
+@case_generator(large=("residual", "addend"))
 def add_rms_norm(draw: Draw) -> Case:
     dtype, m = draw.dtype(), _tokens(draw)
     k = draw.size("K", (576, 2048, 4096, 8192), (0, 1, 33, 3420, 20001))
@@ -35,6 +37,7 @@ def add_rms_norm(draw: Draw) -> Case:
     )
 
 
+@case_generator(large=("gate", "up"))
 def silu_mul(draw: Draw) -> Case:
     dtype, m, n = draw.dtype(), _tokens(draw), draw.size("N", (128, 1536, 14336), (0, 1, 33, 3420))
     lead = draw.pick("lead", (m,), (m,), (1, m))
@@ -47,6 +50,7 @@ def silu_mul(draw: Draw) -> Case:
     return draw.case(draw.into(lambda out: functional.silu_mul(gate, up, out), expected), expected)
 
 
+@case_generator(large=("key_cache", "value_cache", "query", "key"))
 def rotate_and_cache(draw: Draw) -> Case:
     dtype, head_dim = draw.dtype(), draw.size("D", (64, 128), (2, 8, 34, 80, 96, 256, 520))
     if draw.sometimes("quarter_turn", 0.45):
@@ -56,8 +60,8 @@ def rotate_and_cache(draw: Draw) -> Case:
         draw.activations(dtype, tokens * heads, head_dim).view(tokens, heads, head_dim)
         for heads in (kv_heads * ratio, kv_heads, kv_heads)
     )
-    angles, turn_dtype = 3 * draw.normal(tokens, head_dim), _parameter_dtype(draw, "cos", dtype)
-    cos, sin = angles.cos().to(turn_dtype), angles.sin().to(turn_dtype)
+    angles, rotary_dtype = 3 * draw.normal(tokens, head_dim), _parameter_dtype(draw, "cos", dtype)
+    cos, sin = angles.cos().to(rotary_dtype), angles.sin().to(rotary_dtype)
     normed, eps = draw.pick("normed", "", "", "qk", "qk", "q", "k"), draw.pick("eps", 1e-6, 0.3)
     q_norm, k_norm = (
         draw.normal(head_dim).to(_parameter_dtype(draw, f"{each}_norm", dtype)) if each in normed else None
@@ -89,7 +93,7 @@ def rotate_and_cache(draw: Draw) -> Case:
 
 
 def _quarter_turn(draw: Draw, key: Tensor, value: Tensor) -> Callable[..., Tensor]:
-    """It rounds nothing, so each form of cache and scale is held to `write_kv_cache`'s exact codes."""
+    """Rotate by 90 degrees, which rounds nothing, so that the cache must hold the exact codes of `write_kv_cache`."""
     first, second = key.chunk(2, dim=-1)
     query, key, value = _place_joined(draw, 1, query=value, key=torch.cat([second, -first], dim=-1), value=value)
     cos = key.new_zeros(len(key), key.shape[2], device=draw.device)
@@ -105,7 +109,7 @@ def _parameter_dtype(draw: Draw, name: str, usual: torch.dtype) -> torch.dtype:
 
 
 def _place_joined(draw: Draw, dim: int, **parts: Tensor) -> tuple[Tensor, ...]:
-    """Usually as slices of one tensor, as a joined product leaves them."""
+    """Put tensors on the device, usually as slices of one, as a fused QKV or gate-up GEMM leaves them."""
     if draw.sometimes(f"{'_'.join(parts)}_apart", 0.4):
         return tuple(draw.place(name, part, chance=0.3) for name, part in parts.items())
     joined = torch.cat([*parts.values()], dim).to(draw.device)
@@ -117,7 +121,7 @@ def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _rotate(heads: Tensor, norm: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """The exact result, and the error that float32 may leave in it."""
+    """Apply the rotary embedding in float64, and return that with the error that float32 may have."""
     x, half = heads.double() if norm is None else _norm(heads.double(), norm, eps), heads.shape[-1] // 2
     straight, across = x * cos[:, None], x.roll(half, dims=-1) * sin[:, None]
     across[..., :half] *= -1

@@ -1,4 +1,4 @@
-"""Cases for decode attention and for writing its cache."""
+"""Cases for decode attention and for writing the KV cache."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,23 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats.casts import LARGEST_CODE, SMALLEST_SCALE, saturate
-from ..nn import functional
-from ..ops.kv_cache import CacheScale
-from ..utils.arithmetic import ceil_div
-from ..utils.checks import FLOATS, FP8, INDICES
-from .case import Case, Expected
-from .draw import Draw
+from ...formats.casts import LARGEST_CODE, SMALLEST_SCALE, saturate
+from ...nn import functional
+from ...ops.kv_cache import CacheScale
+from ...utils.arithmetic import ceil_div
+from ...utils.checks import FLOATS, FP8, INDICES
+from ..case import Case, Expected
+from ..draw import Draw
+from ..generator import case_generator
 from .exact_attention import expected_attention
 
 
+@case_generator(large=("key_cache", "value_cache", "query"))
 def attention_decode(draw: Draw) -> Case:
     dtype, head_dim = draw.dtype(), _head_dim(draw)
     stored = draw.pick("cache", dtype, dtype, FP8, torch.int8)
     fp8_query = stored != dtype and draw.sometimes("fp8_query", 0.15)
     result = draw.note("result", torch.bfloat16) if fp8_query else dtype
     kv_heads, ratio = draw.pick("Hkv", 1, 2, 3, 4), draw.size("ratio", (1, 4, 8), (3, 6, 7, 16, 20))
-    # Past a GPU's worth of blocks, sequences are no longer split.
+    # The largest batch fills a GPU with thread blocks, so the kernels run it without split-KV.
     batch = draw.size("B", (1, 2, 4), (0, 3, 9, 300 // kv_heads))
     tokens = draw.pick("T", 1, 2) if batch > 9 else draw.size("T", (1, 1, 1, 4), (1, 2, 3, 5, 9))
     lengths = _lengths(draw, batch, tokens)
@@ -59,6 +61,7 @@ def attention_decode(draw: Draw) -> Case:
     return draw.case(draw.into(operator, expected[0]), *expected[: 1 + return_lse])
 
 
+@case_generator(large=("key_cache", "value_cache", "key", "value"))
 def write_kv_cache(draw: Draw) -> Case:
     def writer(key: Tensor, value: Tensor) -> Callable[..., object]:
         return partial(functional.write_kv_cache, draw.place("key", key), draw.place("value", value))
@@ -73,9 +76,9 @@ def cache_write_case(
     writer: Callable[[Tensor, Tensor], Callable[..., object]],
     nans: bool = True,
 ) -> Case:
-    """`writer(key, value)` gives the call that stores them, which takes the other arguments of `write_kv_cache`.
+    """Draw a case that writes the KV cache. The definition fixes every rounding, so codes and scales must be exact.
 
-    The definition leaves no freedom, so every code and scale must be exact.
+    `writer(key, value)` returns the function that stores them, which takes the other arguments of `write_kv_cache`.
     """
     kv_heads = draw.pick("Hkv", 1, 3, 8)
     stored = draw.pick("cache", dtype, FP8, torch.int8)
@@ -85,9 +88,9 @@ def cache_write_case(
     new = draw.activations(dtype, 2 * tokens * kv_heads, head_dim).view(2, tokens, kv_heads, head_dim)
     new = new if nans else new.nan_to_num()
     given = draw.scales(4 / LARGEST_CODE.get(stored, 4), 2, *shape)
-    if draw.sometimes("ties", 0.2):  # Quotients that are exact, and often halfway between two codes or past the last.
+    if draw.sometimes("ties", 0.2):  # The quotients are exact, and often halfway between two codes or out of range.
         new, given = (draw.integers(-1000, 1000, *new.shape) / 8).to(dtype), torch.full_like(given, 0.25)
-    elif dtype != torch.float16 and draw.sometimes("far", 0.15):  # Outside float16's range, as are their scales.
+    elif dtype != torch.float16 and draw.sometimes("far", 0.15):  # Values and scales leave float16's range.
         new = new * draw.pick("by", 2.0**-30, 2.0**30)
     slots = draw_slots(draw, tokens, shape[0] * page_size)
 
@@ -150,7 +153,7 @@ def _options(draw: Draw, heads: int, head_dim: int) -> dict[str, Any]:
 
 
 def _pages(draw: Draw, lengths: Tensor, reach: int) -> tuple[Tensor | None, Tensor]:
-    """A block table, with -1 for each page that no token sees, and which of the [pages, page_size] slots are seen."""
+    """Draw a block table, with -1 for each page that no token sees, and a [pages, page_size] mask of the seen slots."""
     longest = max(lengths.tolist(), default=0)
     dense = draw.sometimes("dense", 0.25)
     page_size = longest + 3 if dense else draw.size("page_size", (16, 32, 64), (1, 3, 4, 50, 256))
@@ -166,7 +169,7 @@ def _pages(draw: Draw, lengths: Tensor, reach: int) -> tuple[Tensor | None, Tens
 
 
 def _scale(draw: Draw, name: str, scales: Tensor, live: Tensor | None = None) -> CacheScale:
-    """`scales` [pages, page_size, Hkv], NaN where not `live`; or a few of them, in one of the smaller forms."""
+    """Draw a form of cache scale from `scales` [pages, page_size, Hkv]. The per-slot form is NaN where not `live`."""
     form = draw.pick(name, None, None, "float", "one", "heads", "slots", "slots") if scales.numel() else None
     if form in (None, "float"):
         return None if form is None else float(scales[0, 0, 0])

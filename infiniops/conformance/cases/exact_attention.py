@@ -1,15 +1,15 @@
-"""Decode attention in float64, and how far a kernel's may lie from it."""
+"""Decode attention in float64, and the error that a kernel's result may have."""
 
 import torch
 from torch import Tensor
 
-from ..ops.kv_cache import CacheScale
-from .case import OPERAND_ROUNDING, Expected
+from ...ops.kv_cache import CacheScale
+from ..case import OPERAND_ROUNDING, Expected
 
 _FLOAT16_STEP = 2.0**-24
-"""Between the smallest float16 numbers. A faint key's probability may be off by this share of the largest."""
+"""The spacing of float16's subnormals. A tiny probability may be off by this fraction of the largest one."""
 _SUM_ROUNDING = 2.0**-19
-"""What a float32 dot product, and the exponential and logarithm after it, may lose."""
+"""The relative error of a float32 dot product, with the exponential and logarithm after it."""
 
 
 def expected_attention(
@@ -29,12 +29,12 @@ def expected_attention(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
 ) -> tuple[Expected, Expected]:
-    """The result, in `dtype`, and the lse. `spread` bounds the standard deviation of `scale * q·k`."""
+    """The expected result, in `dtype`, and log-sum-exp. `spread` bounds the standard deviation of `scale * q·k`."""
     queries = query.double() if query.ndim == 4 else query.double()[:, None]
     (_, tokens, heads, head_dim), page_size = queries.shape, key_cache.shape[1]
     k_scales, v_scales = (_of_each_slot(each, key_cache) for each in (k_scale, v_scale))
     sinks = torch.full((heads,), -torch.inf) if sinks is None else sinks
-    exact, terms, faint = torch.zeros((3, *queries.shape), dtype=torch.float64)
+    exact, terms, underflow = torch.zeros((3, *queries.shape), dtype=torch.float64)
     lse, logit_sizes = torch.zeros((2, *queries.shape[:3]), dtype=torch.float64)
     for b, length in enumerate(lengths.tolist()):
         positions = torch.arange(0 if window is None else max(length - tokens + 1 - window, 0), length)
@@ -44,8 +44,8 @@ def expected_attention(
             for each in (key_cache, value_cache, k_scales, v_scales)
         )
         values, distance = codes * value_scales, torch.arange(length - tokens, length)[:, None, None] - positions
-        products = (scale or head_dim**-0.5) * _by_group(queries[b], (keys * key_scales).mT)
-        logits = products if softcap is None else softcap * torch.tanh(products / softcap)
+        scores = (scale or head_dim**-0.5) * _by_group(queries[b], (keys * key_scales).mT)
+        logits = scores if softcap is None else softcap * torch.tanh(scores / softcap)
         if alibi_slopes is not None:
             logits = logits - alibi_slopes.double()[:, None] * distance
         logits = logits.where((distance >= 0) & (distance < (window or length)), -torch.inf)
@@ -55,13 +55,15 @@ def expected_attention(
             exact[b] = _by_group(weights, values)
             # An error in a weight acts on its value, and through the softmax's sum on the result.
             terms[b] = _by_group(weights**2, values**2) + (weights**2).sum(2, True) * exact[b] ** 2
-            faint[b] = _by_group(weights.amax(2, True), value_scales.amax(1, True) * codes.norm(dim=1, keepdim=True))
-            logit_sizes[b] = (weights * products.abs()).sum(dim=2)
+            underflow[b] = _by_group(
+                weights.amax(2, True), value_scales.amax(1, True) * codes.norm(dim=1, keepdim=True)
+            )
+            logit_sizes[b] = (weights * scores.abs()).sum(dim=2)
 
     # tf32 also rounds the queries and keys, which shifts a logit in proportion to the logits' spread.
     tf32 = dtype == torch.float32
     rounding = OPERAND_ROUNDING[dtype] * (spread if tf32 else 1)
-    slack = 3 * rounding * terms.sqrt() + _FLOAT16_STEP * faint
+    slack = 3 * rounding * terms.sqrt() + _FLOAT16_STEP * underflow
     lse_slack = rounding + _SUM_ROUNDING * (logit_sizes + lse.abs().nan_to_num(posinf=0))
     if tf32:
         lse_slack += rounding + 2 * OPERAND_ROUNDING[dtype] * logit_sizes
@@ -72,10 +74,10 @@ def expected_attention(
 
 
 def _by_group(rows: Tensor, matrices: Tensor) -> Tensor:
-    """Each head's rows of [T, H, m] times its KV head's matrix of [Hkv, m, n]."""
+    """Multiply each head's rows of [T, H, m] by its KV head's matrix of [Hkv, m, n]."""
     return torch.einsum("tgrm,gmn->tgrn", rows.unflatten(1, (len(matrices), -1)), matrices).flatten(1, 2)
 
 
 def _of_each_slot(scale: CacheScale, cache: Tensor) -> Tensor:
-    """[pages, page_size, Hkv, 1]."""
+    """Broadcast a scale to [pages, page_size, Hkv, 1]."""
     return torch.as_tensor(1 if scale is None else scale, dtype=torch.float64).expand(cache.shape[:3])[..., None]

@@ -1,4 +1,4 @@
-"""Cases for the matrix products."""
+"""Cases for the GEMMs: `scaled_mm`, its grouped form, and the linear operators."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,22 +6,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..formats.block_scales import count_blocks, spread
-from ..formats.casts import LARGEST_CODE, SMALLEST_SCALE
-from ..formats.w4 import W4Weight
-from ..nn import functional
-from ..utils.arithmetic import ceil_div
-from ..utils.checks import FP8, INDICES
-from .case import OPERAND_ROUNDING, Case, Expected, LayoutError
-from .draw import Draw
-from .quantizers import absmax
+from ...formats.block_scales import count_blocks, spread
+from ...formats.casts import LARGEST_CODE, SMALLEST_SCALE
+from ...formats.w4 import W4Weight
+from ...nn import functional
+from ...utils.arithmetic import ceil_div
+from ...utils.checks import FP8, INDICES
+from ..case import OPERAND_ROUNDING, Case, Expected, LayoutError
+from ..draw import Draw
+from ..generator import case_generator
+from .quantize import absmax
 
-# The error allowed in a sum, as a share of the root of its terms' squares.
+# The error allowed in a sum, as a fraction of the L2 norm of its terms.
 _FLOAT32_SUM = 2.0**-17
-_FP8_SUM = 2.0**-8  # Tensor cores keep about 14 bits within one instruction's terms,
-_FAST_FP8_SUM = 2.0**-5  # and with fast_accum over all of K.
+_FP8_SUM = 2.0**-8  # Tensor cores accumulate the terms of one instruction in about 14 bits.
+_FAST_FP8_SUM = 2.0**-5  # With fast_accum they keep that precision over all of K.
 
 
+@case_generator(large=("a", "weight"))
 def scaled_mm(draw: Draw) -> Case:
     m, n, k = _sizes(draw)
     code, dtype = draw.pick("code", torch.int8, FP8), draw.dtype()
@@ -38,7 +40,7 @@ def scaled_mm(draw: Draw) -> Case:
         exact = _scaled(exact_a, scale_a), _scaled(weight, scale_b)
     bias, placed_bias = _bias(draw, n, dtype)
     fast, sum_error = _accumulation(draw, code)
-    expected = _product(*exact, bias, dtype, sum_error)
+    expected = _expected_gemm(*exact, bias, dtype, sum_error)
     a, b = draw.place("a", a), draw.place("weight", weight).T
     operands = a, b, draw.place("scale_a", scale_a), draw.place("scale_b", scale_b), placed_bias
     zero_point = None if zero_point is None else draw.place("zero_point", zero_point)
@@ -49,6 +51,7 @@ def scaled_mm(draw: Draw) -> Case:
     return draw.case(draw.into(operator, expected), expected)
 
 
+@case_generator(large=("a", "weights"))
 def grouped_scaled_mm(draw: Draw) -> Case:
     groups, mean = draw.size("G", (4, 8), (0, 1, 3, 33)), draw.pick("mean_rows", 1, 5, 20, 90)
     n, k = draw.size("N", (64, 192), (0, 1, 17, 257)), draw.size("K", (128, 576), (0, 1, 33, 250, 1031))
@@ -66,10 +69,10 @@ def grouped_scaled_mm(draw: Draw) -> Case:
     fast, sum_error = _accumulation(draw, code)
     (exact, allowed), start = torch.zeros(2, m, n, dtype=torch.float64), 0
     for size, weight in zip(sizes.tolist(), exact_weights, strict=True):
-        part = _product(exact_a[start : start + size], weight, torch.zeros(n), dtype, sum_error)
+        part = _expected_gemm(exact_a[start : start + size], weight, torch.zeros(n), dtype, sum_error)
         exact[start : start + size], allowed[start : start + size], start = part.exact, part.allowed, start + size
     expected = Expected("out", dtype, exact, allowed)
-    scale_a[start:] = scale_b[sizes == 0] = torch.nan  # Neither spare rows nor empty groups may count.
+    scale_a[start:] = scale_b[sizes == 0] = torch.nan  # Spare rows and empty groups must not reach the result.
     scales = draw.place("scale_a", scale_a), draw.place("scale_b", scale_b)
     a, b = draw.place("a", a), draw.place("weights", weights).mT
     sizes = draw.place("sizes", sizes.to(draw.pick("index", *INDICES)))
@@ -80,10 +83,12 @@ def grouped_scaled_mm(draw: Draw) -> Case:
     return draw.case(draw.into(operator, expected), expected)
 
 
+@case_generator(large=("x", "weight"))
 def linear_w8a8i8(draw: Draw) -> Case:
     return _linear_8bit(draw, torch.int8, functional.linear_w8a8i8, _FLOAT32_SUM)
 
 
+@case_generator(large=("x", "weight"))
 def linear_fp8(draw: Draw) -> Case:
     fast, sum_error = _accumulation(draw, FP8)
     return _linear_8bit(draw, FP8, partial(functional.linear_fp8, fast_accum=fast), sum_error)
@@ -106,13 +111,14 @@ def _linear_8bit(draw: Draw, code: torch.dtype, linear: Callable[..., Tensor], s
     steps = x.float() / scale
     codes = steps.clamp(-largest, largest).to(FP8) if code == FP8 else steps.round().clamp(-128, 127)
     lead = _leading_sizes(draw, m)
-    expected = _product((codes.double() * scale).view(*lead, k), exact_weight, bias, dtype, sum_error)
+    expected = _expected_gemm((codes.double() * scale).view(*lead, k), exact_weight, bias, dtype, sum_error)
     operands = draw.place("x", x.view(*lead, k)), draw.place("weight", weight), draw.place("scale", weight_scale)
     input_scale = None if given is None else given.to(draw.device)
     run = draw.into(lambda out: linear(*operands, placed_bias, out, input_scale=input_scale), expected)
     return draw.case(run, expected)
 
 
+@case_generator(large=("x",))
 def linear_w4(draw: Draw) -> Case:
     m, n, k = _sizes(draw)
     dtype, group_size = draw.dtype(), draw.size("group_size", (128, 128, 64, 32), (-1, 16, 48, 96, 256, 384, 2048))
@@ -122,7 +128,7 @@ def linear_w4(draw: Draw) -> Case:
         group_of = g_idx = group_of[draw.permutation(k)]
         if group_size != -1 and draw.sometimes("uneven_groups", 0.5):
             groups = draw.pick("groups", 2, groups + 1, 4 * groups + 1)
-            group_of = g_idx = draw.integers(0, groups - 1, 2, k).amin(dim=0)  # The first are crowded, the last empty.
+            group_of = g_idx = draw.integers(0, groups - 1, 2, k).amin(dim=0)  # The minimum makes the groups uneven.
     codes, scales = draw.integers(0, 15, n, k), draw.scales(0.02, n, groups).to(dtype)
     zeros = None if draw.sometimes("no_zeros", 0.25) else draw.integers(0, 15, n, groups)
     exact_weight = (codes - (8 if zeros is None else zeros[:, group_of])) * scales.double()[:, group_of]
@@ -133,7 +139,7 @@ def linear_w4(draw: Draw) -> Case:
         exact_x, sum_error, activation = (x.float() / scale).round().double() * scale, _FLOAT32_SUM, "int8"
     shape = (*_leading_sizes(draw, m), k)
     bias, placed_bias = _bias(draw, n, dtype)
-    expected = _product(exact_x.view(shape), exact_weight, bias, dtype, sum_error)
+    expected = _expected_gemm(exact_x.view(shape), exact_weight, bias, dtype, sum_error)
     weight = W4Weight.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx).to(draw.device)
     x = draw.place("x", x.view(shape))
     if draw.sometimes("prepacked", 0.6):
@@ -143,7 +149,7 @@ def linear_w4(draw: Draw) -> Case:
 
 
 def _prepacked(plain: W4Weight) -> W4Weight:
-    """No product shows the way back, on which state dicts and other backends depend."""
+    """Prepack a weight and check the round trip. No GEMM runs `unpack`, but state dicts and other backends do."""
     try:
         packed = plain.prepack()
         back = packed.unpack()
@@ -169,7 +175,7 @@ def _codes(draw: Draw, code: torch.dtype, *shape: int) -> Tensor:
 
 
 def _accumulation(draw: Draw, code: torch.dtype) -> tuple[bool, float]:
-    """Whether to pass `fast_accum`, and the error then allowed in a sum."""
+    """Draw whether to pass `fast_accum`, and return that with the error then allowed in a sum."""
     fast = code == FP8 and draw.sometimes("fast_accum", 0.3)
     return fast, _FAST_FP8_SUM if fast else _FP8_SUM if code == FP8 else _FLOAT32_SUM
 
@@ -186,7 +192,7 @@ def _scale(draw: Draw, name: str, typical: float, *shapes: tuple[int, ...]) -> T
 
 
 def _bias(draw: Draw, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The exact bias, and the operator's argument."""
+    """Draw a bias, and return its exact values and the operator's argument."""
     if not draw.sometimes("bias", 0.5):
         return torch.zeros(n, dtype=torch.float64), None
     bias = (3 * draw.normal(n)).to(torch.float32 if draw.sometimes("float32_bias", 0.2) else dtype)
@@ -197,6 +203,6 @@ def _scaled(codes: Tensor, scale: Tensor) -> Tensor:
     return codes.double() * scale.double().reshape(-1, 1)
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype, sum_error: float) -> Expected:
+def _expected_gemm(x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype, sum_error: float) -> Expected:
     sums, terms = x @ weight.T, (x.square() @ weight.square().T).sqrt()
     return Expected.rounded(dtype, sums + bias, sum_error * terms + 2.0**-22 * (sums.abs() + bias.abs()))

@@ -1,4 +1,4 @@
-"""Cases for the two quantizers."""
+"""Cases for the activation quantizers, `quantize_int8` and `quantize_fp8`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,27 +7,30 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..formats.block_scales import BLOCK, count_blocks, spread
-from ..formats.casts import LARGEST_CODE, SMALLEST_SCALE
-from ..nn import functional
-from ..utils.checks import FP8
-from .case import Case, Expected
-from .draw import Draw
+from ...formats.block_scales import BLOCK, count_blocks, spread
+from ...formats.casts import LARGEST_CODE, SMALLEST_SCALE
+from ...nn import functional
+from ...utils.checks import FP8
+from ..case import Case, Expected
+from ..draw import Draw
+from ..generator import case_generator
 
 
+@case_generator(large=("x",))
 def quantize_int8(draw: Draw) -> Case:
     if draw.sometimes("asymmetric", 0.3):
         return _asymmetric_case(draw)
     return _case(draw, torch.int8, lambda x, scale: functional.quantize_int8(x, scale)[:2], blocked=False)
 
 
+@case_generator(large=("x",))
 def quantize_fp8(draw: Draw) -> Case:
     blocked = draw.sometimes("blocks", 0.3)
     return _case(draw, FP8, partial(functional.quantize_fp8, block=BLOCK if blocked else None), blocked)
 
 
 def absmax(x: Tensor, blocked: bool) -> Tensor:
-    """Of each row, [..., 1], or of each of its blocks."""
+    """The largest magnitude in each row, as [..., 1], or in each of the row's blocks."""
     if not blocked:
         return pad(x.abs(), (0, 1)).amax(dim=-1, keepdim=True)
     *lead, k = x.shape
@@ -39,7 +42,7 @@ def _sizes(draw: Draw) -> tuple[int, int]:
 
 
 def _asymmetric_case(draw: Draw) -> Case:
-    """A zero point halfway between two codes may go either way, so the codes are judged with theirs taken off."""
+    """A zero point halfway between two codes may round either way, so the case checks `q - zero_point`."""
     (m, k), dtype = _sizes(draw), draw.dtype()
     x = (draw.scales(1, m, 1) * (draw.normal(m, k) + 3 * draw.normal(m, 1))).to(dtype)
     low, high = pad(x.double(), (0, 1)).aminmax(dim=1, keepdim=True)
@@ -63,7 +66,7 @@ def _case(draw: Draw, code: torch.dtype, operator: Callable[..., tuple[Tensor, .
     dtype, form = draw.dtype(), draw.pick("scale", "dynamic", "dynamic", "dynamic", "tensor", "rows", "ties")
     x, largest = draw.activations(dtype, m, k), LARGEST_CODE[code]
     given: Tensor | None
-    if form == "ties":  # Quotients that are exact, and often halfway between two codes or past the last one.
+    if form == "ties":  # The quotients are exact, and often halfway between two codes or past the last one.
         x, given = (draw.integers(-1000, 1000, m, k) / 8).to(dtype), torch.tensor(0.25)
     else:
         given = (
