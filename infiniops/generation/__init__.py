@@ -1,1 +1,1 @@
-"""The token loop: the batch's metadata, sampling, and the replay of recorded steps."""
+"""Text generation: our token loop, its sampling and recorded steps, and the fallback to `model.generate`."""

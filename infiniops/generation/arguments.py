@@ -1,4 +1,4 @@
-"""From the arguments of `hf.generate` to those of `model.generate`, with errors that name a wrong one."""
+"""Checking the arguments of `hf.generate`, and translating them into those of `model.generate`."""
 
 import math
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..utils.checks import INDICES, Checks
 
-_NEW_TOKENS = 64
-_COLDEST = 1e-30
+_DEFAULT_NEW_TOKENS = 64
+_MIN_TEMPERATURE = 1e-30
 """A lower temperature acts the same, but would make float32 scores infinite."""
 _CUTOFFS = ("top_k", "top_p", "min_p")
 
@@ -24,7 +24,7 @@ def setting(model: Any, settings: Mapping[str, Any], name: str) -> Any:
 
 
 def checked_settings(max_new_tokens: int | None, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """With Python's own numbers, which `transformers` insists on, and with the length and `do_sample` decided."""
+    """Decide the length and `do_sample`, and convert numbers to Python's own, which `transformers` requires."""
     check, checked, config = Checks("hf.generate"), dict(settings), settings.get("generation_config")
     for name, highest in {"temperature": math.inf, "top_p": 1, "min_p": 1, "repetition_penalty": math.inf}.items():
         if checked.get(name) is not None:
@@ -35,7 +35,7 @@ def checked_settings(max_new_tokens: int | None, settings: Mapping[str, Any]) ->
     if max_new_tokens is not None:
         checked["max_new_tokens"] = max_new_tokens
     elif not (checked.get("max_length") or (config and (config.max_length or config.max_new_tokens))):
-        checked["max_new_tokens"] = _NEW_TOKENS
+        checked["max_new_tokens"] = _DEFAULT_NEW_TOKENS
     for name in ("max_new_tokens", "top_k"):
         if checked.get(name) is not None:
             checked[name] = check.integer(name, checked[name])
@@ -46,7 +46,7 @@ def checked_settings(max_new_tokens: int | None, settings: Mapping[str, Any]) ->
     if not checked["do_sample"]:
         return {name: value for name, value in checked.items() if name not in ("temperature", *_CUTOFFS)}
     if checked.get("temperature") is not None:
-        checked["temperature"] = max(checked["temperature"], _COLDEST)
+        checked["temperature"] = max(checked["temperature"], _MIN_TEMPERATURE)
     return checked
 
 
@@ -66,19 +66,19 @@ def checked_seed(seed: int | None) -> int | None:
 
 
 def checked_inputs(model: Any, input_ids: Tensor | None, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings and the prompts, with every tensor on the model's device."""
+    """Return the settings and the prompts together, with every tensor on the model's device."""
     inputs = dict(settings)
     if input_ids is None:
         input_ids = inputs.pop("inputs", None)
     if model.main_input_name != "input_ids" and isinstance(input_ids, Tensor) and input_ids.is_floating_point():
-        inputs[model.main_input_name], input_ids = input_ids, None  # Such as a speech model's features.
+        inputs[model.main_input_name], input_ids = input_ids, None  # A speech model takes features, for example.
     try:
         stop_ids(model, settings)
     except (TypeError, ValueError):
         name = "eos_token_id" if "eos_token_id" in settings else "generation_config.eos_token_id"
         got = repr(setting(model, settings, "eos_token_id"))
         raise ValueError(Checks("hf.generate").wrong(name, "integers", got)) from None
-    # Beside images or sound, an id outside the vocabulary may stand for them.
+    # In a call with images or audio, an id outside the vocabulary may be their placeholder.
     media = any(
         isinstance(value, Tensor) and value.is_floating_point()
         for name, value in inputs.items()
@@ -92,7 +92,7 @@ def checked_inputs(model: Any, input_ids: Tensor | None, settings: Mapping[str, 
 
 
 def prompts_and_mask(model: Any, input_ids: Tensor, settings: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-    """On the CPU, with a row for each sequence to return. Pad ids are padding unless that id also ends texts."""
+    """Return both on the CPU, with a row for each output sequence. A pad id is padding unless it is also an EOS id."""
     prompts, pad_id = input_ids.cpu(), setting(model, settings, "pad_token_id")
     if (mask := settings.get("attention_mask")) is not None:
         live = mask.cpu() != 0
@@ -105,7 +105,7 @@ def prompts_and_mask(model: Any, input_ids: Tensor, settings: Mapping[str, Any])
 
 
 def new_tokens(model: Any, settings: Mapping[str, Any], prompt: int) -> int:
-    """The most that may follow a prompt of this length."""
+    """The most tokens that may follow a prompt of this length."""
     count: int = setting(model, settings, "max_new_tokens") or (setting(model, settings, "max_length") or 0) - prompt
     return count
 

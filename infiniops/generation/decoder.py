@@ -1,4 +1,7 @@
-"""A model's paged caches and its recorded steps, kept from one `generate` to the next."""
+"""A model's KV caches and recorded steps, which are kept from one `generate` call to the next.
+
+A recorded step is a CUDA graph on a GPU, and a trace on a CPU.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,66 +14,69 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..models.forward.fused_pass import FusedForward
-from ..models.forward.transformers_pass import own_forward, with_our_attention
-from ..models.fusable import fusable
+from ..models.forward.fused_pass import has_fused_kernels
+from ..models.forward.layer_caches import LayerCaches
+from ..models.forward.transformers_pass import TransformersPass
+from ..models.registry import fused_pass_for
 from ..models.shallow_copy import private_rotaries, with_submodules
+from ..models.unsupported import Unsupported
 from ..nn.parallel.row_parallel import group_of
 from ..quantization.kv_cache import kv_cache_of
 from ..runtime.capture import Graph, capture
 from ..utils.arithmetic import ceil_div
-from .eligibility import Unsupported
-from .fingerprint import identity
+from .fingerprint import fingerprint
 from .foreign_code import foreign_code
 from .sequences import Sequences
 from .trace import Trace
 
-_CAPACITY_STEP = 256
+_CAPACITY_BUCKET = 256
 """Caches hold a multiple of this many tokens, so that requests of like length share one graph."""
 _RECORDED_PROMPT_TOKENS = {"cuda": 256}
-"""Up to this many in a batch, the device would wait for the host's launches, so the prefill too is a graph."""
-_PROMPT_STEP = 64
+"""With up to this many tokens in a batch, a prefill is bound by the host's launches, so it is a graph too."""
+_PROMPT_BUCKET = 64
 """Such prompts are padded to a multiple of this, so that they share a few graphs."""
 _decoders: "weakref.WeakKeyDictionary[Any, Decoder]" = weakref.WeakKeyDictionary()
-"""Those that no call is using."""
+"""These are the idle decoders. A call removes the one that it uses."""
 
 
 class Decoder:
     """Runs the steps of `Sequences`, in caches that grow with the text."""
 
-    def __init__(self, model: Any, batch: int, capacity: int) -> None:
-        if found := foreign_code(model):  # Code that comes later changes the identity.
+    def __init__(self, model: Any, batch_size: int, capacity: int) -> None:
+        if found := foreign_code(model):  # Code that is added later changes the fingerprint.
             raise Unsupported(found)
         kv_cache = kv_cache_of(model)
-        self._fused = FusedForward(model) if fusable(model, kv_cache) else None
-        self._identity = identity(model)
+        fused_pass = fused_pass_for(model) if has_fused_kernels(model.device, kv_cache) else None
+        self._caches = LayerCaches(kv_cache)
+        self._fused = fused_pass(model, self._caches) if fused_pass else None
+        self._fingerprint = fingerprint(model)
         self._rotaries = private_rotaries(model)
-        self._sequences = Sequences(batch, capacity, kv_cache, model.device)
+        self._sequences = Sequences(batch_size, capacity, model.device)
         self._prefills: dict[int, Callable[..., Tensor]] = {}
         self._step: Callable[[], Tensor] | None = None
         self._group = group_of(model)
-        self._recorded = _can_record(model.device, self._group)
+        self._records = _can_record(model.device, self._group)
 
     @classmethod
     @contextmanager
-    def borrowed(cls, model: Any, batch: int, prompt: int, longest: int) -> Iterator["Decoder"]:
-        """For texts of `prompt` tokens that may reach `longest`.
+    def borrowed(cls, model: Any, batch_size: int, prompt_length: int, max_length: int) -> Iterator["Decoder"]:
+        """Lend the model's decoder to a call whose texts have `prompt_length` tokens and may reach `max_length`.
 
         A call that finds the model's decoder in use makes its own, so none waits for another. After an error, the
         decoder is in no known state, and is dropped.
         """
-        capacity = _whole_steps(min(longest, prompt + _CAPACITY_STEP))
+        capacity = _round_capacity(min(max_length, prompt_length + _CAPACITY_BUCKET))
         decoder = _decoders.pop(model, None)
         with torch.inference_mode():
-            if not (decoder and decoder._fits(model, batch, capacity)):
+            if not (decoder and decoder._fits(model, batch_size, capacity)):
                 del decoder  # Free the old caches before making new ones.
-                decoder = cls(model, batch, capacity)
-            decoder._begin(model, longest)
+                decoder = cls(model, batch_size, capacity)
+            decoder._begin(model, max_length)
         try:
             yield decoder
         finally:
             del decoder._model, decoder._sequences.forward
-            if model.device.type == "cuda":  # A step may be ahead, and the next call may be on another stream.
+            if model.device.type == "cuda":  # A step may still be running, and the next call may use another stream.
                 torch.cuda.current_stream(model.device).synchronize()
         _decoders[model] = decoder
 
@@ -81,16 +87,20 @@ class Decoder:
 
     @torch.inference_mode()
     def prefill(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        """As `Sequences.prefill`, from tensors on the CPU."""
+        """Run `Sequences.prefill` on tensors that are on the CPU."""
         sequences, self._length = self._sequences, int(positions.max()) + 1
-        device, length = sequences.state.device, _PROMPT_STEP * ceil_div(input_ids.shape[1], _PROMPT_STEP)
-        if self._fused and self._recorded and sequences.batch * length <= _RECORDED_PROMPT_TOKENS.get(device.type, 0):
+        device, length = sequences.state.device, _PROMPT_BUCKET * ceil_div(input_ids.shape[1], _PROMPT_BUCKET)
+        if (
+            self._fused
+            and self._records
+            and sequences.batch_size * length <= _RECORDED_PROMPT_TOKENS.get(device.type, 0)
+        ):
             padding = (length - input_ids.shape[1], 0)
-            inputs = (pad(input_ids, padding).to(device), pad(positions, padding, value=-1).to(device), True, 0)
+            inputs = (pad(input_ids, padding).to(device), pad(positions, padding, value=-1).to(device), True)
             if length not in self._prefills:
                 self._prefills[length] = capture(sequences.prefill, *inputs)
             return self._prefills[length](*inputs)
-        return sequences.prefill(input_ids.to(device), positions.to(device), bool(positions.min() < 0), self._longest)
+        return sequences.prefill(input_ids.to(device), positions.to(device), bool(positions.min() < 0))
 
     @torch.inference_mode()
     def decode(self) -> Tensor:
@@ -99,7 +109,7 @@ class Decoder:
         if self._length > self._sequences.capacity:
             self._grow()
         if self._step is None:
-            self._step = self._record() if self._recorded else self._sequences.decode
+            self._step = self._record() if self._records else self._sequences.decode
         return self._step()
 
     @torch.inference_mode()
@@ -109,48 +119,54 @@ class Decoder:
 
     @torch.inference_mode()
     def outcome(self) -> Tensor:
-        """[2, B]: the tokens to feed next, and 1 where their logits had a NaN."""
-        return self.agreed(self._sequences.outcome)
+        """Return [2, B]: the tokens to feed next, and 1 where their logits had a NaN."""
+        return self.broadcast(self._sequences.outcome)
 
-    def agreed(self, values: Tensor) -> Tensor:
-        """Make them the first rank's: random draws, near ties and clocks then cannot part a sharded model's ranks."""
+    def broadcast(self, values: Tensor) -> Tensor:
+        """Take the first rank's values, so that sampling, near ties and clocks cannot make the ranks diverge."""
         if self._group is not None:
             dist.broadcast(values, group=self._group, group_src=0)
         return values
 
-    def _fits(self, model: Any, batch: int, capacity: int) -> bool:
-        sized = self._sequences.batch == batch and self._sequences.capacity >= capacity
-        return sized and self._identity == identity(model) and (not self._fused or self._fused.still_fits(model))
+    def _fits(self, model: Any, batch_size: int, capacity: int) -> bool:
+        sized = self._sequences.batch_size == batch_size and self._sequences.capacity >= capacity
+        return (
+            sized
+            and self._fingerprint == fingerprint(model)
+            and (not self._fused or self._fused.joins_are_valid(model))
+        )
 
-    def _begin(self, model: Any, longest: int) -> None:
-        self._model, self._longest = model, longest
+    def _begin(self, model: Any, max_length: int) -> None:
+        self._model, self._max_length = model, max_length
         model = with_submodules(model, self._rotaries)
         if self._fused:
-            self._fused.prepare(model, self._sequences.capacity, longest)
+            self._fused.prepare(model, self._sequences.capacity, max_length)
             self._sequences.forward = partial(self._fused, model)
         else:
-            self._sequences.forward = partial(own_forward, with_our_attention(model))
+            self._sequences.forward = TransformersPass(model, self._caches, max_length)
 
     def _grow(self) -> None:
         """Doubling keeps the copies and the new recordings few."""
         self._step, self._prefills = None, {}
-        self._sequences.grow(_whole_steps(min(self._longest, 2 * self._sequences.capacity)))
-        self._begin(self._model, self._longest)
+        capacity = _round_capacity(min(self._max_length, 2 * self._sequences.capacity))
+        self._caches.grow(self._sequences.batch_size, capacity)
+        self._sequences.grow(capacity)
+        self._begin(self._model, self._max_length)
 
     def _record(self) -> Callable[[], Tensor]:
-        """Recording runs the step. That stores the same keys as the real one will, and the state is put back."""
+        """Recording runs the step, which stores the same keys as the real step will. The state is then restored."""
         state, step = self._sequences.state, self._sequences.decode
         before = state.clone()
         try:
             if self._fused and not state.is_cpu:
                 return capture(step)
-            if not (tape := Trace(step)).repeatable:
+            if not (trace := Trace(step)).repeatable:
                 return step
             state.copy_(before)
             if state.is_cpu:
-                return capture(tape)
-            del tape
-            # A kernel may wait for the host where no tape sees it, as `grouped_mm` does for any dtype but bfloat16.
+                return capture(trace)
+            del trace
+            # A kernel may sync with the host where no trace sees it, as `grouped_mm` does for any dtype but bfloat16.
             with suppress(RuntimeError):
                 return capture(step)
             return step
@@ -158,10 +174,10 @@ class Decoder:
             state.copy_(before)
 
 
-def _whole_steps(tokens: int) -> int:
-    return _CAPACITY_STEP * ceil_div(tokens, _CAPACITY_STEP)
+def _round_capacity(tokens: int) -> int:
+    return _CAPACITY_BUCKET * ceil_div(tokens, _CAPACITY_BUCKET)
 
 
 def _can_record(device: torch.device, group: "dist.ProcessGroup | None") -> bool:
-    """gloo adds up a GPU's tensors on the host."""
+    """A CUDA graph cannot hold gloo's all-reduce, which adds up a GPU's tensors on the host."""
     return device.type == "cpu" or group is None or "cuda:gloo" not in dist.get_backend_config(group)

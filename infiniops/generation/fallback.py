@@ -1,4 +1,4 @@
-"""A call that our loop does not serve, through `model.generate`, with the same seed and the same errors."""
+"""Running a call that our token loop does not serve through `model.generate`, with the same seed and errors."""
 
 import inspect
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import LogitsProcessorList
 
-from ..models import context_length as context
+from ..models.context_length import check_length, has_learned_positions
 from ..models.shallow_copy import private_rotaries, with_submodules
 from ..nn.parallel.row_parallel import group_of
 from ..quantization.kv_cache import install_kv_cache_hook
@@ -20,7 +20,7 @@ from .sampling import nan_logits
 
 
 def through_transformers(model: Any, inputs: dict[str, Any], generator: torch.Generator | None) -> Any:
-    if vars(model).get("infiniops_kv_cache"):  # It may have been set by hand.
+    if vars(model).get("infiniops_kv_cache"):  # A user may have set it without the hook.
         install_kv_cache_hook(model)
     model = with_submodules(model, private_rotaries(model))
     guard = _Guard(model, inputs)
@@ -29,7 +29,7 @@ def through_transformers(model: Any, inputs: dict[str, Any], generator: torch.Ge
         seed = torch.randint(2**62, (), generator=generator, device=model.device)
         dist.broadcast(seed, group=group, group_src=0)
         generator = torch.Generator(model.device).manual_seed(int(seed))
-    with _DrawingFrom(generator) if generator is not None and inputs["do_sample"] else nullcontext():
+    with _SamplingGenerator(generator) if generator is not None and inputs["do_sample"] else nullcontext():
         return model.generate(**inputs | {"logits_processor": processors})
 
 
@@ -38,24 +38,24 @@ class _Guard:
 
     def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
         self._model, self._inputs, self._stop_ids, self._prompt = model, inputs, stop_ids(model, inputs), 0
-        self._has_last_position, self._padding = context.is_learned(model), 0
+        self._has_last_position, self._padding = has_learned_positions(model), 0
         if self._has_last_position and "input_ids" in inputs:
-            if "position_ids" in inspect.signature(model.forward).parameters:  # Then padding takes none.
+            if "position_ids" in inspect.signature(model.forward).parameters:  # Then padding takes no positions.
                 self._padding = int((~prompts_and_mask(model, inputs["input_ids"], inputs)[1]).sum(dim=1).min())
-            context.check_length(model, inputs["input_ids"].shape[1] - self._padding)
+            check_length(model, inputs["input_ids"].shape[1] - self._padding)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self._prompt, length = self._prompt or input_ids.shape[1], input_ids.shape[1] + 1
         # The last token needs no position, as it is never fed to the model.
         if self._has_last_position and length - self._prompt < new_tokens(self._model, self._inputs, self._prompt):
-            context.check_length(self._model, length - self._padding)
+            check_length(self._model, length - self._padding)
         failed = scores.amax(dim=-1).isnan()
         if failed.any() and not torch.isin(input_ids[failed, self._prompt :].cpu(), self._stop_ids).any(dim=1).all():
             raise nan_logits(self._model.dtype)
         return scores
 
 
-class _DrawingFrom(TorchFunctionMode):
+class _SamplingGenerator(TorchFunctionMode):
     """`model.generate` takes no generator, and seeding the global one would change other threads' draws."""
 
     def __init__(self, generator: torch.Generator) -> None:

@@ -1,4 +1,4 @@
-"""What a recording of a model depends on. It is replayed only while all of this is unchanged."""
+"""A model's fingerprint: all that a recorded step depends on. A step is replayed only while this is unchanged."""
 
 import weakref
 from operator import attrgetter
@@ -17,25 +17,26 @@ _PLAIN = {bool, int, float, str, type(None), torch.dtype, FunctionType}
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 
 
-def identity(model: Any) -> list[Any]:
-    """The kernels chosen, the code, where the weights lie, and each module's settings. Each `generate` waits for this.
+def fingerprint(model: Any) -> list[Any]:
+    """Collect the choice of kernels, the code, the tensors' addresses and each module's settings.
 
-    The weights' values are not part of it, as a replay reads them anew.
+    The weights' values are left out, because a replay reads them anew. Every `generate` call waits for this function,
+    so it has to be fast.
     """
     modules, configs = _modules_of(model), dict[int, Any]()
     values = [own[name] for own in map(vars, modules) for name in own if name not in _BOOKKEEPING]
     settings = [value if type(value) in _PLAIN else _snapshot(value, configs) for value in values]
     tensors = [tensor for each in modules for kind in (each._parameters, each._buffers) for tensor in kind.values()]
-    places = [tensor is None for tensor in tensors], _places([tensor for tensor in tensors if tensor is not None])
+    layouts = [tensor is None for tensor in tensors], _layouts([tensor for tensor in tensors if tensor is not None])
     children = [id(child) for each in modules for child in each._modules.values()]
     kinds = list(map(type, modules))
     code = (kinds, functions_of(kinds), list(hooks_of(modules)))
     kernels = (forced_backend(), torch.backends.cuda.matmul.fp32_precision)
-    return [kernels, code, children, settings, places, configs]
+    return [kernels, code, children, settings, layouts, configs]
 
 
 def _snapshot(value: Any, configs: dict[int, Any]) -> Any:
-    """Containers and configs by their contents, which can change in place. A config goes to `configs`, once."""
+    """Record containers and configs by their contents, which can change in place. A config goes to `configs` once."""
     if id(value) in configs:
         return id(value)
     if isinstance(value, dict):
@@ -47,7 +48,7 @@ def _snapshot(value: Any, configs: dict[int, Any]) -> Any:
         configs[id(value)] = _snapshot(vars(value), configs)
         return id(value)
     if isinstance(value, Tensor):
-        return _places([value])
+        return _layouts([value])
     if isinstance(value, np.ndarray):
         return value.tobytes()
     try:  # An id would not do, as a new value may get the address of an old one.
@@ -56,13 +57,13 @@ def _snapshot(value: Any, configs: dict[int, Any]) -> Any:
         return value
 
 
-def _places(tensors: list[Tensor]) -> list[list[Any]]:
+def _layouts(tensors: list[Tensor]) -> list[list[Any]]:
     facts: tuple[Any, ...] = (type, Tensor.data_ptr, attrgetter("dtype"), Tensor.numel, Tensor.stride)
     return [list(map(fact, tensors)) for fact in facts]
 
 
 def _modules_of(model: nn.Module) -> list[nn.Module]:
-    """As `model.modules()`, which takes five times as long because it builds their names."""
+    """This replaces `model.modules()`, which takes five times as long because it builds their names."""
     modules, seen = [model], {id(model), id(None)}
     for module in modules:
         for child in module._modules.values():

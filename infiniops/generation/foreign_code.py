@@ -1,6 +1,6 @@
 """Finding Python in a model that is neither `transformers`', PyTorch's nor ours.
 
-A recording would skip it, and nothing tells what it reads: a hook, an adapter or a patch may depend on any variable.
+A replayed step would skip such code. Nothing tells what it reads: a hook, an adapter or a patch may use any variable.
 """
 
 import inspect
@@ -16,11 +16,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _KNOWN = {"torch", "transformers", "huggingface_hub", "kernels", "infiniops", *sys.stdlib_module_names} - {"unittest"}
 _INERT_HOOKS = ("transformers.utils.output_capturing", "infiniops.quantization.kv_cache")
-"""The modules whose hooks do nothing in our forward pass."""
+"""The hooks of these modules do nothing in our forward pass."""
 
 
 def foreign_code(model: Any) -> str | None:
-    """The first that there is, in words."""
+    """Describe the first piece of foreign code in the model, or return None."""
     modules: list[Any] = list(model.modules())
     kinds = list(dict.fromkeys(map(type, modules)))
     if any(getattr(hook, "__module__", None) not in _INERT_HOOKS for hook in hooks_of(modules).values()):
@@ -61,7 +61,7 @@ def functions_of(kinds: Sequence[Any]) -> list[Any]:
 
 
 def _is_known(code: Any) -> bool:
-    """A function goes by its globals, as `functools.wraps` copies `__module__`, and so does any that it wraps."""
+    """Judge a function and any that it wraps by their globals, because `functools.wraps` copies `__module__`."""
     if isinstance(code, partial):
         return _is_known(code.func)
     for each in (code, inspect.unwrap(code)):

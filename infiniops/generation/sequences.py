@@ -1,71 +1,89 @@
-"""A batch of sequences on the device. It advances with no word from the host, so a step is one graph and no more."""
+"""The state of a batch of sequences. It stays on the device, so that a decoding step needs nothing from the host."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..models.forward.batch import PAGE_SIZE, Step
-from ..nn import DecodeAttention
-from .sampling import likeliest
+from ..models.forward.batch import Batch
+from ..models.forward.layer_caches import PAGE_SIZE
+from .sampling import argmax
 
 
 class Sequences:
-    """Both steps return the logits of each sequence's next token, and put the likeliest one in `tokens`.
+    """Builds the `Batch` of each forward pass, and keeps the tokens that the next one takes.
 
-    This is apart from the graphs, and has a `forward` only during a call, so that no cycle keeps GPU memory once the
-    model is dropped.
+    The graphs refer to this object, so it holds none of them, and has a `forward` only during a call. No reference
+    cycle then keeps GPU memory once the model is dropped.
     """
 
-    forward: Callable[[Tensor, Step], Tensor]
+    forward: Callable[[Batch], Tensor]
 
-    def __init__(self, batch: int, capacity: int, kv_cache: str | None, device: torch.device) -> None:
-        self.batch, self._kv_cache = batch, kv_cache
-        self._layers: list[DecodeAttention] = []
-        self.state = torch.zeros(5, batch, dtype=torch.int64, device=device)
-        """The tokens to feed next, and 1 where their logits had a NaN; then the last step's position, length, slot."""
-        self.outcome, self._places = self.state[:2], self.state[2:]
-        self.tokens, self._failed = self.outcome.unbind()
-        self._lay_out(capacity)
+    def __init__(self, batch_size: int, capacity: int, device: torch.device) -> None:
+        self.batch_size = batch_size
+        self.state = torch.zeros(5, batch_size, dtype=torch.int64, device=device)
+        """The rows are the next token, 1 if its logits had a NaN, and the last token's position, length and slot."""
+        self.outcome, self._counters = self.state[:2], self.state[2:]
+        self._tokens, self._failed = self.outcome.unbind()
+        self._decode_starts = torch.arange(batch_size + 1, dtype=torch.int32, device=device)
+        self._assign_pages(capacity)
 
-    def prefill(self, input_ids: Tensor, positions: Tensor, padded: bool, longest: int) -> Tensor:
-        """`positions` is [B, T], and negative for padding; `longest` is the most tokens that a sequence may reach."""
-        torch.add(self._offsets, positions[:, -1], out=self._places)
-        slots = (positions + self._offsets[2, :, None]).where(positions >= 0, -1).flatten()
-        return self._run(input_ids, positions.clamp(min=0), slots, padded=padded, longest=longest)
+    def prefill(self, input_ids: Tensor, positions: Tensor, padded: bool) -> Tensor:
+        """Return the logits that follow the prompts. Both tensors are [B, T], and padding has negative positions."""
+        torch.add(self._offsets, positions[:, -1], out=self._counters)
+        slots = (positions + self._offsets[2, :, None]).where(positions >= 0, -1)
+        batch = Batch(
+            input_ids=input_ids.flatten(),
+            positions=positions.clamp(min=0).flatten(),
+            slots=slots.flatten(),
+            query_starts=self._decode_starts * input_ids.shape[1],
+            seq_lens=self._counters[1],
+            block_table=self._block_table,
+            is_prefill=True,
+            padded=padded,
+        )
+        return self._run(batch)
 
     def decode(self) -> Tensor:
-        positions, lengths, slots = self._places.add_(1).unbind()
-        return self._run(self.tokens[:, None], positions[:, None], slots, seq_lens=lengths)
+        """Feed the chosen tokens, and return the logits that follow them."""
+        positions, seq_lens, slots = self._counters.add_(1).unbind()
+        batch = Batch(
+            input_ids=self._tokens,
+            positions=positions,
+            slots=slots,
+            query_starts=self._decode_starts,
+            seq_lens=seq_lens,
+            block_table=self._block_table,
+            is_prefill=False,
+        )
+        return self._run(batch)
 
     def choose(self, scores: Tensor, candidates: Tensor | None = None) -> None:
-        """Take each row's highest score. They are those of the whole vocabulary, or of these tokens."""
+        """Choose each row's token with the highest score. The scores are for the `candidates`, or for all tokens."""
         if candidates is None:
-            highest = likeliest(scores, out=self.tokens)
+            highest = argmax(scores, out=self._tokens)
         else:
             highest, winner = scores.max(dim=1)
-            torch.gather(candidates, 1, winner[:, None], out=self.tokens[:, None])
+            torch.gather(candidates, 1, winner[:, None], out=self._tokens[:, None])
         torch.ne(highest, highest, out=self._failed)  # `isnan` has no `out`, and would need a copy.
 
     def grow(self, capacity: int) -> None:
-        """Give each sequence room for `capacity` tokens. The caches move, a tensor at a time."""
-        for layer in self._layers:
-            for name, old in list(layer.cache.named_buffers()):
-                new = old.new_zeros(self.batch, capacity // PAGE_SIZE, *old.shape[1:])
-                new[:, : self.capacity // PAGE_SIZE] = old.unflatten(0, (self.batch, -1))
-                setattr(layer.cache, name, new.flatten(0, 1))
-        self._lay_out(capacity)
-        self._places.copy_(self._offsets + self._places[0])
+        """Follow the caches, which now hold `capacity` tokens for each sequence."""
+        self._assign_pages(capacity)
+        self._counters.copy_(self._offsets + self._counters[0])
 
-    def _lay_out(self, capacity: int) -> None:
-        """A sequence's pages are in order, so its length and its slot are its position plus a constant."""
-        self.capacity, rows = capacity, torch.arange(self.batch, device=self.state.device)
-        pages = torch.arange(self.batch * capacity // PAGE_SIZE, dtype=torch.int32, device=rows.device)
-        self._block_table = pages.view(self.batch, -1)
+    def _assign_pages(self, capacity: int) -> None:
+        """A sequence's pages are consecutive, so its length and its slot are its position plus a constant offset."""
+        self.capacity, rows = capacity, torch.arange(self.batch_size, device=self.state.device)
+        pages = torch.arange(self.batch_size * capacity // PAGE_SIZE, dtype=torch.int32, device=rows.device)
+        self._block_table = pages.view(self.batch_size, -1)
         self._offsets = torch.stack([torch.zeros_like(rows), torch.ones_like(rows), capacity * rows])
 
-    def _run(self, tokens: Tensor, positions: Tensor, slots: Tensor, **kind: Any) -> Tensor:
-        logits = self.forward(tokens, Step(self._layers, self._block_table, self._kv_cache, positions, slots, **kind))
+    def _run(self, batch: Batch) -> Tensor:
+        """The greedy choice is part of every pass, and a sampler overwrites it.
+
+        A greedy step is then a single graph launch, and calls that sample share that graph.
+        """
+        logits = self.forward(batch)
         self.choose(logits)
         return logits

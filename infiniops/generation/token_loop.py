@@ -13,13 +13,13 @@ from .eligibility import check_call, check_prepared, check_prompts
 from .sampling import Sampler, nan_logits
 
 _RUNS_AHEAD = {"cuda"}
-"""These devices are given the next forward pass before the host waits for a token. A stop wastes that one pass."""
+"""On these devices the host enqueues the next forward pass before it waits for a token. A stop wastes that one pass."""
 _BY_TOKENS_ALONE = (MaxLengthCriteria, EosTokenCriteria, StopStringCriteria)
-"""These criteria read the host's copy of the text, and so do not wait for the pass that is ahead."""
+"""These criteria read the host's copy of the text, and so do not wait for the enqueued pass."""
 
 
 def through_our_loop(model: Any, inputs: dict[str, Any], generator: torch.Generator | None) -> Tensor:
-    """Raises `Unsupported` before the streamer or a processor has seen anything."""
+    """Generate, or raise `Unsupported` before the streamer or a processor has seen anything."""
     check_call(model, settings := dict(inputs))
     input_ids, streamer = settings.pop("input_ids"), settings.pop("streamer", None)
     prompts, live = prompts_and_mask(model, input_ids, settings)
@@ -36,7 +36,7 @@ def through_our_loop(model: Any, inputs: dict[str, Any], generator: torch.Genera
 
 
 def _stop_strings(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    """As a criterion, since `model.generate` forgets the tokenizer when it is given a loop."""
+    """Turn stop strings into a criterion, because `model.generate` drops the tokenizer when it is given a loop."""
     strings, tokenizer = setting(model, settings, "stop_strings"), settings.get("tokenizer")
     if strings is None or tokenizer is None:
         return {}
@@ -67,8 +67,8 @@ class _TokenLoop:
         **model_inputs: Any,
     ) -> Tensor:
         check_prepared(generation_config, stopping_criteria, self.prompts.shape[1] + self.max_new_tokens)
-        decoder, logits, draws = self.decoder, self.logits, bool(generation_config.do_sample)
-        sampler = Sampler(logits_processor, draws, self.generator) if logits_processor or draws else None
+        decoder, logits, do_sample = self.decoder, self.logits, bool(generation_config.do_sample)
+        sampler = Sampler(logits_processor, do_sample, self.generator) if logits_processor or do_sample else None
         text = _Text(
             input_ids, self.prompts, stopping_criteria, generation_config, bool(sampler and sampler.reads_text)
         )
@@ -105,14 +105,16 @@ class _Text:
         self.on_device, self.on_host = on_device, on_host
         self.running = on_host.new_ones(len(on_host), dtype=torch.bool)
         self._host_criteria = StoppingCriteriaList(each for each in criteria if type(each) in _BY_TOKENS_ALONE)
-        self._host_criteria(on_host, None)  # They move their tensors to the host now, while no pass is ahead.
+        self._host_criteria(
+            on_host, None
+        )  # They move their tensors to the host now, while no decoding step is enqueued.
         self._device_criteria = StoppingCriteriaList(each for each in criteria if type(each) not in _BY_TOKENS_ALONE)
         self._read_on_device = read_on_device or bool(self._device_criteria)
         pads = any(hasattr(each, "eos_token_id") for each in criteria) and config._pad_token_tensor is not None
         self._pad_id = int(config._pad_token_tensor) if pads else None
 
     def append(self, tokens: Tensor, decoder: Decoder) -> Tensor:
-        """Add `tokens`, [B], with padding for sequences that have stopped, and return them so."""
+        """Append `tokens`, [B], and return them. Sequences that have stopped get padding instead."""
         if self._pad_id is not None:
             tokens.masked_fill_(~self.running, self._pad_id)
         self.on_host = torch.cat([self.on_host, tokens[:, None]], dim=1)
@@ -121,12 +123,12 @@ class _Text:
             new = tokens.to(self.on_device.device, non_blocking=True)
             self.on_device = torch.cat([self.on_device, new[:, None]], dim=1)
         if self._device_criteria:
-            self.running &= ~decoder.agreed(self._device_criteria(self.on_device, None)).cpu()
+            self.running &= ~decoder.broadcast(self._device_criteria(self.on_device, None)).cpu()
         return tokens
 
 
 class _HostCopy:
-    """From a GPU, it goes to pinned memory when the stream gets to it."""
+    """An asynchronous copy from the device to pinned memory, which an event waits for."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._values = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)

@@ -1,6 +1,7 @@
-"""What a CUDA graph does for a decoding step, on a CPU: its operators run again without the Python around them.
+"""Tracing a decoding step, which is the CPU's counterpart of capturing a CUDA graph.
 
-That Python (modules, checks, views) is otherwise over half of a small model's step.
+A replay runs the step's operators without the Python around them (modules, checks and views), which is otherwise over
+half of a small model's step. On a GPU, a trace only tells whether a step is safe to capture.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..runtime.operator import bind_call
 
-_OBSTACLES = {
+_UNREPEATABLE_TAGS = {
     torch.Tag.data_dependent_output,
     torch.Tag.dynamic_output_shape,
     torch.Tag.inplace_view,
@@ -25,14 +26,14 @@ _OBSTACLES = {
 
 
 class Trace:
-    """One run of `fn`, to be repeated in the same memory: every tensor of the run is kept, so views stay valid."""
+    """Records one run of `fn`, and replays it in the same memory. It keeps every tensor, so views stay valid."""
 
     def __init__(self, fn: Callable[[], Tensor]) -> None:
         with _mode_stacks_restored(), _Recorder() as recorder, _ValueWatch() as watch:
             self._output = fn()
         self._steps = recorder.steps
         self.repeatable = recorder.repeatable and watch.repeatable
-        """False if it drew random numbers, or if values passed between tensors and Python, which no recording sees."""
+        """A run cannot be replayed if it drew random numbers or passed values between tensors and Python."""
 
     def __call__(self) -> Tensor:
         for step in self._steps:
@@ -60,7 +61,7 @@ class _Recorder(TorchDispatchMode):
         self.repeatable = True
 
     def __enter__(self) -> Self:
-        """PyTorch's own also saves and restores flags of the whole process, which two threads would leave set."""
+        """PyTorch's `__enter__` also saves and restores process-wide flags, which two threads would leave set."""
         torch._C._push_on_torch_dispatch_stack(self)
         return self
 
@@ -68,7 +69,7 @@ class _Recorder(TorchDispatchMode):
         torch._C._pop_torch_dispatch_stack(None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        # Whole, a composite operator could hide a look at the values, and its parts are cheaper to call.
+        # A composite operator is decomposed, as it could hide a read of values and its parts are cheaper to call.
         with self:
             if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
                 return result
@@ -86,7 +87,7 @@ class _Recorder(TorchDispatchMode):
 
 
 class _ValueWatch(TorchFunctionMode):
-    """For the ways to read a tensor that never reach the dispatcher."""
+    """Notices the ways of reading a tensor's values that never reach the dispatcher."""
 
     repeatable = True
 
@@ -98,7 +99,7 @@ class _ValueWatch(TorchFunctionMode):
 def _is_repeatable(func: Any, operands: list[Tensor]) -> bool:
     if func is torch.ops.aten.index.Tensor:  # Only a mask makes the result's shape depend on values.
         return all(index.dtype not in (torch.bool, torch.uint8) for index in operands[1:])
-    return func is not torch.ops.aten.lift_fresh.default and _OBSTACLES.isdisjoint(func.tags)
+    return func is not torch.ops.aten.lift_fresh.default and _UNREPEATABLE_TAGS.isdisjoint(func.tags)
 
 
 def _tensors(values: Any) -> list[Tensor]:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..generation.arguments import checked_inputs, checked_seed, checked_settings
-from ..generation.eligibility import Unsupported
 from ..generation.fallback import through_transformers
 from ..generation.token_loop import through_our_loop
+from ..models.unsupported import Unsupported
 
 _log = logging.getLogger(__name__)
 
@@ -52,13 +52,13 @@ def generate(
             return output
         return through_transformers(model, inputs, generator)
     except BaseException:
-        if settings.get("streamer") is not None:  # Or a reader in another thread would wait forever.
+        if settings.get("streamer") is not None:  # Otherwise a reader in another thread would wait forever.
             settings["streamer"].end()
         raise
 
 
 def _prompts_alone(input_ids: Tensor, streamer: Any) -> Tensor:
-    """For no new tokens, which `transformers` refuses."""
+    """Serve a call for no new tokens, which `transformers` refuses."""
     if streamer is not None:
         streamer.put(input_ids.cpu())
         streamer.end()

@@ -1,16 +1,45 @@
-"""The `model_type`s that our loop serves. A test compares each one's logits with those of `model.generate`.
+"""The table of model families. A model that is not in it generates through `model.generate`, and cannot be sharded."""
 
-A model whose only memory of earlier tokens is attention may join them. Any other would give wrong text with no error,
-and nothing in `transformers` tells the two kinds apart.
-"""
+from typing import Any
 
-_NAMES = """
+from .families import llama, mistral, qwen2, qwen3
+from .family import Family
+from .forward.fused_pass import FusedPass
+
+# Our token loop serves these families through their own forward pass, and they cannot be sharded.
+_TOKEN_LOOP_ONLY = """
     afmoe apertus arcee beam bitnet cohere cohere2 cohere2_moe ctrl cwm diffllama dots1 ergo ernie4_5 ernie4_5_moe
-    exaone exaone4 exaone_moe flex_olmo flint gemma gemma2 gemma3 gemma3_text glm glm4 glm4_moe gpt2 gpt_bigcode
-    gpt_neox gpt_oss granite granite_swa granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense
-    hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder jais2 jetmoe kolibri1 laguna llama llava mellum
-    minicpm5_moe minimax_m2 ministral ministral3 mistral mistral3 mixtral nanochat olmo olmo2 olmo3 olmoe opt
-    param2moe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe sarvam_moe seed_oss smollm3 solar_open
-    starcoder2 vaultgemma
+    exaone exaone4 exaone_moe flex_olmo flint gemma3 glm glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gpt_oss granite_swa
+    granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3
+    iquestcoder jais2 jetmoe kolibri1 laguna llava mellum minicpm5_moe minimax_m2 ministral ministral3 mistral3
+    mixtral nanochat olmo2 olmo3 olmoe opt param2moe persimmon phi phi3 phimoe qwen2_moe qwen3_moe sarvam_moe seed_oss
+    solar_open starcoder2 vaultgemma
 """
-MODEL_TYPES = frozenset(_NAMES.split())
+
+FAMILIES = {
+    family.model_type: family
+    for family in (
+        llama.FAMILY,
+        mistral.FAMILY,
+        qwen2.FAMILY,
+        qwen3.FAMILY,
+        Family("gemma", sharding=llama.SHARDING),
+        Family("gemma2", sharding=llama.SHARDING),
+        Family("gemma3_text", sharding=llama.SHARDING),
+        Family("granite", sharding=llama.SHARDING),
+        Family("olmo", sharding=llama.SHARDING),
+        Family("smollm3", sharding=llama.SHARDING),
+        *map(Family, _TOKEN_LOOP_ONLY.split()),
+    )
+}
+TOKEN_LOOP_TYPES = frozenset(name for name, family in FAMILIES.items() if family.in_token_loop)
+SHARDING_PLANS = {name: family.sharding for name, family in FAMILIES.items() if family.sharding}
+
+
+def fused_pass_for(model: Any) -> type[FusedPass] | None:
+    """The fused pass that computes what the model's own forward pass does, if there is one.
+
+    The model's classes decide rather than its `model_type`, because one family's classes can load another's config.
+    """
+    passes = (family.fused_pass for family in FAMILIES.values() if family.fused_pass)
+    return next((each for each in passes if each.accepts(model)), None)

@@ -1,4 +1,4 @@
-"""Shallow copies of a model, through which a call changes nothing that other threads see."""
+"""Shallow copies of a model, which let a call replace modules without changing what other threads see."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -8,10 +8,10 @@ from torch import nn
 
 
 def private_rotaries(model: nn.Module) -> dict[str, nn.Module]:
-    """Copies, by name, of the rotary embeddings that rewrite their frequencies to suit each text's length."""
+    """Copy the rotary embeddings that rewrite their frequencies for each text's length, and return them by name."""
     copies = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        kinds = str(vars(module).get("rope_type"))  # It may be a dict, by type of layer.
+        kinds = str(vars(module).get("rope_type"))  # It may be a dict with an entry for each type of layer.
         if "dynamic" in kinds or "longrope" in kinds:
             copies[name] = copy(module)
             copies[name]._buffers = {
@@ -22,7 +22,7 @@ def private_rotaries(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def with_submodules(model: Any, replacements: Mapping[str, nn.Module]) -> Any:
-    """The model with these submodules in place of its own. Only their ancestors are copied, and shallowly."""
+    """Return the model with these submodules in place of its own. Only their ancestors are copied, shallowly."""
     for name, module in replacements.items():
         child, _, rest = name.partition(".")
         inner = with_submodules(model._modules[child], {rest: module}) if rest else module
@@ -31,7 +31,7 @@ def with_submodules(model: Any, replacements: Mapping[str, nn.Module]) -> Any:
 
 
 def with_children(module: nn.Module, children: Mapping[str, Any]) -> Any:
-    """A shallow copy, which shares the module's tensors and hooks."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=children)
-    return twin
+    """Return a shallow copy with these children, which shares the module's tensors and hooks."""
+    copied = object.__new__(type(module))
+    vars(copied).update(vars(module), _modules=children)
+    return copied

@@ -177,14 +177,14 @@ def test_threads_that_record_and_sample_get_the_serial_results(device, shared):
 @BOTH_PASSES
 @pytest.mark.parametrize("stop", range(1, 7))
 def test_an_interrupt_in_any_forward_pass_leaves_nothing_behind(monkeypatch, device, stop):
-    model, passes, likeliest = build(device), iter(range(1, 99)), generation.sequences.likeliest
+    model, passes, argmax = build(device), iter(range(1, 99)), generation.sequences.argmax
 
     def interrupted(*args, **kwargs):
         if next(passes) == stop:
             raise KeyboardInterrupt
-        return likeliest(*args, **kwargs)
+        return argmax(*args, **kwargs)
 
-    monkeypatch.setattr(generation.sequences, "likeliest", interrupted)
+    monkeypatch.setattr(generation.sequences, "argmax", interrupted)
     with pytest.raises(KeyboardInterrupt):
         for length in range(1, 9):
             hf.generate(model, PROMPTS[: 1 + length % 2], 3)

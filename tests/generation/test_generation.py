@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from infiniops import QuantizationConfig, W4Weight, capture, generation, hf, quantize_
-from infiniops.generation.sampling import likeliest
-from infiniops.models.context_length import limit
+from infiniops.generation.sampling import argmax
+from infiniops.models.context_length import max_positions
 from infiniops.nn import LinearW4, join_projections_
 
 FUSED_TARGETS = [target("reference", "cpu"), target(None, "cuda")]
@@ -106,7 +106,7 @@ def test_the_fused_pass_generates_as_transformers(device, model_type, settings):
     ],
 )
 def test_windows_soft_caps_and_sinks(monkeypatch, device, model_type, settings):
-    monkeypatch.setattr("infiniops.models.forward.prefill_attention._QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr("infiniops.models.forward.prefill_attention._QUERY_CHUNK", 4)
     model = build(device, model_type, **settings)
     if model_type == "gpt_oss":
         model.set_experts_implementation("batched_mm")
@@ -126,7 +126,7 @@ def test_a_scaled_rotary_embedding_has_its_scaled_context(device, kind):
         logits = torch.stack(steps.logits, dim=1)
         shortfall = logits.amax(dim=2) - logits.gather(2, tokens[:, 6:, None])[..., 0]
         assert shortfall.max() <= (0.05 if tokens.is_cuda else 0)
-    assert limit(model.config) == 30
+    assert max_positions(model.config) == 30
 
 
 class Kernels(TorchDispatchMode):
@@ -146,18 +146,18 @@ class Kernels(TorchDispatchMode):
 
 @FUSED
 @pytest.mark.parametrize(
-    ("model_type", "config", "product"),
+    ("model_type", "config", "gemm"),
     [
         ("llama", QuantizationConfig("w4a16"), "linear_w4"),
         ("qwen2", QuantizationConfig("w8a8", kv_cache="fp8"), "linear_w8a8i8"),
         ("qwen3", QuantizationConfig("fp8"), "linear_fp8"),
     ],
 )
-def test_a_layer_is_nine_operators_and_the_rest_of_a_step_ten(device, model_type, config, product):
+def test_a_layer_is_nine_operators_and_the_rest_of_a_step_ten(device, model_type, config, gemm):
     model = build(device, model_type, config, torch.bfloat16)
     with prefilled(model, PROMPTS[:1].repeat(2, 1)) as decoder, torch.inference_mode(), Kernels() as kernels:
         decoder._sequences.decode()
-    layer = {"add_rms_norm": 2, product: 4, "rotate_and_cache": 1, "attention_decode": 1, "silu_mul": 1}
+    layer = {"add_rms_norm": 2, gemm: 4, "rotate_and_cache": 1, "attention_decode": 1, "silu_mul": 1}
     rest = ["add_", "index_select", "embedding", "add_rms_norm", "mm", "max", "max", "gather", "add", "ne"]
     assert +kernels.counts == Counter(layer) + Counter(layer) + Counter(rest)
 
@@ -257,7 +257,7 @@ def test_the_configs_cache_is_the_one_that_decodes(device, kv_cache, dtype, erro
     model = build(device, "qwen3", QuantizationConfig("w4a16", kv_cache=kv_cache))
     scores = Scores()
     tokens = hf.generate(model, PROMPTS[:1], 6, logits_processor=[scores])
-    assert [layer.cache.keys.dtype for layer in decoder_of(model)._sequences._layers] == [dtype] * 2
+    assert [layer.cache.keys.dtype for layer in decoder_of(model)._caches.layers.values()] == [dtype] * 2
     assert 0 < relative_error(scores[-1], model(tokens[:, :-1]).logits[:, -1]) < error
     model.infiniops_kv_cache = None
     assert_generates_as_transformers(model)
@@ -331,9 +331,9 @@ def test_decoding_never_waits_for_the_gpu_but_through_events():
 
 @DEFAULT_DISPATCH
 @pytest.mark.parametrize("vocabulary", [1, 99, 768, 128256])
-def test_the_likeliest_token_is_the_first_of_a_tie(device, vocabulary):
+def test_argmax_takes_the_first_of_a_tie(device, vocabulary):
     logits = torch.randint(200, (5, vocabulary), device=device).bfloat16()
-    likeliest(logits, out=(tokens := torch.empty(5, dtype=torch.int64, device=device)))
+    argmax(logits, out=(tokens := torch.empty(5, dtype=torch.int64, device=device)))
     assert torch.equal(tokens, logits.argmax(dim=1))
 
 
@@ -343,7 +343,7 @@ def test_caches_grow_with_the_text_and_past_a_window(monkeypatch, device, kv_cac
     model, runs = build(device, "mistral", sliding_window=40), {}
     model.infiniops_kv_cache, text = kv_cache, torch.randint(1, 99, (2, 70))
     for step in (16, 256):
-        monkeypatch.setattr(generation.decoder, "_CAPACITY_STEP", step)
+        monkeypatch.setattr(generation.decoder, "_CAPACITY_BUCKET", step)
         hf.generate(model, PROMPTS, 64, logits_processor=[runs.setdefault(step, Scores()), forcing(text)])
         assert generation.decoder._decoders.pop(model)._sequences.capacity == max(step, 80)
     assert relative_error(torch.stack(runs[16]), torch.stack(runs[256])) < (5e-3 if device == "cuda" else 1e-5)

@@ -9,7 +9,7 @@ from infiniops.generation.trace import Trace
 from infiniops.nn import LinearW8A8
 
 
-def test_a_tape_follows_its_inputs_through_views_copies_and_writes():
+def test_a_trace_follows_its_inputs_through_views_copies_and_writes():
     layer, x, total = LinearW8A8(8, 6), torch.randn(2, 8), torch.zeros(2, 3)
 
     def step():
@@ -19,12 +19,12 @@ def test_a_tape_follows_its_inputs_through_views_copies_and_writes():
         return torch.zeros(2).add_(largest) + y[torch.arange(2), where]
 
     with torch.inference_mode():
-        tape = Trace(step)
-        assert tape.repeatable
+        trace = Trace(step)
+        assert trace.repeatable
         for _ in range(3):
             x.normal_()
             total.zero_()
-            replayed, added = tape(), total.clone()
+            replayed, added = trace(), total.clone()
             assert torch.equal(replayed, step())
             assert torch.equal(2 * added, total)
 
@@ -53,12 +53,12 @@ def test_an_interrupt_at_any_line_of_a_recording_leaves_no_mode_behind():
     for stop in count():
         lines = count()
 
-        def trace(frame, event, argument, stop=stop, lines=lines):
+        def interrupt(frame, event, argument, stop=stop, lines=lines):
             if event == "line" and next(lines) == stop:
                 raise KeyboardInterrupt
-            return trace if frame.f_code.co_filename.endswith(("trace.py", "overrides.py")) else None
+            return interrupt if frame.f_code.co_filename.endswith(("trace.py", "overrides.py")) else None
 
-        sys.settrace(trace)
+        sys.settrace(interrupt)
         try:
             with torch.inference_mode():
                 Trace(lambda: x.T.contiguous())

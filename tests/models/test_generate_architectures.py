@@ -12,7 +12,8 @@ from hf.test_hf import PROMPTS, SIZES
 from support import DEFAULT_DISPATCH, relative_error
 
 from infiniops import QuantizationConfig, hf, quantize_
-from infiniops.models.registry import MODEL_TYPES
+from infiniops.models.registry import TOKEN_LOOP_TYPES
+from infiniops.quantization.kv_cache import _converted
 
 SMALL = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 4, "ffn_dim": 96}
 SMALL |= {"word_embed_proj_dim": 64, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "dff": 96}
@@ -59,7 +60,7 @@ def tiny(device, model_type, **settings):
 
 
 @DEFAULT_DISPATCH
-@pytest.mark.parametrize("model_type", sorted(MODEL_TYPES & {*transformers.CONFIG_MAPPING.keys()}))
+@pytest.mark.parametrize("model_type", sorted(TOKEN_LOOP_TYPES & {*transformers.CONFIG_MAPPING.keys()}))
 def test_a_listed_architecture_has_the_logits_of_transformers(device, loop, model_type):  # noqa: F811
     model, scores = tiny(device, model_type), Scores()
     expected = reference(model, count=5, **WITH_LOGITS)
@@ -140,13 +141,13 @@ def test_a_config_for_the_decoder_alone_sets_the_cache_of_both_loops():
     model = tiny("cpu", "llama")
     quantize_(model.model, QuantizationConfig("w8a8", kv_cache="int8"))
     hf.generate(model, PROMPTS, 2)
-    assert decoder_of(model)._sequences._layers[0].cache.keys.dtype == torch.int8
+    assert {layer.cache.keys.dtype for layer in decoder_of(model)._caches.layers.values()} == {torch.int8}
     assert reference(model, count=2, return_dict_in_generate=True)[-1].layers[0].keys.dtype == torch.int8
 
 
 @DEFAULT_DISPATCH
 def test_an_8_bit_cache_takes_values_of_no_width(device):
-    layer, key = hf.kv_cache._converted(transformers.DynamicLayer(), "fp8"), torch.ones(1, 1, 3, 8, device=device)
+    layer, key = _converted(transformers.DynamicLayer(), "fp8"), torch.ones(1, 1, 3, 8, device=device)
     for _ in range(2):
         keys, values = layer.update(key, key[..., :0])
     torch.testing.assert_close(keys, key.repeat(1, 1, 2, 1))

@@ -28,7 +28,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from infiniops import QuantizationConfig, W4Weight, hf, quantize_, use_backend
 from infiniops.generation.decoder import _decoders
 from infiniops.generation.trace import Trace
-from infiniops.models.sharding import MODEL_TYPES
+from infiniops.models.registry import SHARDING_PLANS
 from infiniops.nn import GroupedLinear, LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -204,13 +204,15 @@ def check_model(mesh, folder, config=None, error=1e-5, backend="reference"):
     else:
         assert torch.equal(tokens, whole.generate(PROMPTS, attention_mask=PROMPTS != 0, max_new_tokens=5))
     assert isinstance(decoder._step._fn, Trace)
-    assert bool(decoder._fused) == (backend == "reference" and model.config.model_type in MODEL_TYPES[:4])
-    heads = {layer.cache.keys.shape[2] for layer in decoder._sequences._layers}
+    assert bool(decoder._fused) == (
+        backend == "reference" and model.config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+    )
+    heads = {layer.cache.keys.shape[2] for layer in decoder._caches.layers.values()}
     assert heads == {max(1, model.config.num_key_value_heads // mesh.size())}
 
 
 @TWO_RANKS
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", SHARDING_PLANS)
 def test_each_architecture(on_each_rank, tmp_path, model_type):
     biases = {"attention_bias": True, "mlp_bias": True} if model_type == "llama" else {}
     on_each_rank(check_model, saved(tmp_path, model_type, **biases))

@@ -71,7 +71,7 @@ def load(
     for name in cpu_model.stored.keys() & layers_read_directly(model) if cpu_model.stored else ():
         _dequantize(cpu_model, settings, name)
     quantized = plan | {name: settings.config and settings.config.for_layer(name) for name in cpu_model.stored}
-    sharding = None if mesh is None else Sharding(model, mesh, quantized)
+    sharding = None if mesh is None else Sharding(model, mesh, linear_shapes(model), quantized)
     loaded, done = set[str](), 0
     for name in _largest_first(linear_shapes(model)):
         model.set_submodule(name, _move_layer(cpu_model, settings, name, plan.get(name), device, sharding).eval())

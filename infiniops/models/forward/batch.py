@@ -1,51 +1,51 @@
-"""What the attention layers of one forward pass share: their caches, and where its tokens stand."""
+"""The inputs and attention metadata of one forward pass."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...nn import DecodeAttention, PagedKVCache
-from .prefill_attention import PromptAttention
-
-PAGE_SIZE = 16
+from .prefill_attention import PrefillAttention
 
 
-@dataclass
-class Step:
-    layers: list[DecodeAttention]
-    """One for each call of attention in a forward pass, in order; made in the first prefill, when the shapes show."""
-    block_table: Tensor
-    kv_cache: str | None
+@dataclass(frozen=True)
+class Batch:
+    """The new tokens of B sequences, laid end to end. Every tensor is on the model's device.
+
+    All sequences have the same number of tokens: one in a decoding step, and in a prefill those of the longest prompt.
+    Shorter prompts are padded on the left.
+    """
+
+    input_ids: Tensor
+    """[tokens]"""
     positions: Tensor
-    """[B, T]; 0 for padding."""
+    """[tokens]: each token's position in its sequence, and 0 for padding."""
     slots: Tensor
-    """[B * T]; -1 for padding."""
-    seq_lens: Tensor | None = None
-    """Set when decoding."""
+    """[tokens]: where the caches store each token's key and value, and -1 for padding."""
+    query_starts: Tensor
+    """[B + 1]: where each sequence's tokens begin, and then their total. FlashAttention calls it `cu_seqlens_q`."""
+    seq_lens: Tensor
+    """[B]: each sequence's length, with the new tokens and without padding."""
+    block_table: Tensor
+    """[B, pages]: each sequence's pages, which are the same in every layer's cache."""
+    is_prefill: bool
     padded: bool = False
-    longest: int = 0
-    """Set for a prefill: the most tokens that a sequence may reach."""
-    calls: int = 0
+    """Whether any token may be padding. The host has to know, because it chooses the attention kernel."""
+
+    def by_sequence(self, rows: Tensor) -> Tensor:
+        """View [tokens, ...] as [B, T, ...]."""
+        return rows.view(len(self.seq_lens), -1, *rows.shape[1:])
+
+    def last_of_each(self, rows: Tensor) -> Tensor:
+        """From [tokens, ...], take each sequence's last row. A decoding step has no others, and launches nothing."""
+        return rows.index_select(0, self.query_starts[1:] - 1) if self.is_prefill else rows
 
     @cached_property
-    def in_order(self) -> Tensor:
-        """Slots that keep the tokens as they come, padding included."""
+    def token_indices(self) -> Tensor:
         return torch.arange(len(self.slots), device=self.slots.device)
 
     @cached_property
-    def attend_to_prompt(self) -> PromptAttention:
-        return PromptAttention(self.slots.view_as(self.positions) >= 0, self.padded)
-
-    def next_layer(self, key: Tensor, window: int | None, **options: Any) -> DecodeAttention:
-        """The attention for this call, whose keys are like `key`, [..., Hkv, D]."""
-        if self.calls == len(self.layers):
-            sizes = (self.block_table.numel(), PAGE_SIZE, key.shape[-2], key.shape[-1])
-            cache = PagedKVCache(*sizes, kv_cache=self.kv_cache, device=key.device, dtype=key.dtype)
-            self.layers.append(DecodeAttention(cache, **options))
-        layer, capacity = self.layers[self.calls], self.block_table.shape[1] * PAGE_SIZE
-        layer.window = window if window and window < capacity else None  # The cache may have grown past it.
-        self.calls += 1
-        return layer
+    def prefill_attention(self) -> PrefillAttention:
+        """All layers share this object, so that they share its masks."""
+        return PrefillAttention(self.by_sequence(self.slots) >= 0, self.padded)

@@ -1,101 +1,179 @@
-"""The forward pass of a Llama-like model in nine operators a layer, as launches are most of what its own one costs."""
+"""Our forward pass for a pre-norm decoder with rotary embeddings, which each family completes with its own layers.
 
+Kernel launches are most of the cost of a decoding step in `transformers`. This pass fuses each residual addition with
+the next norm and the rotary embedding with the cache write, and runs projections of the same input as one GEMM.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
-from ...generation.eligibility import window_of
-from ...nn.functional import add_rms_norm, rotate_and_cache, silu_mul
-from ...nn.join import GATE_AND_UP, QKV, find_joined, take_the_same_input
-from .batch import Step
+from ...backend import CACHE_SCALES, EIGHT_BIT_CACHE, NO_OPTIONS
+from ...device import describe_device
+from ...nn import DecodeAttention
+from ...nn.functional import add_rms_norm, rotate_and_cache
+from ...nn.join import find_joined, take_the_same_input
+from ...runtime.discovery import load_backends
+from ...runtime.dispatch import forced_backend
+from .batch import Batch
+from .layer_caches import LayerCaches
+
+Projections = tuple[nn.Module, ...]
+"""Linear layers that take the same input."""
+_FUSED_OPERATORS = {"add_rms_norm", "silu_mul", "rotate_and_cache"}
 
 
-class FusedForward:
-    """For a model that is `fusable`. It holds none of the model's weights, so they are freed as if it were not here.
+class FusedPass(ABC):
+    """It holds none of the model's weights, so it never keeps them from being freed.
 
-    Tokens are the rows of every tensor, and heads are counted from the layers' results, so the layers may be shards.
+    Every activation has a row for each token. Heads are counted from the projections' results, so the layers may be
+    shards.
     """
 
-    def __init__(self, model: Any) -> None:
+    class_prefix: ClassVar[str]
+    """How the names of the family's classes begin in `transformers`, such as "Llama"."""
+
+    def __init__(self, model: Any, caches: LayerCaches) -> None:
+        self.caches = caches
         self._joined: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
-        for group in _groups(model):
+        for group in self._all_projections(model):
             if (joined := find_joined(group)) is not None:
                 self._joined[id(group[0])] = joined
         head_dim = model.model.layers[0].self_attn.head_dim
-        self._turns = model.model.embed_tokens.weight.new_zeros(0, 2, head_dim)
+        self._cos_sin = model.model.embed_tokens.weight.new_zeros(0, 2, head_dim)
         """The rotary embedding's cosines and sines, by position."""
 
-    def still_fits(self, model: Any) -> bool:
-        """For the one change that leaves every tensor and setting of the model where it was."""
-        return all(take_the_same_input(group) for group in _groups(model) if id(group[0]) in self._joined)
+    @classmethod
+    def accepts(cls, model: Any) -> bool:
+        """Whether this pass computes what the model's own does. The caller has ruled out hooks and patched code."""
+        if not (cls.is_stock("ForCausalLM", model) and cls.is_stock("Model", body := model.model)):
+            return False
+        return (
+            getattr(model.config, "is_causal", True) is not False
+            and type(body.embed_tokens) is nn.Embedding
+            and cls.is_stock("RotaryEmbedding", body.rotary_emb)
+            and cls.is_stock("RMSNorm", body.norm)
+            and is_linear(model.lm_head)
+            and len(body.layers) == model.config.num_hidden_layers > 0
+            and all(
+                cls.is_stock("DecoderLayer", layer)
+                and cls.is_stock("RMSNorm", layer.input_layernorm, layer.post_attention_layernorm)
+                and cls.accepts_attention(layer.self_attn)
+                and layer.self_attn.layer_idx == index  # The index identifies the layer's cache and its window.
+                and cls.accepts_mlp(layer.mlp)
+                for index, layer in enumerate(body.layers)
+            )
+        )
 
-    def prepare(self, model: Any, capacity: int, longest: int) -> None:
-        """Before each text, since some rotary embeddings depend on its length, and whenever the caches have grown."""
-        if len(self._turns) != capacity:
-            self._turns = self._turns.new_zeros(capacity, *self._turns.shape[1:])
-        positions = torch.arange(min(capacity, longest), device=self._turns.device)
-        self._turns[: len(positions)] = torch.stack(model.model.rotary_emb(self._turns, positions[None]), dim=2)[0]
+    @classmethod
+    def is_stock(cls, role: str, *modules: nn.Module) -> bool:
+        """Whether each module runs the `forward` that `transformers` defines for this role, such as "MLP"."""
+        wanted = f"{cls.class_prefix}{role}.forward"
+        return all(getattr(type(each).forward, "__qualname__", None) == wanted for each in modules)
 
-    def __call__(self, model: Any, tokens: Tensor, step: Step) -> Tensor:
-        """The logits [B, vocabulary] that follow `tokens` [B, T]."""
-        body, (batch, length) = model.model, tokens.shape
-        cos, sin = self._turns.index_select(0, step.positions.flatten()).unbind(dim=1)
-        residual, update = body.embed_tokens(tokens.flatten()), None
+    @classmethod
+    @abstractmethod
+    def accepts_attention(cls, attention: Any) -> bool:
+        """Whether `run_attention` computes what this module does."""
+
+    @classmethod
+    @abstractmethod
+    def accepts_mlp(cls, mlp: Any) -> bool:
+        """Whether `run_mlp` computes what this module does."""
+
+    @abstractmethod
+    def joinable_projections(self, layer: Any) -> list[Projections]:
+        """The groups of a decoder layer that are passed to `project`."""
+
+    @abstractmethod
+    def run_attention(self, attention: Any, x: Tensor, cos: Tensor, sin: Tensor, batch: Batch) -> Tensor:
+        """The attention block, from [tokens, hidden] to [tokens, hidden]."""
+
+    @abstractmethod
+    def run_mlp(self, mlp: Any, x: Tensor) -> Tensor:
+        """The MLP block, from [tokens, hidden] to [tokens, hidden]."""
+
+    def joins_are_valid(self, model: Any) -> bool:
+        """Loading a state dict in place can invalidate a join without moving a tensor or changing a setting."""
+        groups = self._all_projections(model)
+        return all(take_the_same_input(group) for group in groups if id(group[0]) in self._joined)
+
+    def prepare(self, model: Any, capacity: int, max_length: int) -> None:
+        """Fill the rotary table. Call this when the caches grow, and for each text, whose length it may depend on."""
+        if len(self._cos_sin) != capacity:
+            self._cos_sin = self._cos_sin.new_zeros(capacity, *self._cos_sin.shape[1:])
+        positions = torch.arange(min(capacity, max_length), device=self._cos_sin.device)
+        cos_and_sin = model.model.rotary_emb(self._cos_sin, positions[None])
+        self._cos_sin[: len(positions)] = torch.stack(cos_and_sin, dim=2)[0]
+
+    def __call__(self, model: Any, batch: Batch) -> Tensor:
+        """The logits of each sequence's next token, [B, vocabulary]."""
+        body = model.model
+        cos, sin = self._cos_sin.index_select(0, batch.positions).unbind(dim=1)
+        residual, update = body.embed_tokens(batch.input_ids), None
         for layer in body.layers:
             x, residual = _add_and_norm(layer.input_layernorm, residual, update)
-            update = layer.self_attn.o_proj(self._attend(layer.self_attn, x, cos, sin, step).view(len(x), -1))
+            update = self.run_attention(layer.self_attn, x, cos, sin, batch)
             x, residual = _add_and_norm(layer.post_attention_layernorm, residual, update)
-            update = layer.mlp.down_proj(silu_mul(*self._project(_gate_and_up(layer.mlp), x)))
-        last = (each.view(batch, length, -1)[:, -1] for each in (residual, update) if each is not None)
+            update = self.run_mlp(layer.mlp, x)
+        last = (batch.last_of_each(each) for each in (residual, update) if each is not None)
         logits: Tensor = model.lm_head(_add_and_norm(body.norm, *last)[0])
         return logits
 
-    def _project(self, layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+    def project(self, layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+        """Each layer's result, from one GEMM if their weights are joined."""
         if (joined := self._joined.get(id(layers[0]))) is None:
             return [layer(x) for layer in layers]
         parts: Sequence[Tensor] = joined(x).split_with_sizes([layer.out_features for layer in layers], dim=1)
         return parts
 
-    def _attend(self, module: Any, x: Tensor, cos: Tensor, sin: Tensor, step: Step) -> Tensor:
-        query, key, value = (each.view(len(x), -1, module.head_dim) for each in self._project(_qkv(module), x))
-        layer = step.next_layer(key, scale=module.scaling, window=window_of(module.config, module.layer_idx))
-        cache, options = layer.cache, _head_norms(module)
-        if step.seq_lens is not None:
-            options |= {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
-            query = rotate_and_cache(query, key, value, cos, sin, cache.keys, cache.values, step.slots, **options)
-            attended: Tensor = layer(query, step.seq_lens, step.block_table)
+    @staticmethod
+    def rotate_and_attend(
+        layer: DecodeAttention,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        batch: Batch,
+        **qk_norm: Any,
+    ) -> Tensor:
+        """Apply the rotary embedding, write to the layer's cache, and attend. The inputs are [tokens, heads, D]."""
+        cache = layer.cache
+        if not batch.is_prefill:
+            options = qk_norm | {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
+            query = rotate_and_cache(query, key, value, cos, sin, cache.keys, cache.values, batch.slots, **options)
+            attended: Tensor = layer(query, batch.seq_lens, batch.block_table)
             return attended
-        # A prompt attends to its keys in order and unquantized, so they go to pages of their own first, one a token.
-        keys, values = key.new_empty(2, len(x), 1, *key.shape[1:]).unbind()
-        query = rotate_and_cache(query, key, value, cos, sin, keys, values, step.in_order, **options)
-        cache.write(keys[:, 0], value, step.slots)
-        heads = (
-            each.view(*step.positions.shape, -1, module.head_dim).transpose(1, 2) for each in (query, keys, values)
-        )
-        return step.attend_to_prompt(layer, *heads)
+        # A prompt attends to its keys in order and unquantized, so they first go to a scratch cache of one-token pages.
+        keys, values = key.new_empty(2, len(key), 1, *key.shape[1:]).unbind()
+        query = rotate_and_cache(query, key, value, cos, sin, keys, values, batch.token_indices, **qk_norm)
+        cache.write(keys[:, 0], value, batch.slots)
+        heads = (batch.by_sequence(each).transpose(1, 2) for each in (query, keys[:, 0], values[:, 0]))
+        return batch.prefill_attention(layer, *heads)
+
+    def _all_projections(self, model: Any) -> list[Projections]:
+        return [group for layer in model.model.layers for group in self.joinable_projections(layer)]
+
+
+def has_fused_kernels(device: torch.device, kv_cache: str | None) -> bool:
+    """Whether a backend has the fused operators. The reference counts only when forced, since it is no faster."""
+    forced, options = forced_backend(), EIGHT_BIT_CACHE | CACHE_SCALES if kv_cache else NO_OPTIONS
+    return any(
+        registry.implementations.keys() >= _FUSED_OPERATORS and options <= registry.options
+        for name, registry in load_backends(describe_device(device)).items()
+        if (name == forced if forced else name != "reference")
+    )
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether a module is PyTorch's linear layer or one of ours, which are known to be safe in a CUDA graph."""
+    return type(module) is nn.Linear or type(module).__module__.startswith("infiniops.")
 
 
 def _add_and_norm(norm: Any, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
     return add_rms_norm(residual, update, norm.weight, eps=norm.variance_epsilon)
-
-
-def _head_norms(attention: Any) -> dict[str, Any]:
-    if "q_norm" not in attention._modules:
-        return {}
-    query, key = attention.q_norm, attention.k_norm
-    return {"q_norm": query.weight, "k_norm": key.weight, "eps": query.variance_epsilon}
-
-
-def _qkv(attention: Any) -> tuple[nn.Module, ...]:
-    return tuple(attention._modules[name] for name in QKV)
-
-
-def _gate_and_up(mlp: Any) -> tuple[nn.Module, ...]:
-    return tuple(mlp._modules[name] for name in GATE_AND_UP)
-
-
-def _groups(model: Any) -> list[tuple[nn.Module, ...]]:
-    return [group for layer in model.model.layers for group in (_qkv(layer.self_attn), _gate_and_up(layer.mlp))]

@@ -1,4 +1,4 @@
-"""A prompt's attention to itself, through PyTorch, in memory that is linear in its length."""
+"""Causal attention for a prefill, through PyTorch. Queries go in chunks, so memory is linear in the prompt's length."""
 
 import torch
 from torch import Tensor
@@ -7,31 +7,31 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ...nn import DecodeAttention
 
-_QUERIES_AT_ONCE = 512
-"""Bounds the memory of a mask, and of logits where they have to be written out."""
+_QUERY_CHUNK = 512
+"""This bounds the memory of a mask, and of the attention logits where they have to be materialized."""
 
 
-class PromptAttention:
-    """For all the layers of one prefill. `live` is [B, T], and False for padding."""
+class PrefillAttention:
+    """Serves all the layers of one prefill. `live` is [B, T], and False for padding."""
 
     def __init__(self, live: Tensor, padded: bool) -> None:
         self._live, self._padded = live, padded
         self._masks: dict[tuple[range, range, int | None], Tensor] = {}
 
     def __call__(self, layer: DecodeAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """From [B, heads, T, D] to [B, T, H, D]. A layer may ask about only the last tokens."""
+        """The inputs are [B, heads, T, D], and the result is [B, T, H, D]. Only the last tokens need have queries."""
         queries, length = query.shape[2], key.shape[2]
         window = layer.window if layer.window and layer.window < length else None
         plain = layer.softcap is None and layer.sinks is None
         if plain and queries == length and not self._padded and window is None and _has_flash(query, key, value):
             out = scaled_dot_product_attention(query, key, value, is_causal=True, scale=layer.scale, enable_gqa=True)
             return out.transpose(1, 2).contiguous()
-        # PyTorch's kernels for masks take no grouped heads; it would write all the logits out instead.
+        # PyTorch's fused kernels cannot combine a mask with GQA, so it would materialize all the logits instead.
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
-        # Every chunk takes as many keys, because cuDNN builds a plan for each new shape.
-        span, chunks = min(length, (window or length) + _QUERIES_AT_ONCE), []
-        for index, chunk in enumerate(query.split(_QUERIES_AT_ONCE, dim=2)):
-            first = length - queries + index * _QUERIES_AT_ONCE
+        # Every chunk takes the same number of keys, because cuDNN builds a plan for each new shape.
+        span, chunks = min(length, (window or length) + _QUERY_CHUNK), []
+        for index, chunk in enumerate(query.split(_QUERY_CHUNK, dim=2)):
+            first = length - queries + index * _QUERY_CHUNK
             rows = range(first, first + chunk.shape[2])
             start = max(rows.stop - span, 0)
             keys, values = key.narrow(2, start, span), value.narrow(2, start, span)
@@ -44,7 +44,7 @@ class PromptAttention:
         return torch.cat(chunks, dim=1) if len(chunks) > 1 else chunks[0].contiguous()
 
     def _mask(self, rows: range, columns: range, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[B, 1, rows, columns], to add to the logits. Padding sees itself, as a row that sees nothing becomes NaN."""
+        """The additive mask, [B, 1, rows, columns]. Padding sees itself, because a fully masked row becomes NaN."""
         if (mask := self._masks.get((rows, columns, window))) is not None:
             return mask
         queries, keys = (torch.arange(each.start, each.stop, device=self._live.device) for each in (rows, columns))
@@ -53,20 +53,20 @@ class PromptAttention:
             seen &= keys > queries[:, None] - window
         seen |= keys == queries[:, None]
         mask = torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)[:, None]
-        if self._live.shape[1] <= _QUERIES_AT_ONCE:  # A longer prompt's masks would add up to its square.
+        if self._live.shape[1] <= _QUERY_CHUNK:  # A longer prompt's masks would take quadratic memory.
             self._masks[rows, columns, window] = mask
         return mask
 
 
 def _has_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Without it, as for float32 on a GPU, PyTorch writes out all the logits of grouped heads."""
+    """Without FlashAttention, as for float32 on a GPU, PyTorch materializes all the logits of GQA."""
     if not query.is_cuda:
         return query.is_cpu
     return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, True, True))
 
 
 def _attend_by_logits(layer: DecodeAttention, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """For soft caps and sinks, which PyTorch's attention lacks."""
+    """Materialize the logits to apply a soft cap or attention sinks, which PyTorch's attention lacks."""
     logits = (query.float() @ key.float().mT).mul_(query.shape[-1] ** -0.5 if layer.scale is None else layer.scale)
     if layer.softcap is not None:
         logits.div_(layer.softcap).tanh_().mul_(layer.softcap)
