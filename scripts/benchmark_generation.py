@@ -3,7 +3,7 @@
     python scripts/benchmark_generation.py cpu [SCHEME ...]    SmolLM2-135M beside float32 `transformers`
     python scripts/benchmark_generation.py gpu [SCHEME ...]    Llama-3-8B's shape with random weights
 
-A rate is new tokens over the time of the whole call, the prompt included. Times are medians of the calls after a first.
+A rate is new tokens over the time of the whole call, the prompt included. Times are medians after one warm-up call.
 The first call's time to its first token includes building any kernels that are not cached.
 """
 
@@ -60,16 +60,16 @@ def on_cpu(schemes: list[str]) -> None:
 
 
 class Stopwatch:
-    """Times one call as its streamer: `laps` has the prompt, then each token, and `total` the whole call."""
+    """Times one call as its streamer: `times` has the prompt and then each token, and `total` the whole call."""
 
     def __init__(self, model: Any, prompts: Tensor, **options: Any) -> None:
-        self.laps: list[float] = []
+        self.times: list[float] = []
         self._start = time.perf_counter()
         hf.generate(model, prompts, 128, streamer=self, **options).cpu()
         self.total = time.perf_counter() - self._start
 
     def put(self, tokens: Tensor) -> None:
-        self.laps.append(time.perf_counter() - self._start)
+        self.times.append(time.perf_counter() - self._start)
 
     def end(self) -> None:
         pass
@@ -80,11 +80,11 @@ def report_batch(label: str, model: Any, batch: int, **options: Any) -> None:
     torch.cuda.reset_peak_memory_stats()
     first, *rest = (Stopwatch(model, prompts, **options) for _ in range(4))
     rate = batch * 128 / statistics.median(call.total for call in rest)
-    prompt = 1e3 * statistics.median(call.laps[1] for call in rest)
-    step = 1e3 * statistics.median((call.laps[-1] - call.laps[1]) / 127 for call in rest)
+    prompt = 1e3 * statistics.median(call.times[1] for call in rest)
+    step = 1e3 * statistics.median((call.times[-1] - call.times[1]) / 127 for call in rest)
     print(
         f"  {label}: {rate:.1f} tokens/s; first token {prompt:.1f} ms, then {step:.3f} ms a step; "
-        f"first call: first token {first.laps[1]:.1f} s, second {first.laps[2]:.1f} s; "
+        f"first call: first token {first.times[1]:.1f} s, second {first.times[2]:.1f} s; "
         f"peak {torch.cuda.max_memory_allocated() / 1e9:.2f} GB",
         flush=True,
     )

@@ -1,3 +1,4 @@
+import logging
 import os
 from contextlib import nullcontext
 
@@ -35,3 +36,10 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def which_loop(caplog):
+    """A function that returns the log line saying which loop the last `hf.generate` ran."""
+    caplog.set_level(logging.INFO, "infiniops.hf")
+    return lambda: [each.message for each in caplog.records if each.name.startswith("infiniops")][-1]

@@ -1,31 +1,15 @@
 """`hf.generate` takes the keywords and the `generation_config` of `model.generate`, and gives its tokens."""
 
-import logging
 from unittest.mock import Mock
 
 import pytest
 import tokenizers
 import torch
 import transformers
-from generation.test_generation import build
-from hf.test_hf import PROMPTS
 from support import DEFAULT_DISPATCH
+from tiny_models import OURS, PROMPTS, build, reference
 
 from infiniops import generation, hf
-
-OURS = "InfiniOps' fast path"
-
-
-@pytest.fixture
-def loop(caplog):
-    """Says which loop the last call ran."""
-    caplog.set_level(logging.INFO, "infiniops.hf")
-    return lambda: [each.message for each in caplog.records if each.name.startswith("infiniops")][-1]
-
-
-def reference(model, prompts=PROMPTS, count=12, seed=3, **settings):
-    torch.manual_seed(seed)
-    return model.generate(prompts.to(model.device), max_new_tokens=count, **{"do_sample": False} | settings)
 
 
 class EndsIn(transformers.StoppingCriteria):
@@ -49,14 +33,14 @@ GREEDY = [
 
 @DEFAULT_DISPATCH
 @pytest.mark.parametrize("settings", GREEDY, ids=lambda each: next(iter(each)))
-def test_a_setting_applies_as_a_keyword_and_from_the_generation_config(device, loop, settings):
+def test_a_setting_applies_as_a_keyword_and_from_the_generation_config(device, which_loop, settings):
     model = build(device)
     expected = reference(model, **settings)
     assert not torch.equal(expected, reference(model))
     assert torch.equal(hf.generate(model, PROMPTS, 12, **settings), expected)
     model.generation_config.update(**settings, do_sample=True, temperature=5.0)
     assert torch.equal(hf.generate(model, PROMPTS, 12), expected)
-    assert OURS in loop()
+    assert OURS in which_loop()
 
 
 @DEFAULT_DISPATCH
@@ -76,16 +60,16 @@ def test_a_setting_applies_as_a_keyword_and_from_the_generation_config(device, l
     ],
     ids=str,
 )
-def test_sampling_draws_the_tokens_of_transformers(device, loop, settings):
+def test_sampling_draws_the_tokens_of_transformers(device, which_loop, settings):
     model = build(device)
     model.generation_config.update(do_sample=True, top_k=7, temperature=1.5)
     expected = reference(model, **settings | {"do_sample": True})
     torch.manual_seed(3)
     assert torch.equal(hf.generate(model, PROMPTS, 12, **settings), expected)
     assert torch.equal(hf.generate(model, PROMPTS, 12, seed=3, **settings), expected)
-    assert OURS in loop()
+    assert OURS in which_loop()
     assert torch.equal(hf.generate(model, PROMPTS, 12, seed=3, return_dict_in_generate=True, **settings)[0], expected)
-    assert OURS not in loop()
+    assert OURS not in which_loop()
 
 
 @pytest.mark.parametrize("fallback", [False, True])
@@ -97,7 +81,7 @@ def test_a_seed_leaves_the_global_generator_alone(fallback):
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0, "top_p": 0.5}, {"do_sample": False, "temperature": 9.0}])
-def test_what_stays_greedy(settings):
+def test_zero_temperature_or_do_sample_false_stays_greedy(settings):
     model = build("cpu")
     assert torch.equal(hf.generate(model, PROMPTS, 12, **settings), reference(model))
 
@@ -128,11 +112,11 @@ def test_candidates_hold_all_that_top_k_keeps_ties_included(device, vocabulary):
     ],
     ids=lambda each: next(iter(each)),
 )
-def test_a_callers_own_processors_criteria_and_mask(device, loop, settings):
+def test_a_callers_own_processors_criteria_and_mask(device, which_loop, settings):
     model = build(device)
     moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in settings.items()}
     assert torch.equal(hf.generate(model, PROMPTS, 12, **settings), reference(model, **moved))
-    assert OURS in loop()
+    assert OURS in which_loop()
 
 
 def test_tokens_that_a_callers_processor_ties_are_all_drawn():
@@ -146,14 +130,14 @@ def test_the_prompt_may_be_named_inputs_or_left_out():
     assert torch.equal(hf.generate(model, bos_token_id=5, max_new_tokens=12), reference(model, PROMPTS[:1, :1]))
 
 
-def test_stop_strings(loop):
+def test_stop_strings(which_loop):
     words = tokenizers.Tokenizer(tokenizers.models.BPE({chr(33 + index): index for index in range(99)}, []))
     words.decoder = tokenizers.decoders.Fuse()
     model, tokenizer = build("cpu"), transformers.PreTrainedTokenizerFast(tokenizer_object=words)
     endless = reference(model, PROMPTS[:1])
     settings = {"stop_strings": tokenizer.decode(endless[0, 8:10]), "tokenizer": tokenizer}
     assert torch.equal(hf.generate(model, PROMPTS[:1], 12, **settings), endless[:, :10])
-    assert OURS in loop()
+    assert OURS in which_loop()
 
 
 def test_the_length_is_64_new_tokens_unless_the_call_gives_another():
@@ -178,12 +162,12 @@ def test_the_length_is_64_new_tokens_unless_the_call_gives_another():
         ({"prompts": torch.tensor([[5, 17, 0]])}, "a prompt that ends in padding"),
     ],
 )
-def test_other_calls_go_through_transformers(device, loop, settings, why):
+def test_other_calls_go_through_transformers(device, which_loop, settings, why):
     model, settings = build(device), dict(settings)
     prompts = settings.pop("prompts", PROMPTS[:1])
     moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in settings.items()}
     assert torch.equal(hf.generate(model, prompts, 12, **settings), reference(model, prompts, **moved))
-    assert loop().endswith(f"model.generate, because of {why}")
+    assert which_loop().endswith(f"model.generate, because of {why}")
 
 
 def test_a_call_that_is_handed_over_in_the_prefill_streams_each_token_once():

@@ -6,9 +6,9 @@ import pickle
 import pytest
 import torch
 import transformers
-from hf.test_hf import PROMPTS, save
 from safetensors.torch import load_file, save_file
 from support import DEFAULT_DISPATCH, relative_error
+from tiny_models import PROMPTS, save
 
 from infiniops import QuantizationConfig, hf, quantize_
 from infiniops.nn import LinearFP8, LinearW4, LinearW8A8

@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 import transformers
 from cli.test_cli import run
-from hf.test_hf import PROMPTS, assert_greedy
 from packers import checkpoint, float_model
 from support import DEFAULT_DISPATCH, FP8, H100, relative_error
+from tiny_models import PROMPTS, assert_greedy
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 

@@ -1,4 +1,4 @@
-"""Every architecture gives the tokens of `model.generate`: those that we list in our loop, and the rest in its own."""
+"""Every family gives the tokens of `model.generate`: registered ones in our token loop, the rest by falling back."""
 
 import io
 from copy import deepcopy
@@ -6,13 +6,20 @@ from copy import deepcopy
 import pytest
 import torch
 import transformers
-from generation.test_generate_settings import OURS, loop, reference  # noqa: F401
-from generation.test_generation import WITH_LOGITS, Scores, decoder_of, forcing
-from hf.test_hf import PROMPTS, SIZES
 from support import DEFAULT_DISPATCH, relative_error
+from tiny_models import (
+    OURS,
+    PROMPTS,
+    SIZES,
+    WITH_LOGITS,
+    Scores,
+    decoder_of,
+    forcing,
+    reference,
+)
 
 from infiniops import QuantizationConfig, hf, quantize_
-from infiniops.models.registry import TOKEN_LOOP_TYPES
+from infiniops.models.registry import FAMILIES, TOKEN_LOOP_TYPES
 from infiniops.quantization.kv_cache import _converted
 
 SMALL = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 4, "ffn_dim": 96}
@@ -30,7 +37,7 @@ SCALED = {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}
 
 
 def tiny_settings(config):
-    """Small sizes for those that `config` has. Four layers show each kind in most patterns of windows."""
+    """Shrink the sizes that `config` has. Four layers include each kind of layer in most patterns of windows."""
     small = {name: value for name, value in SMALL.items() if name in vars(config)}
     if not getattr(config, "sliding_window", None):
         small.pop("sliding_window", None)
@@ -61,11 +68,11 @@ def tiny(device, model_type, **settings):
 
 @DEFAULT_DISPATCH
 @pytest.mark.parametrize("model_type", sorted(TOKEN_LOOP_TYPES & {*transformers.CONFIG_MAPPING.keys()}))
-def test_a_listed_architecture_has_the_logits_of_transformers(device, loop, model_type):  # noqa: F811
+def test_a_registered_family_has_the_logits_of_transformers(device, which_loop, model_type):
     model, scores = tiny(device, model_type), Scores()
     expected = reference(model, count=5, **WITH_LOGITS)
     hf.generate(model, PROMPTS, 5, logits_processor=[scores, forcing(expected.sequences)])
-    assert OURS in loop()
+    assert OURS in which_loop()
     assert relative_error(torch.stack(scores), torch.stack(expected.logits)) < (0.02 if device == "cuda" else 1e-4)
 
 
@@ -86,10 +93,17 @@ def test_a_listed_architecture_has_the_logits_of_transformers(device, loop, mode
         ("llama", {"attention_chunk_size": 8}, "chunks"),
     ],
 )
-def test_no_architecture_is_refused(device, loop, model_type, settings, why):  # noqa: F811
+def test_no_architecture_is_refused(device, which_loop, model_type, settings, why):
     model = tiny(device, model_type, **settings)
     assert torch.equal(hf.generate(model, PROMPTS, 6), reference(model, count=6))
-    assert why in loop()
+    assert why in which_loop()
+
+
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.fused_pass])
+def test_a_fused_pass_accepts_its_own_family_alone(model_type):
+    model = tiny("cpu", model_type)
+    accepting = [name for name, family in FAMILIES.items() if family.fused_pass and family.fused_pass.accepts(model)]
+    assert accepting == [model_type]
 
 
 @DEFAULT_DISPATCH

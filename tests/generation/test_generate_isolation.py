@@ -10,10 +10,15 @@ import numpy as np
 import peft
 import pytest
 import torch
-from generation.test_generate_settings import reference
-from generation.test_generation import BOTH_PASSES, WITH_LOGITS, build, forcing
-from hf.test_hf import PROMPTS
 from support import DEFAULT_DISPATCH
+from tiny_models import (
+    BOTH_PASSES,
+    PROMPTS,
+    WITH_LOGITS,
+    build,
+    forcing,
+    reference,
+)
 from transformers.models.llama import modeling_llama
 
 from infiniops import generation, hf
@@ -101,7 +106,7 @@ def test_a_change_to_a_module_or_a_config_is_never_hidden_by_a_recording(device)
     model = build(device, "mistral", sliding_window=None, num_hidden_layers=3)
     layers = model.model.layers
     assert_follows(model, lambda: setattr(layers[0].self_attn, "scaling", 2.0))
-    for scaling in (0.1, 1.0, 0.01):  # Each may get the address of the last.
+    for scaling in (0.1, 1.0, 0.01):  # Each value may get the address of the one before it.
         assert_follows(model, partial(set_to_numpy, layers[1].self_attn, scaling))
     assert_follows(model, lambda: setattr(model.config, "sliding_window", 3))
     assert_follows(model, lambda: model.model.rotary_emb.inv_freq.mul_(3))

@@ -1,4 +1,4 @@
-"""Generating, on tiny random models whose own `generate` is the reference."""
+"""`hf.generate` on loaded checkpoints: its results, its reuse of graphs, and its errors."""
 
 import gc
 import weakref
@@ -7,34 +7,15 @@ from unittest.mock import Mock, patch
 import numpy as np
 import pytest
 import torch
-import transformers
 from support import COMPILED_TARGETS, DEFAULT_DISPATCH, on
+from tiny_models import (
+    PROMPTS,
+    assert_greedy,
+    save,
+)
 
 import infiniops
 from infiniops import hf
-
-SIZES = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-SIZES |= {"initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
-SIZES |= {"tie_word_embeddings": False}  # A tied random model repeats one token whatever it attends to.
-GROUPED = {"intermediate_size": 160, "num_key_value_heads": 2, "head_dim": 16}
-PROMPTS = torch.tensor([[5, 17, 80, 3, 44, 9], [0, 0, 0, 61, 2, 30]])
-
-
-def save(folder, model_type="llama", **settings):
-    config = transformers.AutoConfig.for_model(
-        model_type, **SIZES, **(GROUPED if model_type != "gpt2" else {}), **settings
-    )
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return folder
-
-
-def assert_greedy(model, tokens, prompts):
-    """Each new token is the best one of the model's ordinary forward pass, or ties with it within rounding."""
-    for row, prompt in zip(tokens, prompts, strict=True):
-        new, unpadded = len(row) - len(prompt), row[int((prompt == 0).sum()) :]
-        logits = model(unpadded[None]).logits[0, -new - 1 : -1]
-        shortfall = logits.amax(dim=1) - logits.gather(1, row[-new:, None])[:, 0]
-        assert shortfall.max() <= (0.05 if tokens.is_cuda else 0)
 
 
 @on(COMPILED_TARGETS)
