@@ -1,16 +1,10 @@
-"""The formats of quantized checkpoints: their settings, and their tensors as our layers. It needs no `transformers`."""
+"""Reads and writes the tensors of quantized layers, given each layer's `LayerScheme`. It needs no `transformers`.
 
-from .format import Format
-from .settings import CACHE_KEY, SETTINGS_FILES, Settings, config_of_folder, read_json, read_settings
+`config/parsers/__init__.py` lists the steps that add a checkpoint format.
+"""
+
+from .compressed_tensors_writer import write_layer
+from .reading import READERS, check_layers, read_layer
 from .stored_layer import StoredLayer
 
-__all__ = [
-    "CACHE_KEY",
-    "SETTINGS_FILES",
-    "Format",
-    "Settings",
-    "StoredLayer",
-    "config_of_folder",
-    "read_json",
-    "read_settings",
-]
+__all__ = ["READERS", "StoredLayer", "check_layers", "read_layer", "write_layer"]

@@ -1,4 +1,4 @@
-"""One quantized linear layer, as a checkpoint holds it."""
+"""The tensors of one quantized linear layer in a checkpoint, and the checks that every reader applies to them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,59 +6,60 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..config import LayerNames
+from ..utils.arithmetic import ceil_div
 from ..utils.checks import SCALES, Shape, fits, spell_shapes
 
 ONE_ELEMENT: tuple[Shape, ...] = ((), (1,), (1, 1))
-WORDS = (torch.int32,)
-EIGHTS = 0x88888888 - 2**32
-"""A word whose nibbles are all 8."""
+INT32 = (torch.int32,)
+PACKED_EIGHTS = 0x88888888 - 2**32
+"""The int32 whose eight nibbles are all 8, which is the zero point of symmetric 4-bit codes."""
 
-_LARGEST_USUAL_WEIGHT = 2**11
-"""Of the mean over a layer's scales. Trained weights stay far below it, and inverted scales give far more."""
+_LARGEST_MEAN_WEIGHT = 2**11
+"""The limit on the largest code times the mean scale. Trained weights stay far below it unless inverted."""
 _LARGEST_WEIGHT = 2**17
-"""Of an outlier: the whole span of float16."""
+"""The limit on the largest code times any one scale, which is the whole span of float16."""
 _LARGEST_INPUT_SCALE = 2**16
-"""Past it, every activation of float16's range would round to a step or less."""
+"""With a larger scale, every activation in float16's range would round to at most one step."""
 
 _PARTS = {"qweight", "qzeros", "scales", "g_idx", "scale", "weight_packed", "weight_scale", "weight_scale_inv"}
 _PARTS |= {"weight_shape", "weight_zero_point", "weight_g_idx", "input_scale", "input_zero_point", "activation_scale"}
 
 
 def is_quantized_part(part: str, tensor: Tensor) -> bool:
-    """Whether a linear layer's tensor shows it to be quantized. Every library matches its skip lists differently."""
+    """Whether a tensor shows its layer to be quantized. Skip lists cannot tell, as libraries match them differently."""
     return part in _PARTS or (part == "weight" and (tensor.itemsize == 1 or not tensor.is_floating_point()))
 
 
-def parts_by_owner(keys: Iterable[str]) -> dict[str, list[str]]:
-    """The last parts of tensors' names, by the name of the module that has them."""
-    owners: dict[str, list[str]] = {}
-    for owner, _, part in (key.rpartition(".") for key in keys):
-        owners.setdefault(owner, []).append(part)
-    return owners
+def parts_by_module(keys: Iterable[str]) -> dict[str, list[str]]:
+    """Group the last parts of tensor names, such as `qweight`, by the name of their module."""
+    modules: dict[str, list[str]] = {}
+    for module, _, part in (key.rpartition(".") for key in keys):
+        modules.setdefault(module, []).append(part)
+    return modules
+
+
+def count_groups(k: int, group_size: int | None) -> int | str:
+    """Return the number of groups as a size in a `Shape`. Any number fits if the settings give no group size."""
+    return "groups" if group_size is None else 1 if group_size == -1 else ceil_div(k, group_size)
 
 
 @dataclass
-class StoredLayer:
-    """A format takes the tensors that it knows, checked, and any that are left are an error."""
+class StoredLayer(LayerNames):
+    """A reader takes each tensor that it knows, which checks it. Any tensor that is left over is an error."""
 
-    name: str
-    """In the checkpoint."""
-    module_name: str
-    """In the model, where `transformers` may have renamed it."""
-    class_name: str
-    """Of the module in the architecture."""
     shape: tuple[int, int]
-    """N and K, by the model's config."""
+    """N and K, according to the model's config."""
     tensors: dict[str, Tensor]
-    """By the last part of their names; on the CPU and memory-mapped. The bias is not among them."""
+    """The memory-mapped tensors, by the last part of their names. The bias is not among them."""
     device: torch.device | str = "cpu"
-    """Where a tensor goes when it is taken."""
+    """The device to which a tensor moves when it is taken."""
 
     def __contains__(self, part: str) -> bool:
         return part in self.tensors
 
-    def spelling(self, *parts: str) -> str:
-        """The one that is present, or else the first."""
+    def first_present(self, *parts: str) -> str:
+        """Return the name that the layer uses. If it uses none, return the first, for the error message."""
         return next((part for part in parts if part in self), parts[0])
 
     def take(self, part: str, dtypes: Sequence[torch.dtype], *shapes: Shape) -> Tensor:
@@ -72,12 +73,12 @@ class StoredLayer:
         return tensor.to(self.device)
 
     def take_weight_scale(self, part: str, largest_code: int, *shapes: Shape, inverse: bool = False) -> Tensor:
-        """The multiplier of the codes. One of an absurd size shows a convention that we do not know, or damage."""
+        """Return the codes' multiplier. An implausible one means an unknown convention or a damaged file."""
         scale = self._take_scale(part, *shapes)
         scale = scale.reciprocal() if inverse else scale
         weights = largest_code * scale.abs()
-        usual, largest = float(weights.mean()), float(weights.max())
-        if usual > _LARGEST_USUAL_WEIGHT or not 0 < largest <= _LARGEST_WEIGHT:
+        mean, largest = float(weights.mean()), float(weights.max())
+        if mean > _LARGEST_MEAN_WEIGHT or not 0 < largest <= _LARGEST_WEIGHT:
             raise ValueError(
                 f"{self.name}.{part} gives weights of up to {largest:.3g}, which no trained layer has: it is damaged, "
                 f"or the codes are not {'divided' if inverse else 'multiplied'} by it as the settings say"
@@ -91,7 +92,7 @@ class StoredLayer:
         return scale
 
     def drop_input_scale(self) -> None:
-        """Where activations are dynamic, one that calibration left behind is not used."""
+        """Dynamic activations do not use an input scale that calibration left in the checkpoint."""
         for part in ("input_scale", "activation_scale"):
             self.tensors.pop(part, None)
 

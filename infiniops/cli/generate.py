@@ -56,6 +56,8 @@ def _answer(
     import transformers
 
     from ..generation.arguments import checked_seed, checked_settings
+    from ..hf.architecture.meta_model import read_meta_model
+    from ..hf.tokenizer import encode_prompt, load_tokenizer
     from ..models.context_length import check_length
 
     chosen = None if config is None else QuantizationConfig.load(config)
@@ -63,11 +65,11 @@ def _answer(
     checked_seed(sampling.get("seed"))
     with Stages(model, quiet=not rank.is_first) as stages:
         files = hf.files.ModelFiles(model)
-        weightless = hf.architecture.meta_model.read_meta_model(files).model
+        weightless = read_meta_model(files).model
         if not weightless.can_generate():
             raise ValueError(f"{model} is a {type(weightless).__name__}, which does not generate text")
-        tokenizer = hf.tokenizer.load_tokenizer(files, weightless.config)
-        input_ids = hf.tokenizer.encode_prompt(tokenizer, _piped_prompt(rank) if prompt is None else prompt)
+        tokenizer = load_tokenizer(files, weightless.config)
+        input_ids = encode_prompt(tokenizer, _piped_prompt(rank) if prompt is None else prompt)
         check_length(weightless, input_ids.numel() + max_new_tokens)
         default = None if files.settings.quantizes_weights else "w8a8"
         quantized = hf.load(

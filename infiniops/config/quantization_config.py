@@ -1,4 +1,4 @@
-"""What to quantize, and how."""
+"""`QuantizationConfig`, which chooses a scheme for each of a model's linear layers."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from fnmatch import fnmatchcase
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -19,15 +18,16 @@ from ..formats.w4 import check_group_size
 from ..utils.messages import brief, plain_text, truth, unknown, whole_number
 from ..utils.paths import expand_path
 from ..utils.settings_file import is_json, read_settings_file
-from .patterns import check_patterns
+from .checkpoint_settings import CheckpointSettings, prefix_errors, read_checkpoint_settings
+from .patterns import check_patterns, matches
+from .schemes import DEFAULT_GROUP_SIZE, KV_CACHES
 
 SCHEMES = ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8")
-KV_CACHES = ("fp8", "int8")
-MOST_OVERRIDES = 10_000
+MAX_OVERRIDES = 10_000
 
 
 class _Default(str):
-    """Equal to the scheme of that name, and tells a config that leaves its scheme out from one that names it."""
+    """Marks the default scheme, to tell a config that leaves its scheme out from one that names the same scheme."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class QuantizationConfig:
     """
 
     scheme: str = _Default("w4a16")
-    group_size: int = 128
+    group_size: int = DEFAULT_GROUP_SIZE
     symmetric: bool = False
     kv_cache: str | None = None
     ignore: Sequence[str] = ("lm_head",)
@@ -69,14 +69,14 @@ class QuantizationConfig:
 
     @property
     def names_scheme(self) -> bool:
-        """False if the scheme was left out, so that a quantized checkpoint's own may stand."""
+        """Whether the scheme was given. If it was not, a quantized checkpoint may keep its own."""
         return not isinstance(self.scheme, _Default)
 
     @classmethod
     def load(cls, source: "ConfigLike") -> "QuantizationConfig":
         """Read a preset by name, a YAML or JSON file with the constructor's keys, or a quantized model's folder.
 
-        A config is passed through.
+        A `QuantizationConfig` is returned as it is.
         """
         if isinstance(source, QuantizationConfig):
             return source
@@ -88,9 +88,7 @@ class QuantizationConfig:
             return _preset(plain_text(source))
         path = Path(expand_path("the config", source))
         if path.is_dir():
-            from ..checkpoints import config_of_folder  # The formats are built on this module.
-
-            return config_of_folder(path)
+            return _from_folder(path)
         if not path.exists():
             if path.suffix or len(path.parts) > 1:
                 raise FileNotFoundError(f"there is no config file {path}")
@@ -99,6 +97,14 @@ class QuantizationConfig:
             return _from_mapping(read_settings_file(path), {})
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_checkpoint(cls, settings: CheckpointSettings) -> "QuantizationConfig | None":
+        """The config that a checkpoint's quantization settings amount to, or None if it has no such settings."""
+        if settings.parser is None:
+            return None
+        with prefix_errors(settings.source):
+            return cls(**settings.parser.config_arguments | {"kv_cache": settings.kv_cache})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON if the name ends in .json, and YAML otherwise."""
@@ -123,13 +129,11 @@ class QuantizationConfig:
 ConfigLike = QuantizationConfig | str | os.PathLike[str]
 
 
-def matches(pattern: str, name: str) -> bool:
-    """Whether a pattern matches a module or one that contains it."""
-    if pattern.startswith("re:"):
-        found = re.match(pattern.removeprefix("re:"), name) is not None
-    else:
-        found = fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
-    return found or ("." in name and matches(pattern, name.rpartition(".")[0]))
+def _from_folder(folder: Path) -> QuantizationConfig:
+    settings = read_checkpoint_settings(str(folder), lambda name: folder / name if (folder / name).exists() else None)
+    if (config := QuantizationConfig.from_checkpoint(settings)) is None:
+        raise ValueError(f"{folder} has no quantization settings: it is not a quantized model")
+    return config
 
 
 @cache
@@ -159,7 +163,7 @@ def _choice(key: str, value: object, valid: Sequence[str]) -> str:
 
 
 def _kv_cache(value: object) -> str | None:
-    """YAML reads `off` and `no` as false."""
+    """ "false" means no quantization too, because YAML reads `off` and `no` as false."""
     if plain_text(value) in ("none", "null", "false", ""):
         return None
     return _choice("kv_cache", value, ("none", *KV_CACHES))
@@ -172,7 +176,7 @@ def _group_size(value: Any) -> int:
 
 
 def _split_at_commas(value: object) -> object:
-    """`ignore: lm_head, gate` is one string in YAML. A comma has a meaning only in an expression or in brackets."""
+    """YAML reads `ignore: lm_head, gate` as one string. Commas in a regular expression or in brackets are kept."""
     if not isinstance(value, str) or "re:" in value or "[" in value:
         return value
     return [part for part in value.split(",") if part.strip()]
@@ -193,8 +197,8 @@ def _overrides(value: Any, inherited: dict[str, Any]) -> Mapping[str, Quantizati
         raise TypeError(f"overrides must map patterns to configs, got {brief(value)}")
     if not value:
         return None
-    if len(value) > MOST_OVERRIDES:
-        raise ValueError(f"overrides may hold {MOST_OVERRIDES:,} patterns, and has {len(value):,}")
+    if len(value) > MAX_OVERRIDES:
+        raise ValueError(f"overrides may hold {MAX_OVERRIDES:,} patterns, and has {len(value):,}")
     configs = OrderedDict()  # The first match wins, so configs that differ in order are not equal.
     for pattern, override in zip(_patterns("overrides", list(value)), value.values(), strict=True):
         try:

@@ -1,4 +1,8 @@
-"""Hugging Face models: loading and saving them quantized, and generating through our cache, attention and graphs."""
+"""Hugging Face models: loading and saving them quantized, and generating through our cache, attention and graphs.
+
+`load` is in loading/, `save` in saving/ and `generate` in generation.py. The first two build on files/, which gives a
+model's files from a folder or the Hub, and on architecture/, which inspects a model without its weights.
+"""
 
 from importlib.util import find_spec
 

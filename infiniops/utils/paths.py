@@ -1,10 +1,10 @@
-"""A path as a user gives it."""
+"""Checks and expands the paths that users give."""
 
 import os
 
 
 def expand_path(what: str, given: str | os.PathLike[str]) -> str:
-    """With `~` expanded. An empty one, as from an unset shell variable, would pass for the current folder."""
+    """Expand `~`. An empty path, as from an unset shell variable, is refused, as it would mean the current folder."""
     if not isinstance(given, str | os.PathLike):
         raise TypeError(f"{what} must be a string or a path, got {type(given).__name__}")
     if not os.fspath(given):

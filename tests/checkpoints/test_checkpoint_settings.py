@@ -9,17 +9,18 @@ import torch
 from packers import AWQ, DOWN, FORMATS, GPTQMODEL_FP8, INT4, MODELOPT, NATIVE_FP8, compressed
 
 from infiniops import QuantizationConfig, hf
-from infiniops.checkpoints import StoredLayer, read_settings
+from infiniops.checkpoints import StoredLayer, read_layer
+from infiniops.config import read_checkpoint_settings
 
 
 def settings_in(folder, inline, **files):
     for name, keys in ({"config": {"quantization_config": inline}} | files).items():
         (folder / f"{name}.json").write_text(json.dumps(keys))
-    return read_settings(str(folder), lambda name: folder / name if (folder / name).exists() else None)
+    return read_checkpoint_settings(str(folder), lambda name: folder / name if (folder / name).exists() else None)
 
 
 def read(settings, parts, shape=(128, 320), name=DOWN):
-    return settings.read(StoredLayer(name, name, "Linear", shape, parts), torch.device("cpu"))
+    return read_layer(settings, StoredLayer(name, name, "Linear", shape, parts), torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_targets_have_the_order_that_compressed_tensors_gives_them(tmp_path, tar
                 size, shape = theirs.quantization_scheme.weights.group_size, tuple(theirs.weight.shape)
                 parts, weight = packers.compressed_int4(*shape, group_size=size)
                 assert torch.equal(read(settings, parts, shape, name).dequantize(), weight)
-                assert settings.config.for_layer(name).group_size == size
+                assert QuantizationConfig.from_checkpoint(settings).for_layer(name).group_size == size
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -10,6 +10,7 @@ from packers import float_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import infiniops
+import infiniops.hf.tokenizer
 from infiniops.cli import main
 from infiniops.conformance import ConformanceError
 

@@ -1,4 +1,4 @@
-"""The class that a checkpoint loads as, and which of its modules are the language model's."""
+"""Chooses the `transformers` class and config for a checkpoint, and finds the model's head and towers."""
 
 from typing import Any
 
@@ -6,16 +6,14 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .weight_access import layers_read_directly
-
 _MAPPINGS = ("MULTIMODAL_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
 
 
 def model_class(config: Any) -> Any:
-    """The one that the config names. If `transformers` lacks it, as when it is custom code, the model type decides."""
+    """Return the class that the config names. If `transformers` lacks it, as with custom code, go by the model type."""
     for name in config.architectures or ():
         named = getattr(transformers, name, None)
-        if isinstance(named, type) and issubclass(named, PreTrainedModel) and _takes(named, config):
+        if isinstance(named, type) and issubclass(named, PreTrainedModel) and _accepts_config(named, config):
             return named
     for task in _MAPPINGS:
         if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{task}_MAPPING")):
@@ -24,19 +22,19 @@ def model_class(config: Any) -> Any:
 
 
 def text_only_class(config: Any) -> Any:
-    """The causal language model inside a multimodal one, if `transformers` loads it from the same checkpoint."""
+    """Return the causal language model inside a multimodal one, if `transformers` loads it from the same checkpoint."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     return causal if causal and not isinstance(config, causal.config_class) else None
 
 
 def config_for(kind: Any, config: Any) -> Any:
-    """A class of the text alone takes only that part of a multimodal model's config."""
+    """A text-only class takes only the text part of a multimodal model's config."""
     text = config.get_text_config(decoder=True)
     return text if not isinstance(config, kind.config_class) and isinstance(text, kind.config_class) else config
 
 
 def outside_language_model(model: Any) -> set[str]:
-    """The modules of vision and audio towers, and of their projectors: those under a config other than the text's."""
+    """Return the modules of vision and audio towers and their projectors, which are not under the text config."""
     text, outside = type(model.config.get_text_config(decoder=True)), set[str]()
     for name, module in model.named_modules(remove_duplicate=False):
         config = getattr(module, "config", None)
@@ -45,18 +43,13 @@ def outside_language_model(model: Any) -> set[str]:
     return outside - {head_name(model)}
 
 
-def left_in_floating_point(model: Any) -> set[str]:
-    """The layers that `hf.load` does not quantize, whatever the config says."""
-    return outside_language_model(model) | layers_read_directly(model)
-
-
 def head_name(model: Any) -> str | None:
     head: nn.Module | None = model.get_output_embeddings()
     return next((name for name, module in model.named_modules() if module is head), None)
 
 
 def configs_of(config: Any) -> list[Any]:
-    """A config, and those of its parts at any depth."""
+    """Return a config and its sub-configs at any depth."""
     parts = (getattr(config, name, None) for name in config.sub_configs)
     return [config, *(each for part in parts if isinstance(part, PreTrainedConfig) for each in configs_of(part))]
 
@@ -66,5 +59,5 @@ def untie_embeddings(config: Any) -> None:
     config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
 
 
-def _takes(kind: Any, config: Any) -> bool:
+def _accepts_config(kind: Any, config: Any) -> bool:
     return isinstance(kind.config_class, type) and isinstance(config_for(kind, config), kind.config_class)

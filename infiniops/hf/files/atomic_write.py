@@ -1,7 +1,7 @@
-"""Replacing some of a folder's files all together, or not at all.
+"""Replaces a checkpoint's files atomically: all of them change, or none.
 
-The new files are written to a hidden folder inside it, so that each move is a rename. config.json leaves first and
-arrives last: while it is absent the folder does not load, and a journal of the moves says how to undo them.
+The new files are written to a hidden staging folder inside the target, so that each move is a rename. config.json is
+moved out first and in last. While it is absent the folder does not load, and a journal says how to roll the moves back.
 """
 
 import json
@@ -22,11 +22,11 @@ _SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM"
 
 
 @contextmanager
-def staging(folder: Path, outdated: Callable[[], Iterable[str]]) -> Iterator[Path]:
-    """An empty folder to write in. Its files then move into `folder`, from which those that they outdate go.
+def atomic_write(folder: Path, outdated: Callable[[], Iterable[str]]) -> Iterator[Path]:
+    """Yield an empty staging folder. When the block ends, its files move into `folder` and outdated ones are removed.
 
     Args:
-        outdated: once the new files are written, names the old ones that go although no new one has their name.
+        outdated: called once the new files are written. It names old files to remove although no new one replaces them.
     """
     for other in folder.glob(f"{_PREFIX}*"):  # It may be in use, or hold the only copies of older files.
         warnings.warn(f"{other} is from a save that was killed, or is still running", stacklevel=4)
@@ -37,33 +37,33 @@ def staging(folder: Path, outdated: Callable[[], Iterable[str]]) -> Iterator[Pat
         (work / "new").mkdir(parents=True)
         lock.acquire()
         yield work / "new"
-        moves = _plan(work, outdated())
+        moves = _plan_moves(work, outdated())
         (work / _JOURNAL).write_text(json.dumps(moves))
-        _flush(work / _JOURNAL, *(work / "new").rglob("*"))
+        _fsync(work / _JOURNAL, *(work / "new").rglob("*"))
         with _signals_deferred():
             for source, target in moves:
                 _move(folder, folder / source, folder / target)
     finally:
         with _signals_deferred():
-            _undo_unfinished(work)  # If this fails, the old files are kept for `undo_killed_saves`.
+            _roll_back(work)  # If this fails, the old files remain for `roll_back_killed_saves`.
             lock.release()
             _remove(work)
-            with suppress(OSError):  # They hold the new checkpoint, or files that another program put there.
+            with suppress(OSError):  # Folders stay if they hold the new checkpoint or another program's files.
                 for each in created:
                     each.rmdir()
 
 
-def undo_killed_saves(folder: Path) -> None:
-    """The system frees a process's lock when it dies, which tells its hidden folder from that of a running save."""
+def roll_back_killed_saves(folder: Path) -> None:
+    """The system releases a dead process's lock, which tells its staging folder from that of a running save."""
     for lock in folder.glob(f"{_PREFIX}*/{_LOCK}"):
         with suppress(Timeout):
             with FileLock(lock, timeout=0):
-                _undo_unfinished(lock.parent)
+                _roll_back(lock.parent)
             _remove(lock.parent)
 
 
-def _plan(work: Path, outdated: Iterable[str]) -> list[tuple[str, str]]:
-    """The renames, by paths inside the folder, which may itself be moved before they are undone."""
+def _plan_moves(work: Path, outdated: Iterable[str]) -> list[tuple[str, str]]:
+    """Return the renames. Their paths are relative, because the folder may be moved before they are rolled back."""
     folder = work.parent
     names = [path.relative_to(work / "new").as_posix() for path in (work / "new").rglob("*") if path.is_file()]
     arriving = sorted(names, key=lambda name: name == _CONFIG)
@@ -78,14 +78,14 @@ def _plan(work: Path, outdated: Iterable[str]) -> list[tuple[str, str]]:
     return moves + [(f"{work.name}/new/{name}", name) for name in arriving]
 
 
-def _undo_unfinished(work: Path) -> None:
-    """The files themselves show which moves were made. A count would be wrong if it were interrupted after a rename."""
+def _roll_back(work: Path) -> None:
+    """Undo an unfinished save. The files show which moves were made; a counter could miss the last rename."""
     folder = work.parent
     if os.path.lexists(folder / _CONFIG):
         return
     try:
         moves = json.loads((work / _JOURNAL).read_text())
-    except (FileNotFoundError, ValueError):  # Nothing moves until it is whole.
+    except (FileNotFoundError, ValueError):  # Nothing moves until the journal is complete.
         return
     for move in reversed(moves):
         source, target = (folder / name for name in move)
@@ -96,7 +96,7 @@ def _undo_unfinished(work: Path) -> None:
 
 
 def _move(folder: Path, source: Path, target: Path) -> None:
-    """The folders inside `folder` come and go with their files, as the user's may share them."""
+    """Subfolders are created and removed as needed, and never moved whole, as they may hold the user's files too."""
     target.parent.mkdir(parents=True, exist_ok=True)
     source.rename(target)
     if source.parent != folder:
@@ -109,7 +109,7 @@ def _remove(work: Path) -> None:
         shutil.rmtree(work)
 
 
-def _flush(*paths: Path) -> None:
+def _fsync(*paths: Path) -> None:
     """After a power cut, a rename could otherwise be on the disk without the contents that it names."""
     for path in filter(Path.is_file, paths):
         with path.open("r+b") as file:
@@ -118,7 +118,7 @@ def _flush(*paths: Path) -> None:
 
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
-    """Ctrl-C and `kill` take effect after the block. Python handles signals only in the main thread."""
+    """Make Ctrl-C and `kill` take effect after the block. Python handles signals only in the main thread."""
     with ExitStack() as pending, ExitStack() as handlers:
         for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if (usual := signal.getsignal(number)) is not None:  # A handler that C installed cannot be put back.

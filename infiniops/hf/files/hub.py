@@ -1,36 +1,42 @@
-"""One commit of a model on the Hugging Face Hub."""
+"""Fetches a model's files from one commit on the Hugging Face Hub."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from glob import escape
 from pathlib import Path, PurePosixPath
-from textwrap import shorten
 from typing import Any
 
 from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
+from ..errors import summarize_error
+
 _NEVER_PRESUMED_ABSENT = ("config.json", "generation_config.json", "chat_template.jinja")
-"""Without one of the last two, a model gives other text and no error. `transformers` caches their absence too."""
+"""Offline, the cache must hold each of these or a record that it does not exist, which `transformers` also writes.
+
+A model without its generation config or chat template would give different text and no error.
+"""
 
 
 class Snapshot:
-    """The commit's list of files says which exist, so that no failed download is taken for an absent file."""
+    """The commit's file list tells which files exist, so that a failed download is never mistaken for absence."""
 
     def __init__(self, repo: str, revision: str | None, subfolder: str, token: str | bool | None) -> None:
         self._repo, self._subfolder, self._token = repo, PurePosixPath(subfolder), token
         config = escape(str(self._subfolder / "config.json"))
-        try:  # This resolves the revision and caches the list. Without the Hub, it gives the commit in the cache.
-            root = snapshot_download(repo, revision=revision, allow_patterns=config, token=token, tqdm_class=_Silent)
+        try:  # This resolves the revision and caches the file list. Offline, it gives the cached commit.
+            root = snapshot_download(
+                repo, revision=revision, allow_patterns=config, token=token, tqdm_class=_NoProgressBar
+            )
         except Exception as error:
             raise FileNotFoundError(
                 f"the model {repo!r} is not a folder here, and could not be fetched from the Hugging Face Hub "
-                f"(check its name and revision, your access to it and the network): {_summary(error)}"
+                f"(check its name and revision, your access to it and the network): {summarize_error(error)}"
             ) from error
         self.folder, self.commit = Path(root, subfolder), Path(root).name
         self.names = self._list()
-        """None if the Hub cannot be reached, and the files in the cache came there without their list."""
+        """The commit's files. It is None if the Hub cannot be reached and the cache has no file list."""
 
     def find(self, name: str) -> Path | None:
         path = str(self._subfolder / name)
@@ -53,11 +59,11 @@ class Snapshot:
 
 
 def snapshots_folder(repo: str) -> Path:
-    """It holds a folder for each cached commit. `scan_cache_dir` would read every other model's files too."""
+    """Return the folder of a model's cached commits. `scan_cache_dir` would read every other model's files too."""
     return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
 
 
-class _Silent(tqdm):
+class _NoProgressBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"disable": True})
 
@@ -67,8 +73,4 @@ def _fetching(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A download that breaks off raises the HTTP client's own types.
-        raise OSError(f"cannot fetch {what}: {_summary(error)}") from error
-
-
-def _summary(error: Exception) -> str:
-    return shorten(f"{type(error).__name__}: {error}", 250)
+        raise OSError(f"cannot fetch {what}: {summarize_error(error)}") from error

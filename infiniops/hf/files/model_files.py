@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face Hub."""
+"""Finds and reads a model's settings, weights and tokenizer files, in a folder or on the Hugging Face Hub."""
 
 import os
 from collections.abc import Callable
@@ -8,21 +8,22 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...checkpoints import Settings, read_json, read_settings
+from ...config import CheckpointSettings, QuantizationConfig, read_checkpoint_settings
 from ...utils.paths import expand_path
-from .atomic_write import undo_killed_saves
+from ...utils.settings_file import read_json_object
+from .atomic_write import roll_back_killed_saves
 from .hub import Snapshot
-from .tokenizer_files import FOLDERS, is_preprocessor_file
+from .tokenizer_files import PREPROCESSOR_FOLDERS, is_preprocessor_file
 
 WEIGHTS_KEY = "transformers_weights"
-"""In config.json, the file of weights to read in place of the usual one."""
+"""The key in config.json that names a weights file to read in place of model.safetensors."""
 
 _ADAPTER = "adapter_config.json"
 _LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelFiles:
-    """All from one commit, if they are on the Hub. It holds the token, so no model may keep it."""
+    """Files on the Hub all come from one commit. This object holds the access token, so no model may keep it."""
 
     def __init__(
         self,
@@ -48,18 +49,23 @@ class ModelFiles:
         self.commit = self._hub.commit if self._hub else None
         self.folder = self._hub.folder if self._hub else Path(self.source, self.subfolder).absolute()
         if not self._hub and not self.find("config.json"):
-            undo_killed_saves(self.folder)
+            roll_back_killed_saves(self.folder)
         if not self.find("config.json"):
             self.refuse_adapter()
             place = f"{self.source}/{self.subfolder}" if self.subfolder else self.source
             raise FileNotFoundError(f"{'the folder ' * (not self._hub)}{place} is not a model: it has no config.json")
 
     @cached_property
-    def settings(self) -> Settings:
-        return read_settings(self.source, self.find)
+    def settings(self) -> CheckpointSettings:
+        return read_checkpoint_settings(self.source, self.find)
+
+    @cached_property
+    def quantization_config(self) -> QuantizationConfig | None:
+        """None if the checkpoint has no quantization settings."""
+        return QuantizationConfig.from_checkpoint(self.settings)
 
     def find(self, name: str) -> Path | None:
-        """None only if the model has no such file. One that cannot be fetched is an error."""
+        """Return None only if the model has no such file. One that cannot be fetched is an error."""
         if self._hub:
             return self._hub.find(name)
         path = self.folder / name
@@ -80,54 +86,56 @@ class ModelFiles:
         )
 
     def preprocessor_files(
-        self, wanted: Callable[[str], bool] = is_preprocessor_file, *, whole: bool = True
+        self, wanted: Callable[[str], bool] = is_preprocessor_file, *, complete: bool = True
     ) -> dict[str, Path]:
-        """The files of the tokenizer, the processors and the chat templates.
+        """Return the files of the tokenizer, the processors and the chat templates.
 
         Args:
             wanted: whether a file is one to fetch, by its name.
-            whole: if False, those in the cache will do when the Hub cannot be reached for their list.
+            complete: if False, the cached files suffice when the Hub cannot be reached for the file list.
         """
         names = self._hub.names if self._hub else None
-        if names is None and self._hub and whole:
+        if names is None and self._hub and complete:
             raise OSError(
                 f"the Hugging Face Hub cannot be reached for the list of {self.source}'s files; to do with those in "
                 f"the cache, load the folder {self.folder}"
             )
         if names is None:
-            paths = (path for parent in (".", *FOLDERS) for path in (self.folder / parent).glob("*"))
+            paths = (path for parent in (".", *PREPROCESSOR_FOLDERS) for path in (self.folder / parent).glob("*"))
             names = [path.relative_to(self.folder).as_posix() for path in paths]
         return {name: path for name in sorted(filter(wanted, names)) if (path := self.find(name))}
 
     def tensors(self) -> dict[str, Tensor]:
-        """All of them, memory-mapped: from the one file of weights, or the shards that its index lists."""
-        usual = dict.fromkeys(["model.safetensors", f"{self.settings.base_name}.safetensors"])
-        named = str(self.settings.model.get(WEIGHTS_KEY) or "").removesuffix(".index.json")
+        """Memory-map all tensors, from the single weights file or from the shards that its index lists."""
+        usual = dict.fromkeys(["model.safetensors", f"{self.settings.weights_name}.safetensors"])
+        named = str(self.settings.model_config.get(WEIGHTS_KEY) or "").removesuffix(".index.json")
         if named and not _is_safetensors(named):
             raise ValueError(f"{self.source}: config.json's {WEIGHTS_KEY}, {named!r}, is not safetensors beside it")
         for name in [named] if named else usual:
             if path := self.find(name):
-                return self._map(path)
+                return self._mmap(path)
             if path := self.find(f"{name}.index.json"):
-                return self._map_shards(path)
-        raise self._lacks(f"{name} or an index of shards; only safetensors are read")
+                return self._mmap_shards(path)
+        raise self._missing_file(f"{name} or an index of shards; only safetensors are read")
 
-    def _lacks(self, what: str) -> FileNotFoundError:
+    def _missing_file(self, what: str) -> FileNotFoundError:
         unreachable = ", or the Hugging Face Hub cannot be reached for," * bool(self._hub and self._hub.names is None)
         return FileNotFoundError(f"{self.source} lacks{unreachable} {what}")
 
-    def _map_shards(self, index: Path) -> dict[str, Tensor]:
-        places = read_index(index)
+    def _mmap_shards(self, index: Path) -> dict[str, Tensor]:
+        weight_map = read_index(index)
         tensors: dict[str, Tensor] = {}
-        for shard in sorted(set(places.values())):
+        for shard in sorted(set(weight_map.values())):
             if not (path := self.find(shard)):
-                raise self._lacks(f"{shard}, which {index.name} lists")
-            tensors |= {name: tensor for name, tensor in self._map(path).items() if places.get(name, shard) == shard}
-        for name in sorted(places.keys() - tensors.keys()):
-            raise ValueError(f"{self.source}: {name} is missing from {places[name]}, where {index.name} lists it")
+                raise self._missing_file(f"{shard}, which {index.name} lists")
+            tensors |= {
+                name: tensor for name, tensor in self._mmap(path).items() if weight_map.get(name, shard) == shard
+            }
+        for name in sorted(weight_map.keys() - tensors.keys()):
+            raise ValueError(f"{self.source}: {name} is missing from {weight_map[name]}, where {index.name} lists it")
         return tensors
 
-    def _map(self, path: Path) -> dict[str, Tensor]:
+    def _mmap(self, path: Path) -> dict[str, Tensor]:
         try:
             with safe_open(path, framework="pt") as file:
                 return {name: file.get_tensor(name) for name in file.offset_keys()}
@@ -148,16 +156,16 @@ def _check_subfolder(subfolder: str | os.PathLike[str] | None) -> str:
 
 
 def _is_safetensors(name: object) -> bool:
-    """Whether it names such a file in the model's own folder."""
+    """Whether it names a safetensors file in the model's own folder."""
     return isinstance(name, str) and Path(name).name == name and name.endswith(".safetensors")
 
 
 def read_index(path: Path) -> dict[str, str]:
-    """The shard that holds each tensor."""
-    places = read_json(path).get("weight_map")
-    if not isinstance(places, dict):
+    """Return the shard that holds each tensor."""
+    weight_map = read_json_object(path).get("weight_map")
+    if not isinstance(weight_map, dict):
         raise ValueError(f"{path} has no weight_map")
-    for shard in places.values():
+    for shard in weight_map.values():
         if not _is_safetensors(shard):
             raise ValueError(f"{path} lists {shard!r}, which is not a safetensors file beside it")
-    return places
+    return weight_map

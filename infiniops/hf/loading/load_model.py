@@ -1,27 +1,28 @@
-"""Loading a checkpoint, quantized already or as it loads."""
+"""`hf.load`, which loads a quantized checkpoint, or quantizes a float one layer by layer."""
 
 import os
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ...checkpoints import Settings
-from ...config import ConfigLike, QuantizationConfig
+from ...checkpoints import read_layer
+from ...config import CheckpointSettings, ConfigLike, QuantizationConfig
 from ...device import DeviceLike, resolve_device
 from ...models.sharding import Sharding, device_in
 from ...nn import QuantizedLinear
 from ...nn.join import join_with_siblings
 from ...quantization.convert import Progress, mark_quantized, plan_layers, quantize_linear, set_kv_cache
 from ...utils.checks import ACTIVATIONS, Checks
-from ..architecture.config_match import check_agrees
-from ..architecture.meta_model import linear_shapes, turn_into_linear
-from ..architecture.model_classes import left_in_floating_point, untie_embeddings
+from ..architecture.config_match import config_describes
+from ..architecture.linear_layers import configurable_layers, left_in_floating_point, linear_shapes, turn_into_linear
+from ..architecture.model_classes import untie_embeddings
 from ..architecture.weight_access import layers_read_directly
-from ..files.model_files import ModelFiles
-from ..saving.passthrough import keep_remainder
+from ..files import ModelFiles
+from ..files.passthrough import keep_passthrough
 from .cpu_model import CpuModel, build_cpu_model
 
 
@@ -37,7 +38,7 @@ def load(
     mesh: DeviceMesh | None = None,
     progress: Progress | None = None,
 ) -> Any:
-    """The `transformers` model that a checkpoint names, with our linear layers in its language model.
+    """Load the `transformers` model that a checkpoint names, with our linear layers in its language model.
 
     The checkpoint is memory-mapped and goes to the device a layer at a time, so neither the device nor the host holds
     the float model of a quantized one. Weights come only from safetensors, and a model's own code is never run.
@@ -63,14 +64,15 @@ def load(
     config = None if config is None else QuantizationConfig.load(config)
     files = ModelFiles(name_or_path, revision=revision, subfolder=subfolder, token=token)
     files.refuse_adapter()
-    settings, cpu_model = files.settings, build_cpu_model(files, None if dtype == "auto" else dtype)
+    settings, stored_config = files.settings, files.quantization_config
+    cpu_model = build_cpu_model(files, None if dtype == "auto" else dtype)
     model = cpu_model.model
     if config and cpu_model.stored:
-        check_agrees(config, settings, cpu_model, device)
+        _check_config_matches(config, files, cpu_model, device)
     plan = {} if config is None or cpu_model.stored else _plan(model, config)
     for name in cpu_model.stored.keys() & layers_read_directly(model) if cpu_model.stored else ():
         _dequantize(cpu_model, settings, name)
-    quantized = plan | {name: settings.config and settings.config.for_layer(name) for name in cpu_model.stored}
+    quantized = plan | {name: stored_config and stored_config.for_layer(name) for name in cpu_model.stored}
     sharding = None if mesh is None else Sharding(model, mesh, linear_shapes(model), quantized)
     loaded, done = set[str](), 0
     for name in _largest_first(linear_shapes(model)):
@@ -83,17 +85,41 @@ def load(
         untie_embeddings(model.config)
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
     set_kv_cache(model, (config.kv_cache if config else None) or settings.kv_cache)
-    if quantized and (made_by := config if plan else settings.config):
-        mark_quantized(model, made_by)
+    if quantized and (quantized_by := config if plan else stored_config):
+        mark_quantized(model, quantized_by)
     if sharding:
         sharding.finish(model)
     else:
-        keep_remainder(model, files, cpu_model.unloaded)
+        keep_passthrough(model, files, cpu_model.unused)
     return model.to(device).requires_grad_(False)
 
 
+def _check_config_matches(
+    config: QuantizationConfig, files: ModelFiles, cpu_model: CpuModel, device: torch.device
+) -> None:
+    """Refuse a config that differs from a quantized checkpoint's layers in more than `kv_cache`.
+
+    Quantizing twice would add the two errors, and ignoring the config would mislead.
+    """
+    own, weights = files.quantization_config, replace(config, kv_cache=None)
+    assert own
+    only_cache = config.kv_cache and not config.names_scheme and weights == QuantizationConfig()
+    if only_cache or weights in (replace(own, kv_cache=None), QuantizationConfig(own.scheme)):
+        return
+    for name in configurable_layers(cpu_model.model, cpu_model.stored):
+        layer = read_layer(files.settings, cpu_model.stored[name], device) if name in cpu_model.stored else None
+        if not config_describes(config, name, layer):
+            raise ValueError(
+                f"hf.load: {files.source} is already quantized, as {own.scheme}, and cannot be quantized again by "
+                f"{config}, which differs on {name}; give no config, or one that sets only kv_cache"
+            )
+
+
 def _largest_first(shapes: dict[str, tuple[int, int]]) -> list[str]:
-    """While the device has the most room for temporaries. Siblings stay together, so what joining frees is reused."""
+    """Order the layers so that the largest load while the device has the most room for temporaries.
+
+    Siblings stay together, so that the memory freed by joining them is reused.
+    """
     largest: dict[str, int] = defaultdict(int)
     for name, (n, k) in shapes.items():
         parent = name.rpartition(".")[0]
@@ -103,20 +129,20 @@ def _largest_first(shapes: dict[str, tuple[int, int]]) -> list[str]:
 
 def _move_layer(
     cpu_model: CpuModel,
-    settings: Settings,
+    settings: CheckpointSettings,
     name: str,
     config: QuantizationConfig | None,
     device: torch.device,
     sharding: Sharding | None,
 ) -> nn.Module:
-    """Every linear layer comes here, memory-mapped on the CPU, and leaves in its last form.
+    """Turn a memory-mapped linear layer into its final form on the device.
 
-    A quantized one is cut once it is whole, so that its codes and scales are those of the unsharded model.
+    A layer is sharded after it is quantized, so that its codes and scales are those of the unsharded model.
     """
     linear = cpu_model.model.get_submodule(name)
     layer: nn.Module = linear
     if name in cpu_model.stored:
-        layer = settings.read(cpu_model.stored[name], device)
+        layer = read_layer(settings, cpu_model.stored[name], device)
         layer.bias = linear.bias
     elif config:
         layer = quantize_linear(linear, config, device)
@@ -126,15 +152,15 @@ def _move_layer(
     return layer.to(device, None if isinstance(layer, QuantizedLinear) else cpu_model.dtypes[name])
 
 
-def _dequantize(cpu_model: CpuModel, settings: Settings, name: str) -> None:
+def _dequantize(cpu_model: CpuModel, settings: CheckpointSettings, name: str) -> None:
     linear = cpu_model.model.get_submodule(name)
     cpu_model.dtypes[name] = linear.weight.dtype
-    linear.weight = nn.Parameter(settings.read(cpu_model.stored.pop(name), torch.device("cpu")).dequantize())
+    linear.weight = nn.Parameter(read_layer(settings, cpu_model.stored.pop(name), torch.device("cpu")).dequantize())
 
 
 def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfig]:
-    spared = left_in_floating_point(model)
+    skipped = left_in_floating_point(model)
     for name in linear_shapes(model):
-        if name not in spared and config.for_layer(name):
+        if name not in skipped and config.for_layer(name):
             turn_into_linear(model, name)
-    return {name: layer_config for names, layer_config in plan_layers(model, config, spared) for name in names}
+    return {name: layer_config for names, layer_config in plan_layers(model, config, skipped) for name in names}

@@ -1,4 +1,4 @@
-"""The folder that a save writes to: what in it may be replaced, and what the new files outdate."""
+"""Decides which files a save may replace in its output folder, and which old ones it must remove."""
 
 import os
 import re
@@ -7,25 +7,26 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from ...checkpoints import SETTINGS_FILES, read_json
-from ..files.atomic_write import undo_killed_saves
+from ...config import SETTINGS_FILES
+from ...utils.settings_file import read_json_object
+from ..files.atomic_write import roll_back_killed_saves
 from ..files.manifest import Manifest, read_manifest
 from ..files.model_files import ModelFiles, read_index
-from ..files.tokenizer_files import FOLDERS, is_always_read, is_preprocessor_file, is_tokenizer_file
+from ..files.tokenizer_files import PREPROCESSOR_FOLDERS, is_always_read, is_preprocessor_file, is_tokenizer_file
 
 _REMEDY = "choose another folder, or give overwrite=True (--overwrite)"
-_FOREIGN = re.compile(
+_OTHER_WEIGHTS = re.compile(
     r"(pytorch_model|tf_model|flax_model|adapter_model|consolidated)([.-].*)?\.(bin|h5|msgpack|pth|safetensors)"
     r"|adapter_config\.json"
 )
-"""A save removes none of these, but they depend on the config and the tokenizer beside them."""
-_STANDARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|generation_config\.json")
+"""Pickled weights and adapters. A save removes none of them, but they depend on the config and tokenizer there."""
+_MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|generation_config\.json")
 
 
 def check_destination(
     folder: Path, source: str, overwrite: bool, quantized: bool, arriving: Collection[str] = ()
 ) -> None:
-    """What can be refused before the slow work. `arriving` has the names of new files, as far as they are known."""
+    """Run the checks that are possible before the slow work. `arriving` names the new files that are known so far."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise NotADirectoryError(f"hf.save: {folder} is a file, not a folder")
     try:
@@ -34,21 +35,21 @@ def check_destination(
         raise type(error)(f"hf.save: cannot write to {folder}: {error.strerror}") from None
     if not folder.exists():
         return
-    undo_killed_saves(folder)
-    if not overwrite and source and any(map(folder.samefile, _homes(Path(source)))):
+    roll_back_killed_saves(folder)
+    if not overwrite and source and any(map(folder.samefile, _source_folders(Path(source)))):
         raise ValueError(f"hf.save: {folder} is the model's own source; {_REMEDY}")
     _check_replaceable(folder, read_manifest(folder), overwrite, quantized, arriving)
 
 
-def outdated(folder: Path, overwrite: bool, quantized: bool, new: Manifest) -> list[str]:
-    """The files that go when the new ones come. It checks again, as another program may have written there since."""
+def outdated_files(folder: Path, overwrite: bool, quantized: bool, new: Manifest) -> list[str]:
+    """Return the files to remove. The checks run again, because another program may have written there meanwhile."""
     old = read_manifest(folder)
     _check_replaceable(folder, old, overwrite, quantized, new)
-    names = _list(folder, (*old, *new))
+    names = _list_files(folder, (*old, *new))
     ours = [name for name in names if name in old and not (folder / name).is_dir()]
-    # They were put beside the old tokenizer, and would be taken for part of another.
+    # Someone added these to the old tokenizer, and a different tokenizer would read them as its own.
     strays = [name for name in names if is_always_read(name) and name not in old]
-    strays = strays if _companions(old) != _companions(new) else []
+    strays = strays if _preprocessor_entries(old) != _preprocessor_entries(new) else []
     if not overwrite:
         _refuse(folder, strays)
         return ours
@@ -61,15 +62,19 @@ def outdated(folder: Path, overwrite: bool, quantized: bool, new: Manifest) -> l
 def _check_replaceable(
     folder: Path, old: Manifest, overwrite: bool, quantized: bool, arriving: Collection[str]
 ) -> None:
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else None
+    config = read_json_object(folder / "config.json") if (folder / "config.json").exists() else None
     if config is not None and "model_type" not in config:
         raise FileExistsError(f"hf.save: {folder} has a config.json that is not a model's; choose another folder")
     if overwrite:
         return
-    others = [name for name in _list(folder, (*old, *arriving)) if name not in old]
+    others = [name for name in _list_files(folder, (*old, *arriving)) if name not in old]
     _refuse(
         folder,
-        [name for name in others if name in arriving or _is_part(name) or (is_preprocessor_file(name) and not old)],
+        [
+            name
+            for name in others
+            if name in arriving or _is_model_file(name) or (is_preprocessor_file(name) and not old)
+        ],
     )
     if quantized and config and "quantization_config" not in config:
         raise FileExistsError(f"hf.save: {folder} holds floating-point weights, which would be lost; {_REMEDY}")
@@ -83,37 +88,40 @@ def _refuse(folder: Path, names: list[str]) -> None:
         )
 
 
-def _companions(manifest: Manifest) -> Manifest:
+def _preprocessor_entries(manifest: Manifest) -> Manifest:
     return {name: fingerprint for name, fingerprint in manifest.items() if is_preprocessor_file(name)}
 
 
-def _homes(source: Path) -> list[Path]:
-    """A model's folder, and those where its weights really are if they are links."""
+def _source_folders(source: Path) -> list[Path]:
+    """Return a model's folder and, if its weights are symbolic links, the folders that they point into."""
     return [
         each for each in (source, *(path.resolve().parent for path in source.glob("*.safetensors"))) if each.exists()
     ]
 
 
-def _list(folder: Path, written: Collection[str]) -> list[str]:
-    """The entries of the folder, and of those inside it that a save writes to. Links to folders are not followed."""
-    inner = {*FOLDERS, *(name.partition("/")[0] for name in written if "/" in name)}
+def _list_files(folder: Path, written: Collection[str]) -> list[str]:
+    """List the folder, and the subfolders that a save writes to. Links to folders are not followed."""
+    inner = {*PREPROCESSOR_FOLDERS, *(name.partition("/")[0] for name in written if "/" in name)}
     paths = list(folder.iterdir())
     paths += [each for path in paths if path.name in inner and not path.is_symlink() for each in path.rglob("*")]
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def _is_part(name: str) -> bool:
-    """Whether it is a model's weights or settings."""
-    return bool(_FOREIGN.fullmatch(name) or _STANDARD.fullmatch(name)) or name in ("config.json", *SETTINGS_FILES)
+def _is_model_file(name: str) -> bool:
+    """Whether the file holds a model's weights or settings."""
+    return bool(_OTHER_WEIGHTS.fullmatch(name) or _MODEL_FILES.fullmatch(name)) or name in (
+        "config.json",
+        *SETTINGS_FILES,
+    )
 
 
 def _weight_files(folder: Path) -> Iterator[str]:
-    """Those of the checkpoint in a folder, if it has one, even if we cannot load it."""
+    """Yield the weight files of the folder's checkpoint, if it has one, even if we cannot load it."""
     stems = ["model"]
     with suppress(OSError, ValueError, NotImplementedError):
         files = ModelFiles(folder)
         stems.append("gptq_model-.*")
-        stems.append(re.escape(files.settings.base_name))
+        stems.append(re.escape(files.settings.weights_name))
     for path in folder.iterdir():
         if found := re.fullmatch(rf"(?:{'|'.join(stems)})\.safetensors(\.index\.json)?", path.name):
             yield from (path.name, *(read_index(path).values() if found[1] else ()))

@@ -1,17 +1,16 @@
-"""Why `transformers` or vLLM would refuse a checkpoint of ours, or load it wrongly."""
+"""Refuses to save a checkpoint that `transformers` or vLLM would refuse or load wrongly."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 
 from transformers.pytorch_utils import Conv1D
 
-from ...checkpoints.compressed_scheme import Scheme
-from ...checkpoints.compressed_writer import written_group_size
-from ...config import QuantizationConfig
+from ...checkpoints.compressed_tensors_writer import planned_scheme
+from ...config import LayerScheme, QuantizationConfig
+from ..architecture.linear_layers import configurable_layers
 from ..architecture.meta_model import MetaModel
-from ..architecture.model_classes import left_in_floating_point
 
-_JOINED = (
+_VLLM_FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
     ("wq", "wk", "wv"),
@@ -23,53 +22,48 @@ _JOINED = (
     ("wi_0", "wi_1"),
     ("c_fc_0", "c_fc_1"),
 )
-"""vLLM makes one layer, with one scheme, of each group."""
+"""vLLM fuses each group into one layer, which has one scheme."""
 
 
-def check_portable(meta: MetaModel, schemes: Mapping[str, Scheme], layers: Collection[str]) -> None:
+def check_portable(meta: MetaModel, schemes: Mapping[str, LayerScheme], layers: Collection[str]) -> None:
     """`layers` are all the linear ones in the checkpoint, and `schemes` are those of the quantized ones."""
-    if schemes and (obstacle := next(_obstacles(meta, schemes, layers), None)):
-        raise NotImplementedError(
-            f"hf.save: {obstacle}; portable=False (--no-portable) writes it for InfiniOps to read"
-        )
+    if schemes and (reason := next(_incompatibilities(meta, schemes, layers), None)):
+        raise NotImplementedError(f"hf.save: {reason}; portable=False (--no-portable) writes it for InfiniOps to read")
 
 
 def check_plan_portable(meta: MetaModel, config: QuantizationConfig) -> None:
-    """As `check_portable` would after the model was quantized by `config`, but with no weights."""
-    spared, schemes = left_in_floating_point(meta.model), {}
-    for name, (_, k) in meta.linears.items():
-        if name not in spared and (each := config.for_layer(name)):
-            groups = (
-                (written_group_size(each.group_size, k), each.symmetric) if each.scheme.startswith("w4") else (-1, True)
-            )
-            schemes[name] = Scheme(each.scheme, "", *groups)
+    """Check what `check_portable` would after the model was quantized by `config`, without needing the weights."""
+    schemes = {}
+    for name in configurable_layers(meta.model):
+        if layer_config := config.for_layer(name):
+            schemes[name] = planned_scheme(name, layer_config, meta.linears[name][1])
     check_portable(meta, schemes, meta.linears)
 
 
-def joined_with(name: str) -> list[str]:
-    """The names that the other layers of its group would have."""
+def fused_with(name: str) -> list[str]:
+    """Return the names of the layers that vLLM would fuse with this one, whether or not the model has them."""
     last = name.rpartition(".")[2]
-    return [name.removesuffix(last) + each for group in _JOINED if last in group for each in group if each != last]
+    return [name.removesuffix(last) + each for group in _VLLM_FUSED if last in group for each in group if each != last]
 
 
-def _obstacles(meta: MetaModel, schemes: Mapping[str, Scheme], layers: Collection[str]) -> Iterator[str]:
+def _incompatibilities(meta: MetaModel, schemes: Mapping[str, LayerScheme], layers: Collection[str]) -> Iterator[str]:
     modules = dict(meta.model.named_modules())
     for name, scheme in schemes.items():
         if scheme.act_order:
             yield f"{name} is in act-order (g_idx), which compressed-tensors reads only up to version 0.18"
         if isinstance(modules.get(name), Conv1D):
             yield f"{name} is a Conv1D in its architecture, which compressed-tensors cannot quantize"
-        for other in joined_with(name):
+        for other in fused_with(name):
             if other in layers and schemes.get(other) != scheme:
                 yield f"vLLM joins {name} with {other}, but {_difference(scheme, schemes.get(other))}"
-    if rearranged := meta.first_rearranged(schemes):
-        yield f"{rearranged} is published joined or split, and can be written only as the model holds it"
+    if converted := meta.first_converted(schemes):
+        yield f"{converted} is published joined or split, and can be written only as the model holds it"
     for name, tensor in meta.state.items():
         if ".experts." in name and tensor.ndim == 3:
             yield f"{name} holds experts in floating point, where transformers expects quantized ones"
 
 
-def _difference(first: Scheme, second: Scheme | None) -> str:
+def _difference(first: LayerScheme, second: LayerScheme | None) -> str:
     if second is None or first.name != second.name:
         return f"the first is {first.name} and the second {second.name if second else 'in floating point'}"
     key, value = next((key, value) for key, value in asdict(first).items() if value != getattr(second, key))

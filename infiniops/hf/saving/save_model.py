@@ -1,4 +1,4 @@
-"""Saving a model as a compressed-tensors checkpoint."""
+"""`hf.save`, which writes a model as a compressed-tensors checkpoint."""
 
 import json
 import os
@@ -14,26 +14,26 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, ProcessorMixin
 from transformers.core_model_loading import revert_weight_conversion
 
-from ...checkpoints import CACHE_KEY
-from ...checkpoints.compressed_scheme import Scheme
-from ...checkpoints.compressed_writer import write_layer, write_settings
-from ...checkpoints.format import Keys
-from ...config import QuantizationConfig
+from ...checkpoints import write_layer
+from ...config import KV_CACHE_KEY, LayerScheme
+from ...config.parsers.compressed_tensors import write_settings
 from ...models.sharding import refuse_to_save
 from ...nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
 from ...nn.parallel.row_parallel import is_sharded
 from ...utils.paths import expand_path
-from ..architecture.config_match import describes, governed_layers
+from ...utils.settings_file import JsonObject
+from ..architecture.config_match import config_describes
+from ..architecture.linear_layers import configurable_layers
 from ..architecture.meta_model import MetaModel
 from ..architecture.model_classes import configs_of, head_name, outside_language_model, untie_embeddings
-from ..files.atomic_write import staging
+from ..files.atomic_write import atomic_write
 from ..files.manifest import FILES_KEY, manifest_of
 from ..files.model_files import WEIGHTS_KEY
-from ..tokenizer import write_preprocessor_files
-from .output_folder import check_destination, outdated
-from .passthrough import linear_names, remainder_of, write_unloaded
+from .output_folder import check_destination, outdated_files
 from .portability import check_portable
+from .source_files import passthrough_of, write_preprocessor_files
 from .source_lookup import hub_commit
+from .unused_weights import convert_unused_weights, matrix_names
 
 
 def save(
@@ -61,39 +61,39 @@ def save(
     quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())
     check_destination(folder, "" if hub_commit(model) else model.name_or_path, overwrite, quantized)
     meta = MetaModel(model.config, type(model))
-    # Before the folder is made: it may have the model's name on the Hub, and would then pass for the source.
+    # This comes before the folder is made: one with the model's name on the Hub would be mistaken for the source.
     lacks_processor = outside_language_model(model) and not isinstance(tokenizer, ProcessorMixin)
-    remainder = remainder_of(model, meta, needs_preprocessors=tokenizer is None or bool(lacks_processor))
-    tensors, schemes = _collect(model, meta)
-    unloaded, unloaded_schemes = write_unloaded(remainder, schemes)
-    every_scheme, head = schemes | unloaded_schemes, head_name(model)
+    passthrough = passthrough_of(model, meta, needs_preprocessors=tokenizer is None or bool(lacks_processor))
+    tensors, schemes = _collect_tensors(model, meta)
+    unused, unused_schemes = convert_unused_weights(passthrough, schemes)
+    every_scheme, head = schemes | unused_schemes, head_name(model)
     floats = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    floats += [name for name in linear_names(unloaded) if name not in every_scheme]
+    floats += [name for name in matrix_names(unused) if name not in every_scheme]
     if portable:
         check_portable(meta, every_scheme, {*every_scheme, *floats})
     config = _config_of(model, untied=head in schemes)
-    if kv_cache := getattr(model, CACHE_KEY, None):
-        config[CACHE_KEY] = kv_cache
+    if kv_cache := getattr(model, KV_CACHE_KEY, None):
+        config[KV_CACHE_KEY] = kv_cache
     if every_scheme:
-        config["quantization_config"] = write_settings(every_scheme, floats, head, _made_by(model, schemes))
-    if not meta.first_rearranged(schemes):
-        tensors = _as_published(model, tensors)
-    with staging(folder, lambda: outdated(folder, overwrite, quantized, config[FILES_KEY])) as new:
-        write_preprocessor_files(new, remainder, tokenizer)
-        # Not `save_pretrained`, which refuses settings that many published models have.
+        config["quantization_config"] = write_settings(every_scheme, floats, head, _quantized_by(model, schemes))
+    if not meta.first_converted(schemes):
+        tensors = _revert_conversions(model, tensors)
+    with atomic_write(folder, lambda: outdated_files(folder, overwrite, quantized, config[FILES_KEY])) as new:
+        write_preprocessor_files(new, passthrough, tokenizer)
+        # `save_pretrained` would refuse generation settings that many published models have.
         if generation := getattr(model, "generation_config", None):
             generation.to_json_file(new / "generation_config.json")
         try:
-            save_torch_state_dict(unloaded | tensors, new)
+            save_torch_state_dict(unused | tensors, new)
         except SafetensorError as error:
             raise OSError(f"hf.save: cannot write the weights to {folder}: {error}") from None
         config[FILES_KEY] = manifest_of(new)
         (new / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        for path in new.glob("*.safetensors"):  # They are written for their owner alone, whatever the umask.
+        for path in new.glob("*.safetensors"):  # safetensors makes them private, whatever the umask.
             shutil.copymode(new / "config.json", path)
 
 
-def _config_of(model: Any, untied: bool) -> Keys:
+def _config_of(model: Any, untied: bool) -> JsonObject:
     config = deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for each in configs_of(config):
@@ -105,8 +105,8 @@ def _config_of(model: Any, untied: bool) -> Keys:
     }
 
 
-def _collect(model: Any, meta: MetaModel) -> tuple[dict[str, Tensor], dict[str, Scheme]]:
-    """Copies on the CPU, made a layer at a time: the model's own tensors may be prepacked, or share their memory."""
+def _collect_tensors(model: Any, meta: MetaModel) -> tuple[dict[str, Tensor], dict[str, LayerScheme]]:
+    """Copy the tensors to the CPU a layer at a time, because the model's own may be prepacked or share memory."""
     state, schemes = {}, {}
     tensors: dict[str, Tensor] = {}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -118,7 +118,7 @@ def _collect(model: Any, meta: MetaModel) -> tuple[dict[str, Tensor], dict[str, 
             state |= {} if module.bias is None else {f"{prefix}bias": module.bias}
         else:
             module._save_to_state_dict(state, prefix, keep_vars=True)
-    _check_fits(meta, state, schemes)
+    _check_shapes(meta, state, schemes)
     # One setting governs all of a model's ties, and a quantized head switches it off.
     ties = {} if head_name(model) in schemes else meta.model.all_tied_weights_keys
     for name, tensor in state.items():
@@ -127,14 +127,16 @@ def _collect(model: Any, meta: MetaModel) -> tuple[dict[str, Tensor], dict[str, 
     return tensors, schemes
 
 
-def _made_by(model: Any, schemes: dict[str, Scheme]) -> QuantizationConfig | None:
-    """The config that quantized the model, unless its layers have changed since."""
-    config, names = getattr(model, "infiniops_config", None), governed_layers(model, schemes)
-    return config if config and all(describes(config, name, model.get_submodule(name)) for name in names) else None
+def _quantized_by(model: Any, schemes: dict[str, LayerScheme]) -> JsonObject | None:
+    """Return the config that quantized the model as a dict, unless its layers have changed since."""
+    config, names = getattr(model, "infiniops_config", None), configurable_layers(model, schemes)
+    if config and all(config_describes(config, name, model.get_submodule(name)) for name in names):
+        return dict(config.to_dict())
+    return None
 
 
-def _check_fits(meta: MetaModel, state: dict[str, Tensor], schemes: dict[str, Scheme]) -> None:
-    """A model that was changed after it was built would be saved without an error, and never load."""
+def _check_shapes(meta: MetaModel, state: dict[str, Tensor], schemes: dict[str, LayerScheme]) -> None:
+    """Without this check, a model that was changed after it was built would save and then never load."""
     wanted = {name: list(tensor.shape) for name, tensor in meta.state.items()}
     wanted |= {f"{name}.weight": list(meta.linears[name]) for name in schemes if name in meta.linears}
     for name in sorted(wanted.keys() | state.keys()):
@@ -148,8 +150,8 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _as_published(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the names that `transformers` changed on loading. Experts that it stacked come back as views."""
+def _revert_conversions(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo the renaming and stacking that `transformers` did on loading. Unstacked experts are views, so copy them."""
     return {
         name: tensor if tensor.nbytes == tensor.untyped_storage().nbytes() else _on_cpu(tensor)
         for name, tensor in revert_weight_conversion(model, tensors).items()

@@ -1,0 +1,96 @@
+"""Converts between one of compressed-tensors' `config_groups` and a `LayerScheme`."""
+
+from dataclasses import replace
+
+from ...formats.block_scales import BLOCK
+from ...utils.messages import plain_text, require_supported
+from ...utils.settings_file import JsonObject
+from ..schemes import LayerScheme
+from .values import get_bool, get_int, get_str, get_value, require_block_size
+
+_UNPACKED_FORMATS = ["int-quantized", "float-quantized", "naive-quantized"]
+_ACT_ORDER_VALUES = ("group", "dynamic", "true")
+_FLOAT_SCALES = ["float32", "float16", "bfloat16", "float64"]
+
+
+def parse_config_group(group: JsonObject, default_format: str) -> LayerScheme:
+    weights, inputs = group.get("weights"), group.get("input_activations")
+    if not weights:
+        raise NotImplementedError(f"quantizing only the activations of {group.get('targets')} is not supported")
+    require_supported("output_activations", group.get("output_activations"), [None])
+    require_supported("weights.dynamic", get_value(weights, "dynamic", default=False), [False])
+    sub_blocks = get_value(weights, "sub_block_structure", "scale_block_structure")
+    require_supported("sub_block_structure", sub_blocks, [None])
+    packing = get_str(group, "format", default=default_format)
+    require_supported("format", packing, ["pack-quantized", *_UNPACKED_FORMATS])
+    require_supported("weights' type", kind := _number_type(weights), ["int4", "int8", "float8"])
+    strategy, symmetric = _strategy(weights), get_bool(weights, "symmetric", True)
+    strategies = ["tensor", "channel", *{"int4": ["group"], "int8": [], "float8": ["block"]}[kind]]
+    if kind != "int4" and not inputs:
+        raise NotImplementedError(f"weight-only {kind} (W8A16, with no input_activations) is not supported")
+    require_supported(f"{kind} weights' strategy", strategy, strategies)
+    if kind != "int4":
+        require_supported(f"{kind} weights' format", packing, _UNPACKED_FORMATS)
+        require_supported(f"{kind} weights' symmetric", symmetric, [True])
+    if strategy == "block":
+        require_block_size(weights, "block_structure")
+    group_size = get_int(weights, "group_size") if strategy == "group" else -1
+    if group_size is None or (group_size <= 0 and group_size != -1):
+        raise ValueError(f"group_size must be a positive integer, got {group_size!r}")
+    names = {"int4": "w4a8" if inputs else "w4a16", "int8": "w8a8", "float8": "fp8"}
+    name = "fp8_block" if strategy == "block" else names[kind]
+    act_order = plain_text(weights.get("actorder")) in _ACT_ORDER_VALUES
+    scheme = LayerScheme(name, strategy, group_size, symmetric, act_order)
+    return _with_input_activations(scheme, inputs) if inputs else scheme
+
+
+def write_config_group(scheme: LayerScheme, targets: list[str]) -> JsonObject:
+    four_bit, number = scheme.name.startswith("w4"), "float" if scheme.name.startswith("fp8") else "int"
+    weights: JsonObject = {"num_bits": 4 if four_bit else 8, "type": number, "symmetric": scheme.symmetric}
+    weights |= {"strategy": scheme.strategy, "dynamic": False, "actorder": "group" if scheme.act_order else None}
+    inputs: JsonObject = {"num_bits": 8, "type": number, "symmetric": scheme.symmetric_input}
+    inputs |= {"strategy": "tensor" if scheme.static_input else "token", "dynamic": not scheme.static_input}
+    if scheme.strategy == "group":
+        weights["group_size"] = scheme.group_size
+    if scheme.strategy == "block":
+        weights["block_structure"] = [BLOCK, BLOCK]
+        inputs |= {} if scheme.static_input else {"strategy": "group", "group_size": scheme.input_group_size}
+    return {
+        "targets": targets,
+        "format": "pack-quantized" if four_bit else f"{number}-quantized",
+        "weights": weights,
+        "input_activations": None if scheme.name == "w4a16" else inputs,
+        "output_activations": None,
+    }
+
+
+def parse_kv_cache_scheme(arguments: JsonObject | None) -> str | None:
+    if not arguments:
+        return None
+    require_supported("kv_cache_scheme's type", kind := _number_type(arguments), ["float8", "int8"])
+    return "fp8" if kind == "float8" else "int8"
+
+
+def _with_input_activations(scheme: LayerScheme, inputs: JsonObject) -> LayerScheme:
+    name, what = scheme.name, f"with {scheme.name} weights, input_activations'"
+    dynamic, symmetric = get_value(inputs, "dynamic", default=False), get_bool(inputs, "symmetric", True)
+    require_supported(f"{what} type", _number_type(inputs), ["float8" if name.startswith("fp8") else "int8"])
+    require_supported(f"{what} dynamic", dynamic, [True] if name == "w4a8" else [True, False])
+    require_supported(f"{what} symmetric", symmetric, [True, False] if name == "w8a8" else [True])
+    if dynamic:  # An integer dtype would mean that the scales computed at run time are rounded, and ours are not.
+        scale_dtype = get_str(inputs, "scale_dtype", default="float32").removeprefix("torch.")
+        require_supported(f"{what} scale_dtype", scale_dtype, _FLOAT_SCALES)
+    if dynamic and name == "fp8_block":
+        require_supported(f"{what} strategy", _strategy(inputs), ["group"])
+        return replace(scheme, input_group_size=get_int(inputs, "group_size") or 0)
+    require_supported(f"{what} strategy", _strategy(inputs), ["token", "tensor"] if dynamic else ["tensor"])
+    return replace(scheme, static_input=not dynamic, symmetric_input=symmetric)
+
+
+def _number_type(arguments: JsonObject) -> str:
+    return get_str(arguments, "type", default="int") + str(get_int(arguments, "num_bits", default=8))
+
+
+def _strategy(arguments: JsonObject) -> str:
+    implied = {None: "tensor", -1: "channel"}.get(get_int(arguments, "group_size"), "group")
+    return get_str(arguments, "strategy", default=implied)
