@@ -4,12 +4,14 @@ from importlib import import_module
 from types import ModuleType
 
 from . import migrations, nn  # noqa: F401 (importing `migrations` registers them)
+from .backend import QuantizedWeight
 from .config import QuantizationConfig
 from .formats.w4 import W4Weight
 from .nn.functional import (
     add_rms_norm,
     attention_decode,
     grouped_scaled_mm,
+    linear,
     linear_fp8,
     linear_w4,
     linear_w8a8i8,
@@ -21,6 +23,7 @@ from .nn.functional import (
     write_kv_cache,
 )
 from .quantization.convert import quantize_
+from .quantization.weights import quantize_weight
 from .runtime.capture import capture
 from .runtime.discovery import available_backends
 from .runtime.dispatch import BackendError, use_backend
@@ -29,6 +32,7 @@ from .runtime.explain import explain
 __all__ = [
     "BackendError",
     "QuantizationConfig",
+    "QuantizedWeight",
     "W4Weight",
     "add_rms_norm",
     "attention_decode",
@@ -36,6 +40,7 @@ __all__ = [
     "capture",
     "explain",
     "grouped_scaled_mm",
+    "linear",
     "linear_fp8",
     "linear_w4",
     "linear_w8a8i8",
@@ -43,6 +48,7 @@ __all__ = [
     "quantize_",
     "quantize_fp8",
     "quantize_int8",
+    "quantize_weight",
     "rotate_and_cache",
     "scaled_mm",
     "silu_mul",

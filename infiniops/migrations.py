@@ -18,7 +18,7 @@ _MOVED = {
     "infiniops.nn.convert": ("infiniops.quantization.convert", {"_refuse_to_save": "_refuse_to_save"}),
     "infiniops.nn.summed": (
         "infiniops.nn.parallel.row_parallel",
-        {f"SummedLinear{kind}": f"SummedLinear{kind}" for kind in ("", "W8A8", "FP8", "W4")},
+        {f"SummedLinear{kind}": f"RowParallelLinear{kind}" for kind in ("", "W8A8", "FP8", "W4")},
     ),
     "infiniops.hf.sharding": ("infiniops.models.sharding", {"refuse_to_save": "refuse_to_save"}),
 }

@@ -102,7 +102,7 @@ def building(backend, gpu):
     built = defaultdict(list)
     with (
         patch("infiniops.runtime.operator.describe_device", lambda device: gpu),
-        patch("infiniops.formats.w4.describe_device", lambda device: gpu),
+        patch("infiniops.formats.packable.describe_device", lambda device: gpu),
         {"nvidia": compile_triton_launches, "cupy": compile_cuda_launches}[backend](gpu, built),
         infiniops.use_backend(backend),
     ):

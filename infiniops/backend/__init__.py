@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..device import Device
+from .weight import PLAIN as PLAIN
+from .weight import QuantizedWeight as QuantizedWeight
 
 if TYPE_CHECKING:
     from ..formats.w4 import W4Weight
-
-PLAIN = "plain"
 
 # Options that not every backend need know of. See `Registry.options`.
 NO_OPTIONS: frozenset[str] = frozenset()

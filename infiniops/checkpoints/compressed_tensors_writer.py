@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..config import LayerScheme, QuantizationConfig
-from ..formats.act_order import restore_columns
 from ..formats.block_scales import BLOCK
 from ..formats.nibbles import pack_nibbles, unpack_nibbles
+from ..formats.w4.act_order import restore_columns
 from ..nn import LinearFP8, LinearW4, LinearW8A8
 
 Written = tuple[LayerScheme, dict[str, Tensor]]

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from importlib.resources import files
@@ -14,15 +14,16 @@ from typing import Any
 
 import yaml
 
-from ..formats.w4 import check_group_size
+from ..formats.schemes import FORMATS
 from ..utils.messages import brief, plain_text, truth, unknown, whole_number
 from ..utils.paths import expand_path
 from ..utils.settings_file import is_json, read_settings_file
+from ..utils.weight_checks import check_group_size
 from .checkpoint_settings import CheckpointSettings, prefix_errors, read_checkpoint_settings
 from .patterns import check_patterns, matches
 from .schemes import DEFAULT_GROUP_SIZE, KV_CACHES
 
-SCHEMES = ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8")
+SCHEMES = FORMATS.keys()
 MAX_OVERRIDES = 10_000
 
 
@@ -138,7 +139,9 @@ def _from_folder(folder: Path) -> QuantizationConfig:
 
 @cache
 def _preset(name: str) -> QuantizationConfig:
-    return _from_mapping(read_settings_file(files("infiniops_configs.presets") / f"{name}.yaml"), {})
+    """A scheme needs a file only where its preset differs from the defaults."""
+    path = files("infiniops_configs.presets") / f"{name}.yaml"
+    return _from_mapping(read_settings_file(path), {}) if path.is_file() else QuantizationConfig(name)
 
 
 def _from_mapping(keys: object, inherited: dict[str, Any]) -> QuantizationConfig:
@@ -156,7 +159,7 @@ def _from_mapping(keys: object, inherited: dict[str, Any]) -> QuantizationConfig
     return QuantizationConfig(**inherited | arguments)
 
 
-def _choice(key: str, value: object, valid: Sequence[str]) -> str:
+def _choice(key: str, value: object, valid: Collection[str]) -> str:
     if plain_text(value) not in valid:
         raise ValueError(unknown(key, value, valid))
     return plain_text(value)

@@ -14,12 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..config import QuantizationConfig
 from ..device import DeviceLike, resolve_device
-from ..formats.block_scales import BLOCK
-from ..formats.eight_bit import has_block_scales
+from ..formats.schemes import FORMATS
 from ..nn import QuantizedLinear
 from ..nn.parallel.row_parallel import sum_over_
-from ..nn.parallel.slices import can_cut, shard_float, sizes_that_work
+from ..nn.parallel.slices import shard_float
 from ..utils.checks import Checks
+from ..utils.slices import can_cut, sizes_that_work
 from .registry import SHARDING_PLANS
 
 _HEAD = "lm_head"
@@ -61,7 +61,7 @@ class Sharding:
         self._plan, self._group = SHARDING_PLANS[config.model_type], mesh.get_group()
         self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
         self._shapes = {name: shape for name, shape in shapes.items() if name != _HEAD}
-        self._block_scaled = {name for name, each in configs.items() if each and each.scheme == "fp8_block"}
+        self._blocks = {name: FORMATS[each.scheme].block for name, each in configs.items() if each}
         if obstacle := next(self._obstacles(mesh.size()), None):
             raise ValueError(
                 f"hf.load: {kind} cannot be sharded over {mesh.size()} ranks, as {obstacle}; "
@@ -72,7 +72,8 @@ class Sharding:
         """Return this rank's slice of a layer. The LM head stays whole if its vocabulary does not divide."""
         world_size = self._group.size()
         dim, parts = self._split_of(name, world_size)
-        if name == _HEAD and not can_cut(layer.out_features, parts, has_block_scales(layer)):
+        block = layer.quantized_weight.block[0] if isinstance(layer, QuantizedLinear) else 1
+        if name == _HEAD and not can_cut(layer.out_features, parts, block):
             return layer  # type: ignore[no-any-return]
         where = (dim, self._group.rank() * parts // world_size, parts)
         shard = layer.shard(*where) if isinstance(layer, QuantizedLinear) else shard_float(layer, *where)
@@ -97,8 +98,9 @@ class Sharding:
             yield f"it has {self._heads} heads and {self._kv_heads} KV heads"
         for name, shape in self._shapes.items():
             dim, parts = self._split_of(name, world_size)
-            if not can_cut(shape[dim], parts, name in self._block_scaled):
-                blocks = f" in blocks of {BLOCK}" * (name in self._block_scaled)
+            block = self._blocks.get(name, (1, 1))[dim]
+            if not can_cut(shape[dim], parts, block):
+                blocks = f" in blocks of {block}" * (block > 1)
                 yield f"{name} has {shape[dim]} {('outputs', 'inputs')[dim]}{blocks}"
 
 

@@ -8,16 +8,15 @@ from torch import Tensor
 from ..config import ConfigLike
 from ..device import DeviceLike
 from ..formats.block_scales import BLOCK
-from ..formats.eight_bit import dequantize_weight, quantize_weight
-from ..formats.w4 import check_weight
+from ..formats.schemes import FORMATS
 from ..ops.grouped_scaled_mm import grouped_scaled_mm
 from ..ops.quantize import quantize_fp8, quantize_int8
-from ..utils.checks import ACTIVATIONS, FLOATS, Checks
-from .eight_bit_slices import shard_8bit
-from .quantized_module import QuantizedModule
+from ..utils.checks import ACTIVATIONS, Checks
+from ..utils.weight_checks import check_float_weight
+from .weight_module import WeightModule
 
 
-class GroupedLinear(QuantizedModule):
+class GroupedLinear(WeightModule):
     """One linear layer without a bias for each expert. It is built by hand: `quantize_` leaves experts alone.
 
     A new one holds zeros. Its state is `weight_packed` [G, N, K] and `weight_scale`, as in `LinearW8A8` or `LinearFP8`
@@ -40,20 +39,16 @@ class GroupedLinear(QuantizedModule):
         super().__init__()
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
         self.scheme = self._load_config("GroupedLinear", config).scheme
-        shapes = quantize_weight(torch.empty(groups, out_features, in_features, device="meta"), self.scheme)
-        for name, like in zip(("weight_packed", "weight_scale"), shapes, strict=True):
-            self.register_buffer(name, torch.zeros(like.shape, dtype=like.dtype, device=device))
+        expert = FORMATS[self.scheme].quantize(torch.empty(out_features, in_features, device="meta"))
+        self._hold(expert.map_tensors(lambda like: torch.zeros(groups, *like.shape, dtype=like.dtype, device=device)))
 
     @classmethod
     def from_float(cls, weights: Tensor, config: ConfigLike | None = None) -> Self:
         """Quantize float weights [G, N, K], one expert at a time."""
-        check = Checks("GroupedLinear.from_float")
-        check.tensor("weights", weights, FLOATS, ("G", "N", "K"))
+        check_float_weight("GroupedLinear.from_float", weights, ("G", "N", "K"), name="weights")
         groups, n, k = weights.shape
-        layer = cls(groups, k, n, config, device=weights.device)
-        for index, weight in enumerate(weights.detach()):
-            check_weight(check.operator, weight)
-            layer.weight_packed[index], layer.weight_scale[index] = quantize_weight(weight, layer.scheme)
+        layer = cls(groups, k, n, config, device="meta")
+        layer._hold(FORMATS[layer.scheme].quantize_checked(weights))
         return layer
 
     def forward(self, input: Tensor, m_sizes: Tensor) -> Tensor:
@@ -66,12 +61,8 @@ class GroupedLinear(QuantizedModule):
         weight_scale = self.weight_scale.mT if blocked else self.weight_scale
         return grouped_scaled_mm(q, self.weight_packed.mT, scale, weight_scale, m_sizes, out_dtype=input.dtype)
 
-    def dequantize(self) -> Tensor:
-        """The weights, as float32 [G, N, K]."""
-        return dequantize_weight(self.weight_packed, self.weight_scale)
-
-    def shard(self, dim: int, rank: int, world_size: int) -> Self:
-        return shard_8bit(self, dim, rank, world_size)
-
     def extra_repr(self) -> str:
         return f"groups={self.groups}, in_features={self.in_features}, out_features={self.out_features}, {self.scheme}"
+
+    def _weight_shape(self) -> tuple[int, ...]:
+        return self.groups, self.out_features, self.in_features

@@ -1,13 +1,15 @@
-"""Making one product of linear layers that take the same input, with no second copy of their weights.
+"""Joining linear layers that take the same input into one GEMM, with no second copy of their weights.
 
 The layers' tensors move to lie end to end, so that a joined layer can read them all. Each layer gets a storage of its
-own over its stretch of that memory. A view would share one storage, which pickles, `torch.save` and safetensors would
+own over its range of that memory. A view would share one storage, which pickles, `torch.save` and safetensors would
 write whole for each layer, or refuse.
 
-A CUDA graph would go on reading the memory that they left. So they move only while they are new, or when a user asks.
+A CUDA graph would go on reading the memory that the tensors left. So they move only while they are new, or when a user
+asks.
 """
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate
 from typing import Any
@@ -16,24 +18,23 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..formats.block_scales import BLOCK
-from ..formats.w4 import W4Weight
-from .linear_8bit import LinearFP8, LinearW8A8
-from .linear_w4 import LinearW4
+from ..backend import PLAIN
+from ..formats.packable import PackableWeight
+from ..formats.schemes import FORMATS
+from ..utils.arithmetic import ceil_div
 from .parallel.slices import hollow_copy, settings_of
+from .quantized_linear import QuantizedLinear, layer_class
+from .weight_module import buffer_name
 
 QKV, GATE_AND_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
-_KINDS = (nn.Linear, LinearW8A8, LinearFP8, LinearW4)
-_OF_THE_INPUT = ("weight_order", "input_scale", "input_zero_point")
-"""Tensors that the layers must have alike. All others have the outputs as their first dimension."""
 _joined: "WeakKeyDictionary[torch.UntypedStorage, nn.Module]" = WeakKeyDictionary()
-"""By the first layer's weight."""
+"""The joined layers, by the storage of the first layer's weight."""
 
 
 def join_projections_(model: nn.Module) -> None:
     """Move each `q_proj`, `k_proj` and `v_proj`, and each `gate_proj` and `up_proj`, to lie end to end.
 
-    `hf.generate` then makes one product of each group. `quantize_` and `hf.load` do this themselves; a move, a cast or
+    `hf.generate` then makes one GEMM of each group. `quantize_` and `hf.load` do this themselves; a move, a cast or
     a copy of the model undoes it. As after `.to(device)`, CUDA graphs of the layers must be captured again.
     """
     names = dict(model.named_modules()).keys()
@@ -79,54 +80,77 @@ def find_joined(layers: Sequence[nn.Module]) -> nn.Module | None:
 
 def take_the_same_input(layers: Sequence[nn.Module]) -> bool:
     """Whether they order and scale their input alike. Loading a state in place can change that."""
-    first, *rest = map(_tensors, layers)
-    return all(
-        (other := tensors.get(name)) is not None and torch.equal(tensor, other)
-        for name in _OF_THE_INPUT
-        if (tensor := first.get(name)) is not None
-        for tensors in rest
-    )
+    first, *rest = map(_shared, layers)
+    return all(name in other and torch.equal(tensor, other[name]) for name, tensor in first.items() for other in rest)
 
 
 def _can_join(layers: Sequence[nn.Module]) -> bool:
     first = layers[0]
     tensors = [tensor for layer in layers for tensor in _tensors(layer).values() if tensor is not None]
     ordinary = all(type(tensor) in (Tensor, nn.Parameter) and tensor.numel() for tensor in tensors)
-    if type(first) not in _KINDS or not ordinary or len(set(map(id, tensors))) < len(tensors):
+    kind = layer_class(first.scheme) if isinstance(first, QuantizedLinear) else nn.Linear
+    if type(first) is not kind or not ordinary or len(set(map(id, tensors))) < len(tensors):
         return False
     if any(tensor.is_meta for tensor in tensors):
         return False
     if any(_form(layer) != _form(first) for layer in layers) or not take_the_same_input(layers):
         return False
-    if isinstance(first, LinearW4):
-        weight, sizes = first.quantized_weight.stored, _sizes(layers)
-        # At their full size the trial would take more memory than the layers, so each dimension gets one of its own.
-        trials = ((sizes, 128), (tuple(min(size, 256) for size in sizes), weight.shape[1]))
-        return all(_packs_end_to_end(weight.layout, weight.device, weight.group_size, *trial) for trial in trials)
-    if isinstance(first, nn.Linear):
-        return True
-    scales = [layer.get_buffer("weight_scale").shape for layer in layers]
-    in_blocks = len(scales[0]) == 2 and not any(size % BLOCK for size in _sizes(layers)[:-1])
-    return in_blocks or scales == [(size,) for size in _sizes(layers)]
+    return not isinstance(first, QuantizedLinear) or _concatenates_in_memory(first, layers)
+
+
+def _concatenates_in_memory(first: QuantizedLinear, layers: Sequence[nn.Module]) -> bool:
+    """Whether the layers' tensors, laid end to end, are those of the concatenated weight in the same layout."""
+    weight, sizes = first.quantized_weight, _sizes(layers)
+    if any(size % weight.block[0] for size in sizes[:-1]):
+        return False
+    if weight.layout == PLAIN:  # A scale that a user has set to one element would not cover the outputs.
+        return all(
+            part.shape[:1] in ((size,), (ceil_div(size, weight.block[0]),))
+            for parts in _by_output(layers).values()
+            for part, size in zip(parts, sizes, strict=True)
+        )
+    assert isinstance(weight, PackableWeight)
+    form = type(weight), getattr(weight, "group_size", 128), weight.layout, weight.device
+    # At their full size the trial would take more memory than the layers, so each dimension gets one of its own.
+    trials = ((sizes, 128), (tuple(min(size, 256) for size in sizes), weight.stored.shape[1]))
+    return all(_packs_end_to_end(*form, *trial) for trial in trials)
 
 
 @cache
-def _packs_end_to_end(layout: str, device: torch.device, group_size: int, sizes: tuple[int, ...], k: int) -> bool:
-    """A layout may pad or mix rows in any way, so it is tried on weights of these heights and this width."""
-    seeded, step = torch.Generator(device).manual_seed(0), k if group_size == -1 else group_size
-    rows = torch.randint(16, (sum(sizes), k), generator=seeded, device=device, dtype=torch.uint8)
-    whole, *parts = (
-        W4Weight.from_codes(each, each[:, ::step].float(), each[:, ::step], group_size=group_size).repack(layout)
-        for each in (rows, *rows.split(list(sizes)))
-    )
+def _packs_end_to_end(
+    kind: type[PackableWeight], group_size: int, layout: str, device: torch.device, sizes: tuple[int, ...], k: int
+) -> bool:
+    """A layout may pad or mix rows in any way, so it is tried on random weights of these heights and this width."""
+    seeded = torch.Generator(device).manual_seed(0)
+
+    def random(like: Tensor) -> Tensor:
+        end = 2**31 if like.dtype == torch.int32 else 16  # A word holds several codes.
+        return torch.randint(1, end, like.shape, generator=seeded, device=device).to(like.dtype)
+
+    plain = [kind.quantize(torch.empty(n, k, device="meta"), group_size).map_tensors(random) for n in sizes]
+    shared = {name: tensor for name, tensor in plain[0].tensors.items() if name in kind.shared_fields}
+    plain = [replace(each, **shared) for each in plain]  # type: ignore[type-var]
+    whole, *parts = (each.repack(layout).tensors for each in (kind.concat(plain), *plain))
     return all(
-        torch.equal(getattr(whole, name), torch.cat([getattr(part, name) for part in parts]))
-        for name in ("codes", "scales", "zeros")
+        torch.equal(tensor, torch.cat([part[name] for part in parts]))
+        for name, tensor in whole.items()
+        if name not in shared
     )
+
+
+def _shared(layer: nn.Module) -> dict[str, Tensor]:
+    """The tensors that serve all outputs alike, such as an act-order or a static input scale."""
+    if not isinstance(layer, QuantizedLinear):
+        return {}
+    kind = FORMATS[layer.scheme]
+    by_output = {"bias", *(buffer_name(field) for field in kind.tensor_fields if field not in kind.shared_fields)}
+    return {name: tensor for name, tensor in _tensors(layer).items() if tensor is not None and name not in by_output}
 
 
 def _by_output(layers: Sequence[nn.Module]) -> dict[str, list[Tensor]]:
-    names = [name for name, tensor in _tensors(layers[0]).items() if tensor is not None and name not in _OF_THE_INPUT]
+    """Each layer's tensors whose first dimension runs over the outputs, by name."""
+    shared = _shared(layers[0])
+    names = [name for name, tensor in _tensors(layers[0]).items() if tensor is not None and name not in shared]
     return {name: [getattr(layer, name) for layer in layers] for name in names}
 
 
@@ -145,13 +169,13 @@ def _gather(parts: list[Tensor]) -> Tensor:
     with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
         whole = torch.cat(parts).contiguous()
         for part, start in zip(parts, _bounds(parts), strict=False):
-            stretch = whole.untyped_storage()[start : start + part.nbytes]
-            vars(stretch)["_share_cuda_"] = partial(_share_stretch, whole.untyped_storage(), start, part.nbytes)
-            part.data = whole.new_empty(0).set_(stretch).view(part.shape)
+            piece = whole.untyped_storage()[start : start + part.nbytes]
+            vars(piece)["_share_cuda_"] = partial(_share_piece, whole.untyped_storage(), start, part.nbytes)
+            part.data = whole.new_empty(0).set_(piece).view(part.shape)
     return whole
 
 
-def _share_stretch(whole: torch.UntypedStorage, start: int, size: int) -> tuple[Any, ...]:
+def _share_piece(whole: torch.UntypedStorage, start: int, size: int) -> tuple[Any, ...]:
     """The CUDA IPC handle for `multiprocessing`. PyTorch makes one only for a storage that begins an allocation."""
     device, handle, _, offset, *rest = whole._share_cuda_()
     return device, handle, size, offset + start, *rest
@@ -166,12 +190,13 @@ def _tensors(layer: nn.Module) -> dict[str, Tensor | None]:
 
 
 def _weight_storage(layer: nn.Module) -> torch.UntypedStorage:
-    names = ("weight", "weight_packed", "weight_codes")
-    return next(tensor for name in names if (tensor := _tensors(layer).get(name)) is not None).untyped_storage()
+    name = buffer_name(FORMATS[layer.scheme].tensor_fields[0]) if isinstance(layer, QuantizedLinear) else "weight"
+    weight: Tensor = getattr(layer, name)
+    return weight.untyped_storage()
 
 
 def _form(layer: nn.Module) -> tuple[Any, ...]:
-    """All that must be alike, short of values."""
+    """Everything but the values that joined layers must have in common."""
     tensors = {
         name: (tensor.dtype, tensor.device, tensor.ndim, tensor.shape[1:], tensor.is_inference())
         for name, tensor in _tensors(layer).items()

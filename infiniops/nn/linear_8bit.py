@@ -1,7 +1,6 @@
 """The int8 and fp8 linear layers."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -10,13 +9,11 @@ from torch import Tensor, nn
 from ..config import QuantizationConfig
 from ..device import DeviceLike
 from ..formats.block_scales import count_blocks
-from ..formats.eight_bit import dequantize_weight, has_block_scales, quantize_weight
 from ..ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ..ops.quantize import quantize_int8
 from ..ops.scaled_mm import scaled_mm
 from ..utils.checks import FP8, INTEGERS, SCALES, Checks, fits
-from .eight_bit_slices import shard_8bit
-from .parallel.slices import own
+from ..utils.slices import own
 from .quantized_linear import QuantizedLinear
 from .stored_settings import Settings
 
@@ -28,14 +25,8 @@ class _Linear8Bit(QuantizedLinear):
     input_zero_point: Tensor | None
 
     @property
-    def scheme(self) -> str:
-        return "fp8_block" if has_block_scales(self) else self.schemes[0]
-
-    def dequantize(self) -> Tensor:
-        return dequantize_weight(self.weight_packed, self.weight_scale)
-
-    def shard(self, dim: int, rank: int, world_size: int) -> Self:
-        return shard_8bit(self, dim, rank, world_size)
+    def scheme(self) -> str:  # type: ignore[override]
+        return "fp8_block" if self.weight_scale.ndim == 2 and "fp8_block" in self.schemes else self.schemes[0]
 
     @classmethod
     def from_codes(
@@ -60,15 +51,12 @@ class _Linear8Bit(QuantizedLinear):
         layer._copy_bias(check, bias)
         return layer
 
-    def _quantize(self, slabs: Iterable[Tensor], config: QuantizationConfig) -> None:
-        codes, scales = zip(*(quantize_weight(slab, config.scheme) for slab in slabs), strict=True)
-        self.register_buffer("weight_packed", torch.cat(codes))
-        self.register_buffer("weight_scale", torch.cat(scales))
+    def _set_up_scheme(self, scheme: str) -> None:
         self.register_buffer("input_scale", None)
         self.register_buffer("input_zero_point", None)
 
     def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
-        """A buffer that was added here would not be seen by a captured graph."""
+        """A static scale is refused by a layer that has none, as a captured graph would not see a new buffer."""
         for name, option in (("input_scale", ""), ("input_zero_point", " and symmetric_input=False")):
             if prefix + name in state_dict and self._buffers[name] is None:
                 return f"{prefix}{name} needs a layer built with static_input=True{option}"
@@ -105,7 +93,7 @@ class LinearW8A8(_Linear8Bit):
 
     @classmethod
     def from_codes(cls, codes: Tensor, scale: Tensor, bias: Tensor | None = None, **more: Any) -> Self:
-        """As `LinearFP8`'s. `input_scale` with `symmetric_input=False` needs `input_zero_point`, one integer."""
+        """As `LinearFP8.from_codes`. `input_scale` with `symmetric_input=False` needs an integer `input_zero_point`."""
         input_zero_point = more.pop("input_zero_point", None)
         layer, check = super().from_codes(codes, scale, bias, **more), Checks("LinearW8A8.from_codes")
         if (input_zero_point is not None) != (layer.input_scale is not None and not layer.symmetric_input):

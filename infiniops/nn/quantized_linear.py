@@ -1,36 +1,49 @@
-"""What the quantized linear layers share."""
+"""The linear layer for a weight of any format."""
 
-from collections.abc import Iterable
 from typing import Any, Self
 
 from torch import Tensor, nn
 
+from ..backend import QuantizedWeight
 from ..config import ConfigLike, QuantizationConfig
 from ..device import DeviceLike, resolve_device
-from ..formats.block_scales import BLOCK
-from ..formats.w4 import check_weight
+from ..formats.schemes import FORMATS
+from ..ops.linear import linear as quantized_linear
 from ..utils.checks import FLOATS, Checks
-from .parallel.slices import own
-from .quantized_module import QuantizedModule
+from ..utils.slices import own
+from ..utils.weight_checks import check_float_weight
 from .stored_settings import Settings, store_settings, take_settings
+from .weight_module import WeightModule
 
-_SLAB = 2**24
-"""How many weights are quantized at once: each takes several float32 temporaries."""
+_SUBCLASSES: dict[str, type["QuantizedLinear"]] = {}
 
 
-class QuantizedLinear(QuantizedModule):
-    """A linear layer whose weight is held, once, in buffers that `.to(dtype)` leaves alone."""
+def layer_class(scheme: str) -> type["QuantizedLinear"]:
+    """The first subclass that lists the scheme, or else `QuantizedLinear` itself."""
+    return _SUBCLASSES.get(scheme, QuantizedLinear)
+
+
+class QuantizedLinear(WeightModule):
+    """A linear layer whose weight is held, once, in buffers that `.to(dtype)` leaves alone.
+
+    `QuantizedLinear.from_weight` and `from_float` build the right layer for any scheme: the subclass that has the
+    scheme's own options, such as `LinearW4`, or else this class. Its state is `weight_<field>` for each of the weight's
+    tensors, `setting_<field>` for each of its settings, `setting_in_features` and `bias`.
+    """
 
     bias: nn.Parameter | None
 
     def __init__(self, linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None = None) -> None:
         super().__init__()
-        self.out_features, self.in_features = linear.weight.shape
-        rows = BLOCK * max(1, _SLAB // (BLOCK * (self.in_features or 1)))
-        self._quantize((slab.to(device) for slab in linear.weight.detach().split(rows)), config)
-        bias = None if linear.bias is None else linear.bias.detach().to(device, copy=True)
-        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+        device = None if device is None else resolve_device(device)
+        weight = FORMATS[config.scheme].quantize_checked(linear.weight, config.group_size, config.symmetric, device)
+        self._set_up(weight.prepack(), None if linear.bias is None else linear.bias.detach().to(device, copy=True))
         self.train(linear.training)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for scheme in cls.schemes:
+            _SUBCLASSES.setdefault(scheme, cls)
 
     @classmethod
     def from_float(
@@ -41,26 +54,59 @@ class QuantizedLinear(QuantizedModule):
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"{caller}: linear must be a torch.nn.Linear, got {type(linear).__name__}")
         config = cls._load_config(caller, config)
-        check_weight(caller, linear.weight)
-        return cls._from_checked(linear, config, device)
+        check_float_weight(caller, linear.weight)
+        return cls.from_checked(linear, config, device)
 
     @classmethod
-    def _from_checked(cls, linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None) -> Self:
-        layer = cls.__new__(cls)
-        QuantizedLinear.__init__(layer, linear, config, None if device is None else resolve_device(device))
+    def from_checked(cls, linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None) -> Self:
+        """As `from_float`, for a caller that has checked the weight and the config."""
+        layer = cls._new(config.scheme)
+        QuantizedLinear.__init__(layer, linear, config, device)
         return layer
 
-    def dequantize(self) -> Tensor:
-        """The weight, as float32 [out_features, in_features]."""
-        raise NotImplementedError
+    @classmethod
+    def from_weight(cls, weight: QuantizedWeight, bias: Tensor | None = None) -> Self:
+        """A layer with its own copies of a ready [N, K] `weight` and `bias` [N], on their device."""
+        check = Checks(f"{cls.__name__}.from_weight")
+        if not isinstance(weight, QuantizedWeight):
+            raise TypeError(check.wrong("weight", "a QuantizedWeight", type(weight).__name__))
+        if cls.schemes and weight.scheme not in cls.schemes:
+            raise ValueError(check.wrong("weight", f"of the scheme {' or '.join(cls.schemes)}", weight.scheme))
+        if len(weight.shape) != 2:
+            raise ValueError(check.wrong("weight", "of shape [N, K]", list(weight.shape)))
+        check.on_device("weight", weight.device)
+        layer = cls._new(weight.scheme)
+        nn.Module.__init__(layer)
+        layer._set_up(weight.prepack().map_tensors(own), None)
+        layer._copy_bias(check, bias)
+        return layer
+
+    def forward(self, input: Tensor) -> Tensor:
+        return quantized_linear(input, self.quantized_weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        if self.schemes:  # The name of the class tells the scheme.
+            return sizes
+        settings = {"scheme": self.scheme} | self.quantized_weight.settings | {"layout": self._layout()}
+        return ", ".join([sizes, *(f"{name}={value}" for name, value in settings.items())])
 
-    @property
-    def scheme(self) -> str:
-        """Which of `schemes` it has."""
-        raise NotImplementedError
+    @classmethod
+    def _new(cls, scheme: str) -> Self:
+        """An uninitialized layer, since the constructors of the subclasses take sizes and not a weight."""
+        kind: Any = layer_class(scheme) if cls is QuantizedLinear else cls
+        layer: Self = kind.__new__(kind)
+        return layer
+
+    def _set_up(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        self.out_features, self.in_features = weight.shape
+        self._hold(weight)
+        self._set_up_scheme(weight.scheme)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+
+    def _set_up_scheme(self, scheme: str) -> None:
+        """Set whatever a new layer needs besides its weight and bias."""
+        self.scheme = scheme
 
     def _copy_bias(self, check: Checks, bias: Tensor | None) -> None:
         if bias is not None:
@@ -69,7 +115,7 @@ class QuantizedLinear(QuantizedModule):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        stored = store_settings(self._settings(), next(self.buffers()).device)
+        stored = store_settings(self._settings(), self.quantized_weight.device)
         destination.update({prefix + name: tensor for name, tensor in stored.items()})
 
     def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
@@ -78,9 +124,5 @@ class QuantizedLinear(QuantizedModule):
         return super()._prepare_state(state_dict, prefix) or other_settings
 
     def _settings(self) -> Settings:
-        """Those that its state must record."""
-        raise NotImplementedError
-
-    def _quantize(self, slabs: Iterable[Tensor], config: QuantizationConfig) -> None:
-        """Register the buffers that hold a weight, which comes in slabs of whole blocks of rows."""
-        raise NotImplementedError
+        """The settings that its state must record, as they change the results and may show in no tensor's shape."""
+        return {"in_features": self.in_features, **self.quantized_weight.settings}

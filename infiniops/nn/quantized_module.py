@@ -1,50 +1,37 @@
-"""What every module with quantized weights shares."""
+"""The base of every module that holds codes and scales."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..config import ConfigLike, QuantizationConfig
+from ..backend.weight import is_fp8
 from ..utils.checks import FP8
 
 
 class QuantizedModule(nn.Module):
     """A module whose buffers are codes and scales, which no cast may touch."""
 
-    schemes: ClassVar[tuple[str, ...]]
-    """Those that it can hold; the first is its default."""
-
-    @classmethod
-    def _load_config(cls, caller: str, config: ConfigLike | None) -> QuantizationConfig:
-        config = QuantizationConfig(cls.schemes[0]) if config is None else QuantizationConfig.load(config)
-        if config.scheme not in cls.schemes:
-            raise ValueError(f"{caller}: the config's scheme must be {' or '.join(cls.schemes)}, got {config.scheme}")
-        return config
-
-    def shard(self, dim: int, rank: int, world_size: int) -> Self:
-        """A layer with its own copy of one of `world_size` equal slices, in which no weight changes.
-
-        `dim` 0 splits the outputs. `dim` 1 splits the inputs: each shard takes its slice of them, the results add up to
-        the whole layer's, and only rank 0 has the bias. Scales that are found for each token are then found for each
-        slice of it, so the sum differs from the whole by the activations' rounding, which is no coarser.
-        """
-        raise NotImplementedError
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         return super()._apply(keeping_dtypes(self, fn), recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        """PyTorch cannot unpickle an fp8 tensor, so such buffers travel as bytes."""
-        buffers = self.named_buffers(recurse=False)
-        as_bytes = {name: each.view(torch.uint8) for name, each in buffers if each.dtype == FP8}
-        return dict(super().__getstate__()) | {"_buffers": self._buffers | as_bytes, "fp8_buffers": list(as_bytes)}
+        return self._state_with({})
+
+    def _state_with(self, buffers: dict[str, Tensor]) -> dict[str, Any]:
+        """The state to pickle, with some buffers replaced. PyTorch cannot unpickle fp8, so that travels as bytes."""
+        held = self._buffers | buffers
+        fp8 = {name: tensor for name, tensor in held.items() if tensor is not None and is_fp8(tensor)}
+        as_bytes = {name: tensor.view(torch.uint8) for name, tensor in fp8.items()}
+        dtypes = {name: tensor.dtype for name, tensor in fp8.items()}
+        return dict(nn.Module.__getstate__(self)) | {"_buffers": held | as_bytes, "fp8_buffers": dtypes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for name in vars(self).pop("fp8_buffers"):
-            self.register_buffer(name, self.get_buffer(name).view(FP8))
+        dtypes = vars(self).pop("fp8_buffers")
+        for name in dtypes:  # Version 0.1.0 pickled a list of the names, as it had one fp8 dtype.
+            self.register_buffer(name, self.get_buffer(name).view(FP8 if isinstance(dtypes, list) else dtypes[name]))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if fault := self._prepare_state(state_dict, prefix):
@@ -72,7 +59,7 @@ class QuantizedModule(nn.Module):
 
 
 def keeping_dtypes(module: nn.Module, fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`fn` of `Module._apply`, which moves the module's own buffers and does not cast them."""
+    """Wrap the `fn` of `Module._apply`, so that it moves the module's own buffers and does not cast them."""
     stored = [buffer for buffer in module._buffers.values() if buffer is not None]
 
     def convert(tensor: Tensor) -> Tensor:

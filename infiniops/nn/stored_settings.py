@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 Settings = dict[str, float]
-"""By the argument's name."""
+"""The value of each setting, by the name of its argument."""
 
 _PREFIX = "setting_"
 _ARGUMENTS = {
     "activation": lambda value: '"int8"' if value else None,
-    "in_features": int,
     "input_limit": lambda value: None if value == math.inf else value,
     "symmetric_input": bool,
 }
-"""Each one as the constructor takes it."""
+"""How a message spells a stored value, where the constructor does not take it as an int."""
 
 
 def store_settings(settings: Settings, device: torch.device) -> dict[str, Tensor]:
@@ -33,7 +32,7 @@ def take_settings(state_dict: dict[str, Any], prefix: str, own: Settings) -> str
         # A cast of the whole state may have rounded it.
         rounded = torch.tensor(own[name], device="cpu", dtype=tensor.dtype if tensor.is_floating_point() else None)
         if not tensor.is_meta and tensor.item() != rounded.item():
-            spell: Any = _ARGUMENTS[name]
+            spell: Any = _ARGUMENTS.get(name, int)
             return (
                 f"{prefix}{_PREFIX}{name}: the state is of a layer with {name}={spell(tensor.item())}, and this one "
                 f"has {name}={spell(own[name])}; build the layer as that one was built"

@@ -1,21 +1,17 @@
-"""A 4-bit layer's tensors in a state dict, and why a state may not fit a layer."""
+"""Why a state dict may not fit a 4-bit layer."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..formats.act_order import is_order
-from ..formats.w4 import W4Weight, is_group_size
+from ..formats.w4 import W4Weight
+from ..formats.w4.act_order import is_order
 from ..utils.checks import INTEGERS
+from ..utils.weight_checks import is_group_size
 
 
-def named_tensors(weight: W4Weight) -> dict[str, Tensor]:
-    tensors = {"weight_codes": weight.codes, "weight_scales": weight.scales, "weight_zeros": weight.zeros}
-    return tensors if weight.order is None else tensors | {"weight_order": weight.order}
-
-
-def blank(shape: tuple[int, int], group_size: int, order: Tensor | None) -> W4Weight:
+def blank(shape: tuple[int, ...], group_size: int, order: Tensor | None) -> W4Weight:
     """A weight with no values, whose tensors have the shapes that a state must have."""
     stored = torch.empty(shape[0], shape[1] if order is None else len(order), device="meta")
     return replace(W4Weight.quantize(stored, group_size), shape=shape, order=order)
@@ -42,7 +38,7 @@ def order_fault(order: Tensor | None, k: int) -> str | None:
 
 
 def misfit(resident: W4Weight, group_size: int, order: Tensor | None, whole: bool) -> str | None:
-    """Why a state cannot go into the `resident` tensors. Only a `whole` one tells that it has no order."""
+    """Why a state cannot go into the `resident` tensors. A state that is not `whole` may lack its order."""
     or_assign = "or load all its tensors with assign=True"
     if group_size != resident.group_size:
         return (

@@ -6,8 +6,8 @@ from typing import Self
 from torch import Tensor
 
 from ..backend import ACT_ORDER, INT8_ACTIVATIONS, NO_OPTIONS, Call
-from ..formats.act_order import take_columns
 from ..formats.w4 import W4Weight
+from ..formats.w4.act_order import take_columns
 from ..runtime.operator import Operands, Operator
 from ..runtime.plan_cache import with_shortcuts
 from ..utils.checks import Checks

@@ -8,20 +8,14 @@ from torch import nn
 
 from ..config import ConfigLike, QuantizationConfig, matches
 from ..device import DeviceLike
-from ..formats.w4 import check_weight
 from ..nn.join import join_with_siblings
-from ..nn.linear_8bit import LinearFP8, LinearW8A8
-from ..nn.linear_w4 import LinearW4
 from ..nn.parallel.row_parallel import is_sharded
 from ..nn.quantized_linear import QuantizedLinear
+from ..utils.weight_checks import check_float_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 Progress = Callable[[int, int], None]
 """Called with the number of layers done and the number in all."""
-
-_LAYERS: dict[str, type[QuantizedLinear]] = {
-    scheme: layer for layer in (LinearW8A8, LinearFP8, LinearW4) for scheme in layer.schemes
-}
 
 
 def quantize_(
@@ -56,7 +50,7 @@ def quantize_(
 
 def quantize_linear(linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None) -> QuantizedLinear:
     """The layer for one step of a plan."""
-    return _LAYERS[config.scheme]._from_checked(linear, config, device)
+    return QuantizedLinear.from_checked(linear, config, device)
 
 
 def set_kv_cache(model: nn.Module, kv_cache: str | None) -> None:
@@ -105,7 +99,7 @@ def plan_layers(
     plan = []
     for linear, names in names_of.items():
         if layer_config := config.for_layer(names[0]):
-            check_weight(f"quantize_: {names[0]}", linear.weight)
+            check_float_weight(f"quantize_: {names[0]}", linear.weight)
             if linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear):
                 raise ValueError(
                     f"quantize_: {names[0]} has hooks, which swapping would lose; remove them or ignore it"

@@ -155,8 +155,8 @@ def unchanged(weight):
 )
 def test_a_layout_that_loses_its_weight_is_caught(monkeypatch, pack, unpack, message):
     broken = Layout("broken", pack, unpack)
-    monkeypatch.setattr("infiniops.formats.w4.choose_layout", lambda call, forced: broken)
-    monkeypatch.setattr("infiniops.formats.w4.find_layout", lambda name, device: broken)
+    monkeypatch.setattr("infiniops.formats.packable.choose_layout", lambda call, forced: broken)
+    monkeypatch.setattr("infiniops.formats.packable.find_layout", lambda name, device: broken)
     assert re.search(f"its layout.*{message}.*\nrerun: ", first_failure("linear_w4"))
 
 

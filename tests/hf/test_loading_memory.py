@@ -10,9 +10,7 @@ from packers import (
 )
 from torch.overrides import TorchFunctionMode
 
-from infiniops import QuantizationConfig, W4Weight, hf
-from infiniops.formats.eight_bit import dequantize_weight, quantize_weight
-from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
+from infiniops import QuantizationConfig, hf
 
 
 class FloatSizes(TorchFunctionMode):
@@ -34,17 +32,6 @@ def test_the_host_never_holds_a_quantized_layer_in_floating_point(tmp_path):
     with FloatSizes() as sizes:
         hf.load(tmp_path, device="cpu")
     assert 0 < max(sizes.seen) < 2048 * 128
-
-
-@pytest.mark.parametrize("scheme", ["w8a8", "fp8_block", "w4a16"])
-def test_quantizing_in_slabs_changes_nothing(monkeypatch, scheme):
-    monkeypatch.setattr("infiniops.nn.quantized_linear._SLAB", 1)
-    linear = torch.nn.Linear(200, 300).requires_grad_(False)
-    layer = {"w8a8": LinearW8A8, "fp8_block": LinearFP8, "w4a16": LinearW4}[scheme].from_float(linear, scheme)
-    if scheme == "w4a16":
-        assert torch.equal(layer.dequantize(), W4Weight.quantize(linear.weight).dequantize())
-    else:
-        assert torch.equal(layer.dequantize(), dequantize_weight(*quantize_weight(linear.weight, scheme)))
 
 
 @pytest.mark.gpu

@@ -146,7 +146,7 @@ def test_layers_that_differ_are_left_alone(make):
 
 @pytest.mark.parametrize(("sizes", "joins"), [((48, 16, 7), True), ((40, 24), False)])
 def test_the_gpu_layout_joins_whole_tiles(monkeypatch, sizes, joins):
-    monkeypatch.setattr("infiniops.formats.w4.describe_device", lambda device: H100)
+    monkeypatch.setattr("infiniops.formats.packable.describe_device", lambda device: H100)
     layers = build("w4a16", sizes=sizes)
     weight, joined = torch.cat([layer.dequantize() for layer in layers]), join_linears(layers)
     assert layers[0].layout == "mma_fragments"
@@ -154,12 +154,14 @@ def test_the_gpu_layout_joins_whole_tiles(monkeypatch, sizes, joins):
 
 
 @pytest.mark.parametrize("words", [16, 64])
-def test_a_layout_in_slabs_of_columns_is_left_alone(monkeypatch, words):
-    """In a weight no wider than one slab, its rows do lie end to end."""
+def test_a_layout_in_chunks_of_columns_is_left_alone(monkeypatch, words):
+    """In a weight no wider than one chunk, its rows do lie end to end."""
 
     def pack(weight):
         return torch.cat(weight.codes.split(words, dim=1)).view_as(weight.codes), weight.scales, weight.zeros
 
-    monkeypatch.setattr("infiniops.formats.w4.find_layout", lambda name, device: Layout(name, pack, unpack=None))
-    monkeypatch.setattr("infiniops.formats.w4.choose_layout", lambda call, forced: Layout(f"slabs_{words}", None, None))
+    monkeypatch.setattr("infiniops.formats.packable.find_layout", lambda name, device: Layout(name, pack, unpack=None))
+    monkeypatch.setattr(
+        "infiniops.formats.packable.choose_layout", lambda call, forced: Layout(f"chunks_{words}", None, None)
+    )
     assert join_linears([LinearW4(1024, 64), LinearW4(1024, 64)]) is None

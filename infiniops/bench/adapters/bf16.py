@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from ...formats.eight_bit import dequantize_weight
+from ...formats.eight_bit import eight_bit_weight
 from ..problems.attention import Decode
 from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm
 from ..problems.gemm_w4 import GemmW4
@@ -24,10 +24,10 @@ def enter(problem: GemmW4 | Gemm8Bit | Decode) -> Entry:
     x = problem.tokens.dequantize().bfloat16()
     if isinstance(problem, GroupedGemm):
         groups = zip(problem.weight, problem.weight_scale, strict=True)
-        weights = torch.stack([dequantize_weight(*group).bfloat16() for group in groups])
+        weights = torch.stack([eight_bit_weight(*group).dequantize().bfloat16() for group in groups])
         ends = problem.m_sizes.cumsum(dim=0).int()
         return Entry(lambda weights: torch._grouped_mm(x, weights.mT, ends), (weights,))
-    return Entry(partial(linear, x), (dequantize_weight(problem.weight, problem.weight_scale).bfloat16(),))
+    return Entry(partial(linear, x), (eight_bit_weight(problem.weight, problem.weight_scale).dequantize().bfloat16(),))
 
 
 def _decode(problem: Decode) -> Entry:

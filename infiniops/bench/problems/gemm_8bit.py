@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...formats.eight_bit import dequantize_weight, quantize_weight
+from ...formats.eight_bit import eight_bit_weight
+from ...formats.schemes import FORMATS
 from ...ops.grouped_scaled_mm import grouped_scaled_mm
 from ...ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ...ops.scaled_mm import scaled_mm
@@ -50,10 +51,12 @@ class Gemm8Bit(Problem):
         return Entry(multiply, (self.weight, self.weight_scale))
 
     def reference(self) -> Tensor:
-        return self.tokens.dequantize() @ dequantize_weight(self.weight, self.weight_scale).T
+        return self.tokens.dequantize() @ eight_bit_weight(self.weight, self.weight_scale).dequantize().T
 
     def _quantized_weight(self) -> tuple[Tensor, Tensor]:
-        return quantize_weight(self._normal(self.n, self.k, dtype=torch.float32) / self.k**0.5, self.scheme)
+        weight = FORMATS[self.scheme].quantize(self._normal(self.n, self.k, dtype=torch.float32) / self.k**0.5)
+        packed, scale = weight.tensors.values()
+        return packed, scale
 
     def _input_bytes(self) -> int:
         return self.tokens.nbytes
@@ -94,7 +97,7 @@ class GroupedGemm(Gemm8Bit):
 
     def reference(self) -> Tensor:
         groups = zip(self.tokens.dequantize().split(self.sizes), self.weight, self.weight_scale, strict=True)
-        return torch.cat([rows @ dequantize_weight(weight, scale).T for rows, weight, scale in groups])
+        return torch.cat([rows @ eight_bit_weight(weight, scale).dequantize().T for rows, weight, scale in groups])
 
     def _quantized_weight(self) -> tuple[Tensor, Tensor]:
         one_group = super()._quantized_weight

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..utils.arithmetic import ceil_div, next_power_of_two
-from ..utils.checks import INTEGERS, SCALES, Checks
-from .nibbles import unpack_nibbles
+from ...utils.arithmetic import ceil_div, next_power_of_two
+from ...utils.checks import INTEGERS, SCALES, Checks
+from ..nibbles import unpack_nibbles
 
 _WORDS = (torch.int32,)
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]

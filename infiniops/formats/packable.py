@@ -1,0 +1,43 @@
+"""The base of the formats whose tensors a backend may rearrange for its kernels."""
+
+from functools import partial
+from typing import Self
+
+import torch
+
+from ..backend import PLAIN, Call, QuantizedWeight
+from ..device import Device, describe_device
+from ..runtime.dispatch import choose_layout, find_layout, forced_backend
+from ..utils.slices import own
+
+
+class PackableWeight(QuantizedWeight):
+    """A format with the field `layout: str = PLAIN`, which names the backend's `Layout` that its tensors are in.
+
+    A layout rearranges one matrix at a time, and leaves the `shared_fields` alone.
+    """
+
+    @property
+    def stored(self) -> Self:
+        """The weight that layouts and kernels see. It differs where a format reorders or pads its inputs."""
+        return self
+
+    def prepack(self) -> Self:
+        layout = choose_layout(self._decode_call(describe_device(self.device)), forced_backend())
+        return self.repack(PLAIN if layout is None else layout.name)
+
+    def repack(self, layout: str) -> Self:
+        return self if layout == self.layout else self._map_matrices(partial(PackableWeight._repack, layout=layout))
+
+    def _decode_call(self, device: Device) -> Call:
+        """The GEMM of one token by the plain weight. The backend that would serve it chooses the layout."""
+        return Call("linear", device, torch.bfloat16, 1, self.stored.shape[-2:])
+
+    def _repack(self, layout: str) -> Self:
+        device = describe_device(self.device)
+        if layout == PLAIN:
+            tensors = find_layout(self.layout, device).unpack(self.stored)
+        else:
+            tensors = find_layout(layout, device).pack(self.stored.unpack())
+        names = [name for name in self.tensors if name not in self.shared_fields]
+        return self._with(layout=layout, **dict(zip(names, map(own, tensors), strict=True)))

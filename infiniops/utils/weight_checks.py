@@ -1,0 +1,32 @@
+"""Checks of what is given to a quantizer: a float weight and a group size."""
+
+from torch import Tensor
+
+from .checks import FLOATS, Checks, Shape
+from .messages import brief
+
+MATRIX: Shape = ("N", "K")
+EXPERTS: Shape = ("E", "N", "K")
+
+
+def is_group_size(size: object) -> bool:
+    return type(size) is int and (size == -1 or (0 < size < 2**31 and size % 16 == 0))
+
+
+def check_group_size(caller: str, group_size: int) -> None:
+    if not is_group_size(group_size):
+        raise ValueError(
+            f"{caller}: group_size must be an int: a multiple of 16 below 2^31, such as 128, or -1 for whole rows, "
+            f"got {brief(group_size)}"
+        )
+
+
+def check_float_weight(caller: str, weight: Tensor, *shapes: Shape, name: str = "weight") -> None:
+    """Check that a weight of one of `shapes`, by default [N, K], can be quantized."""
+    Checks(caller).tensor(name, weight, FLOATS, *shapes or [MATRIX])
+    if weight.is_meta or not weight.numel():
+        return
+    # A NaN or an infinity reaches one of the extremes, and these reductions need no temporary of the weight's size.
+    values = weight.detach()
+    if not (values.amin().isfinite() and values.amax().isfinite()):
+        raise ValueError(f"{caller}: {name} must be finite, got one that holds NaN or infinity")
