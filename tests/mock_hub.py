@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub, on loopback."""
+"""A mock of the Hugging Face Hub, served on loopback."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ class Hub:
         return commit
 
     def answer(self, path, authorization):
-        """The status, the headers and the body."""
+        """Return the status, the headers and the body."""
         self.on_request(path)
         if any(part in path for part in self.failing):
             return 503, {}, b""

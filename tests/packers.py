@@ -1,6 +1,6 @@
 """Checkpoints in other libraries' formats, packed from the formats' descriptions with nothing of InfiniOps.
 
-A packer takes N and K, draws codes and scales, and returns the stored tensors and the float32 weight that they mean.
+A packer takes N and K, draws codes and scales, and returns the stored tensors and the float32 weight that they encode.
 """
 
 import json
@@ -30,7 +30,7 @@ def float_model(model_type="llama", **settings):
 
 
 def packed(packer, model_type="llama", head=False, **settings):
-    """A float model that has the packed weights, and the checkpoint's tensors."""
+    """Return a float model that has the packed weights, and the checkpoint's tensors."""
     model = float_model(model_type, **settings)
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     if model.config.tie_word_embeddings:
@@ -59,8 +59,8 @@ def change_tensors(folder, change):
     save_file(tensors, folder / "model.safetensors")
 
 
-def words(codes, order=range(8)):
-    """Along the last dimension. Nibble i of a word holds element `order[i]` of its eight."""
+def pack_int32(codes, order=range(8)):
+    """Pack 4-bit codes into int32 along the last dimension. Nibble i holds element `order[i]` of its eight."""
     return signed(sum(codes[..., element::8].long() << 4 * nibble for nibble, element in enumerate(order)))
 
 
@@ -82,30 +82,30 @@ def four_bit(n, k, group_size, symmetric=False, act_order=False):
 def awq(n, k, group_size=64, symmetric=False):
     codes, scale, zeros, _, weight = four_bit(n, k, group_size, symmetric)
     order = (0, 2, 4, 6, 1, 3, 5, 7)
-    return {"qweight": words(codes.T, order), "qzeros": words(zeros.T, order), "scales": scale.T}, weight
+    return {"qweight": pack_int32(codes.T, order), "qzeros": pack_int32(zeros.T, order), "scales": scale.T}, weight
 
 
 def gptq(n, k, group_size=128, v2=False, with_g_idx=True, **form):
     codes, scale, zeros, g_idx, weight = four_bit(n, k, group_size, **form)
-    qzeros = signed(words(zeros.T).long() - (0 if v2 else 0x11111111))
-    parts = {"qweight": words(codes).T, "qzeros": qzeros, "scales": scale.T}
+    qzeros = signed(pack_int32(zeros.T).long() - (0 if v2 else 0x11111111))
+    parts = {"qweight": pack_int32(codes).T, "qzeros": qzeros, "scales": scale.T}
     return parts | ({"g_idx": g_idx} if with_g_idx else {}), weight
 
 
 def compressed_int4(n, k, group_size=64, symmetric=False, act_order=False, unpacked=()):
     codes, scale, zeros, g_idx, weight = four_bit(n, k, group_size, symmetric, act_order)
-    parts = {"weight_packed": words(codes), "weight_shape": torch.tensor([n, k])}
+    parts = {"weight_packed": pack_int32(codes), "weight_shape": torch.tensor([n, k])}
     parts = {"weight": (codes - 8).to(torch.int8)} if "codes" in unpacked else parts
     if not symmetric:
-        parts["weight_zero_point"] = (zeros - 8).to(torch.int8) if "zeros" in unpacked else words(zeros.T).T
+        parts["weight_zero_point"] = (zeros - 8).to(torch.int8) if "zeros" in unpacked else pack_int32(zeros.T).T
     return parts | {"weight_scale": scale} | ({"weight_g_idx": g_idx} if act_order else {}), weight
 
 
-def eight_bit(n, k, dtype=FP8, covers="channel", name="weight_scale", **more):
+def eight_bit(n, k, dtype=FP8, strategy="channel", name="weight_scale", **more):
     codes = torch.randint(-128, 128, (n, k)).to(dtype)
-    shape = {"scalar": (), "tensor": (1,), "channel": (n, 1), "block": (-(-n // 128), -(-k // 128))}[covers]
+    shape = {"scalar": (), "tensor": (1,), "channel": (n, 1), "block": (-(-n // 128), -(-k // 128))}[strategy]
     scale = each = scales(*shape, size=0.0003).bfloat16()
-    if covers == "block":
+    if strategy == "block":
         each = scale[torch.arange(n) // 128][:, torch.arange(k) // 128]
     more = {part: tensor.clone() for part, tensor in more.items()}
     return {"weight": codes, name: scale} | more, codes.float() * each.float()
@@ -117,11 +117,11 @@ def power_of_two_blocks(n, k):
     return {"weight": codes, "scale": exponents.byte()}, codes.float() * each
 
 
-def inverse_fp8(n, k, covers="channel"):
+def inverse_fp8(n, k, strategy="channel"):
     """The weight is the code divided by the scale. Powers of two divide exactly."""
-    shape = {"scalar": (), "channel": (n,), "block": (-(-n // 128), -(-k // 128))}[covers]
+    shape = {"scalar": (), "channel": (n,), "block": (-(-n // 128), -(-k // 128))}[strategy]
     codes, divisor = torch.randint(-128, 128, (n, k)).to(FP8), 2.0 ** torch.randint(11, 14, shape)
-    each = divisor[torch.arange(n) // 128][:, torch.arange(k) // 128] if covers == "block" else divisor.view(-1, 1)
+    each = divisor[torch.arange(n) // 128][:, torch.arange(k) // 128] if strategy == "block" else divisor.view(-1, 1)
     return {"weight": codes, "weight_scale_inv": divisor}, codes.float() / each
 
 
@@ -146,7 +146,7 @@ MODELOPT |= {"config_groups": {"group_0": {"targets": ["Linear"], "input_activat
 INPUT_SCALE, INPUT_ZERO_POINT = torch.tensor([0.03125]), torch.tensor([-20], dtype=torch.int8)
 int8 = partial(eight_bit, dtype=torch.int8)
 
-FORMATS = {  # The scheme that each loads as, its packer and its settings.
+FORMATS = {  # Each row has the scheme that the format loads as, its packer and its settings.
     "awq": ("w4a16", awq, AWQ),
     "awq-rows": ("w4a16", partial(awq, group_size=-1), AWQ | {"group_size": -1}),
     "awq-symmetric": ("w4a16", partial(awq, symmetric=True), AWQ | {"zero_point": False, "sym": True}),
@@ -187,41 +187,41 @@ FORMATS = {  # The scheme that each loads as, its packer and its settings.
     "ct-fp8": ("fp8", eight_bit, compressed("float-quantized", FLOAT8, FLOAT8 | TOKEN)),
     "ct-fp8-static": (
         "fp8",
-        partial(eight_bit, covers="tensor", input_scale=INPUT_SCALE),
+        partial(eight_bit, strategy="tensor", input_scale=INPUT_SCALE),
         compressed("naive-quantized", FLOAT8 | STATIC, FLOAT8 | STATIC),
     ),
     "ct-fp8-block": (
         "fp8_block",
-        partial(eight_bit, covers="block"),
+        partial(eight_bit, strategy="block"),
         compressed("float-quantized", FLOAT8 | BLOCKS, FLOAT8 | TOKEN | {"strategy": "group", "group_size": 128}),
     ),
-    "fp8-block": ("fp8_block", partial(eight_bit, covers="block", name="weight_scale_inv"), NATIVE_FP8),
+    "fp8-block": ("fp8_block", partial(eight_bit, strategy="block", name="weight_scale_inv"), NATIVE_FP8),
     "fp8-ue8m0": ("fp8_block", power_of_two_blocks, NATIVE_FP8 | {"scale_fmt": "ue8m0"}),
-    "fp8-tensor": ("fp8", partial(eight_bit, covers="scalar"), {"quant_method": "fp8"}),
+    "fp8-tensor": ("fp8", partial(eight_bit, strategy="scalar"), {"quant_method": "fp8"}),
     "fp8-static": (
         "fp8",
-        partial(eight_bit, covers="scalar", name="weight_scale_inv", activation_scale=INPUT_SCALE[0]),
+        partial(eight_bit, strategy="scalar", name="weight_scale_inv", activation_scale=INPUT_SCALE[0]),
         {"quant_method": "fp8", "activation_scheme": "static"},
     ),
     "fp8-inverse-row": ("fp8", inverse_fp8, GPTQMODEL_FP8),
     "fp8-inverse-tensor": (
         "fp8",
-        partial(inverse_fp8, covers="scalar"),
+        partial(inverse_fp8, strategy="scalar"),
         GPTQMODEL_FP8 | {"weight_scale_method": "tensor"},
     ),
     "fp8-inverse-block": (
         "fp8_block",
-        partial(inverse_fp8, covers="block"),
+        partial(inverse_fp8, strategy="block"),
         GPTQMODEL_FP8 | {"weight_scale_method": "block", "weight_block_size": [128, 128]},
     ),
-    "modelopt-static": ("fp8", partial(eight_bit, covers="scalar", input_scale=INPUT_SCALE[0]), MODELOPT),
+    "modelopt-static": ("fp8", partial(eight_bit, strategy="scalar", input_scale=INPUT_SCALE[0]), MODELOPT),
     "modelopt-dynamic": ("fp8", eight_bit, {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}),
     "fbgemm": ("fp8", eight_bit, {"quant_method": "fbgemm_fp8", "activation_scale_ub": 6.0}),
 }
 
 
 def checkpoint(folder, format, model_type="llama", **settings):
-    """Write one, and return the float model that it means."""
+    """Write a checkpoint in one of `FORMATS`, and return the equivalent float model."""
     _, packer, quantization = FORMATS[format]
     model, tensors = packed(packer, model_type, **settings)
     write(folder, model, tensors, quantization)

@@ -124,7 +124,12 @@ class QuantizationConfig:
         return next((config for pattern, config in (self.overrides or {}).items() if matches(pattern, name)), self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple((self.to_dict() | {"scheme": self.scheme}).values())
+        """Pickle the constructor's arguments and a flag for the default scheme, so that no private class is named."""
+        return type(self), tuple(self.to_dict().values()), None if self.names_scheme else {"names_scheme": False}
+
+    def __setstate__(self, state: dict[str, bool]) -> None:
+        if not state["names_scheme"]:
+            object.__setattr__(self, "scheme", _Default(self.scheme))
 
 
 ConfigLike = QuantizationConfig | str | os.PathLike[str]

@@ -1,4 +1,4 @@
-"""A checkpoint that we do not serve, or that is damaged, raises and names the cause."""
+"""An unsupported or damaged checkpoint raises an error that names the cause."""
 
 import json
 
@@ -82,7 +82,7 @@ def test_a_models_own_code_is_never_run(tmp_path):
         (compressed("pack-quantized", INT4, kv_cache_scheme=INT4), "kv_cache_scheme"),
     ],
 )
-def test_a_setting_that_we_do_not_serve_is_named(tmp_path, settings, says):
+def test_an_unsupported_setting_is_named(tmp_path, settings, says):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": settings}))
     for read in (hf.load, QuantizationConfig.load):
         with pytest.raises(NotImplementedError, match=says):
@@ -107,7 +107,7 @@ def test_a_setting_that_we_do_not_serve_is_named(tmp_path, settings, says):
         ("gptq-old", {"desc_act": True}, "g_idx is missing"),
     ],
 )
-def test_settings_that_do_not_fit_the_tensors(tmp_path, format, changes, says):
+def test_settings_that_do_not_fit_the_tensors_are_refused(tmp_path, format, changes, says):
     _, packer, settings = FORMATS[format]
     with pytest.raises(ValueError, match=says):
         hf.load(packers.write(tmp_path, *packers.packed(packer), settings | changes), device="cpu")
@@ -140,14 +140,14 @@ def test_any_tensor_that_is_missing_or_misshapen_or_of_another_dtype_is_named(tm
         ("ct-int8-static", f"{DOWN}.input_scale", torch.zeros(1), "must be positive"),
     ],
 )
-def test_a_tensor_that_would_change_the_result_is_never_passed_over(tmp_path, format, name, tensor, says):
+def test_a_tensor_that_would_change_the_result_is_never_ignored(tmp_path, format, name, tensor, says):
     checkpoint(tmp_path, format)
     change_tensors(tmp_path, lambda tensors: tensors.update({name: tensor}))
     with pytest.raises(ValueError, match=says):
         hf.load(tmp_path, device="cpu")
 
 
-def test_quantized_tensors_with_no_settings_or_no_linear_layer(tmp_path):
+def test_quantized_tensors_with_no_settings_or_no_linear_layer_are_refused(tmp_path):
     model, tensors = packers.packed(packers.gptq)
     with pytest.raises(NotImplementedError, match=r"qweight.*no settings"):
         hf.load(packers.write(tmp_path, model, tensors, None))
@@ -160,7 +160,7 @@ def test_quantized_tensors_with_no_settings_or_no_linear_layer(tmp_path):
 
 
 @pytest.mark.parametrize(("format", "part"), [("gptq-act-order", "g_idx"), ("ct-int4-act-order", "weight_g_idx")])
-def test_a_layer_needs_an_order_if_others_have_one(tmp_path, format, part):
+def test_a_layer_needs_a_g_idx_if_others_have_one(tmp_path, format, part):
     model, tensors = packers.packed(FORMATS[format][1])
     del tensors[f"{DOWN}.{part}"]
     with pytest.raises(ValueError, match=f"{DOWN}.{part} is missing, although"):

@@ -51,7 +51,7 @@ def test_targets_have_the_order_that_compressed_tensors_gives_them(tmp_path, tar
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_no_scale_gives_absurd_weights_unnoticed(tmp_path, format):
+def test_an_implausible_scale_is_refused(tmp_path, format):
     _, packer, keys = FORMATS[format]
     settings, parts = settings_in(tmp_path, keys), packer(128, 320)[0]
     for name in (name for name in parts if "scale" in name):
@@ -63,13 +63,13 @@ def test_no_scale_gives_absurd_weights_unnoticed(tmp_path, format):
                 read(settings, parts | {name: damaged})
 
 
-def test_an_outlier_is_no_absurd_weight(tmp_path):
+def test_an_outlier_scale_is_accepted(tmp_path):
     parts, _ = packers.eight_bit(128, 320)
     parts["weight_scale"][0] = 32
     assert read(settings_in(tmp_path, FORMATS["ct-fp8"][2]), parts).dequantize().max() > 2048
 
 
-def test_inverse_scales_that_the_settings_do_not_declare(tmp_path):
+def test_inverse_scales_that_the_settings_do_not_declare_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"weights of up to .* not multiplied by it"):
         read(settings_in(tmp_path, NATIVE_FP8), packers.inverse_fp8(128, 320, "block")[0])
 
@@ -91,19 +91,19 @@ def test_inverse_scales_that_the_settings_do_not_declare(tmp_path):
         ),
     ],
 )
-def test_a_writers_defaults_and_its_settings_for_one_layer(tmp_path, keys, packer):
+def test_a_librarys_defaults_and_per_layer_settings_apply(tmp_path, keys, packer):
     parts, weight = packer(128, 320)
     assert torch.equal(read(settings_in(tmp_path, keys), parts).dequantize(), weight)
 
 
 @pytest.mark.parametrize("change", [{"adapter": {"rank": 8}}, {"act_bits": 8}, {"pack_dtype": "int16"}])
-def test_what_we_do_not_serve_is_refused_for_one_layer_too(tmp_path, change):
+def test_an_unsupported_per_layer_setting_is_refused(tmp_path, change):
     for rule in ({"dynamic": {".*down": change}}, {"extra_config": {DOWN: change}}):
         with pytest.raises(NotImplementedError, match=next(iter(change))):
             read(settings_in(tmp_path, AWQ | rule), packers.awq(128, 320)[0])
 
 
-def test_modelopts_settings_in_their_own_file(tmp_path):
+def test_modelopts_settings_are_read_from_their_own_file(tmp_path):
     model, tensors = packers.packed(FORMATS["modelopt-static"][1])
     tensors["model.layers.0.self_attn.k_proj.k_scale"] = torch.ones(())
     packers.write(tmp_path, model, tensors, None)
@@ -115,7 +115,7 @@ def test_modelopts_settings_in_their_own_file(tmp_path):
     assert QuantizationConfig.load(tmp_path) == QuantizationConfig("fp8", kv_cache="fp8", ignore=["lm_head", "vision*"])
 
 
-def test_modelopts_settings_for_the_cache_alone(tmp_path):
+def test_modelopts_settings_may_quantize_only_the_kv_cache(tmp_path):
     own_file = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
     settings = settings_in(tmp_path, None, hf_quant_config=own_file)
     assert (settings.quantizes_weights, settings.kv_cache) == (False, "fp8")

@@ -33,7 +33,7 @@ from infiniops import QuantizationConfig, hf
 from infiniops.nn import LinearW4, LinearW8A8, QuantizedLinear
 
 LOGIT_ERRORS = {"w4a16": 0.002, "w4a8": 0.02, "w8a8": 0.02, "fp8": 0.06, "fp8_block": 0.06}
-"""In float32, where a GPU multiplies in tf32."""
+"""These bounds are for float32, in which a GPU multiplies in tf32."""
 GIVEN = os.environ.get("INFINIOPS_TEST_CHECKPOINTS")
 
 
@@ -100,7 +100,7 @@ def test_a_checkpoint_generates_what_its_forward_pass_picks(tmp_path, device, fo
 @pytest.mark.parametrize(
     "model_type", ["qwen2", "qwen3", "mistral", "phi3", "gemma", "gemma2", "gpt2", "opt", "gpt_neox", "falcon"]
 )
-def test_other_architectures(tmp_path, model_type):
+def test_other_architectures_load(tmp_path, model_type):
     expected = checkpoint(tmp_path, "gptq", model_type, tie_word_embeddings=model_type != "gpt_neox")
     model = hf.load(tmp_path, device="cpu")
     assert_same_model(model, expected)
@@ -108,14 +108,14 @@ def test_other_architectures(tmp_path, model_type):
     assert tied == expected.config.tie_word_embeddings
 
 
-def test_names_that_transformers_changes(tmp_path):
+def test_tensors_that_transformers_renames_load(tmp_path):
     model, tensors = packers.packed(packers.awq, "opt", tie_word_embeddings=True)
     packers.write(tmp_path, model, {name.removeprefix("model."): each for name, each in tensors.items()}, AWQ)
     assert_same_model(hf.load(tmp_path, device="cpu"), model)
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_quantized_head(tmp_path, tied):
+def test_a_quantized_head_loads(tmp_path, tied):
     expected = checkpoint(tmp_path, "gptq", head=True, tie_word_embeddings=tied)
     model = hf.load(tmp_path, device="cpu")
     model.tie_weights()
@@ -123,8 +123,8 @@ def test_a_quantized_head(tmp_path, tied):
     assert_same_model(model, expected)
 
 
-def test_a_folder_as_autogptq_leaves_it(tmp_path):
-    """Settings in their own file, weights under another name, zero biases, a copy of the tied head, a stray file."""
+def test_a_folder_as_autogptq_writes_it_loads(tmp_path):
+    """It has a separate settings file, another name for the weights, zero biases, a tied head and a stray file."""
     model, tensors = packers.packed(partial(packers.gptq, act_order=True), tie_word_embeddings=True)
     tensors |= {f"{DOWN}.bias": torch.zeros(128).half(), "lm_head.weight": model.lm_head.weight.clone()}
     packers.write(tmp_path, model, tensors, None)
@@ -140,7 +140,7 @@ def test_a_folder_as_autogptq_leaves_it(tmp_path):
     assert loaded.generation_config.eos_token_id == 7
 
 
-def test_early_awq_settings(tmp_path):
+def test_early_awq_settings_are_read(tmp_path):
     model, tensors = packers.packed(packers.awq)
     packers.write(tmp_path, model, tensors, None)
     (tmp_path / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 64, "zero_point": true}')
@@ -149,7 +149,7 @@ def test_early_awq_settings(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["gptq", "ct-int4"])
-def test_layers_with_settings_of_their_own(tmp_path, format):
+def test_per_layer_settings_apply(tmp_path, format):
     _, packer, settings = FORMATS[format]
     model, tensors = packers.packed(lambda n, k: packer(n, k, group_size=32 if k == 320 else 64))
     skipped = "model.layers.0.self_attn.o_proj"
@@ -168,7 +168,7 @@ def test_layers_with_settings_of_their_own(tmp_path, format):
 
 
 def shard(folder):
-    """Into two files, with each layer's tensors in both."""
+    """Split the weights into two shards, with each layer's tensors in both."""
     tensors, places = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}, {}
     (folder / "model.safetensors").unlink()
     for index in range(2):
@@ -179,7 +179,7 @@ def shard(folder):
     return places
 
 
-def test_shards(tmp_path):
+def test_shards_load_and_a_faulty_one_is_named(tmp_path):
     expected, places = checkpoint(tmp_path, "awq"), shard(tmp_path)
     assert_same_model(hf.load(tmp_path, device="cpu"), expected)
     second, index = tmp_path / "model-00002-of-00002.safetensors", tmp_path / "model.safetensors.index.json"
@@ -200,7 +200,7 @@ def test_shards(tmp_path):
         hf.load(tmp_path)
 
 
-def test_a_name_on_the_hub(tmp_path):
+def test_a_sharded_checkpoint_loads_from_the_hub(tmp_path):
     expected, _ = checkpoint(tmp_path, "ct-int4"), shard(tmp_path)
     with serving(tmp_path / "cache") as hub:
         hub.push(tmp_path)
@@ -277,14 +277,14 @@ def test_a_config_that_describes_the_layers_is_the_checkpoints_own(tmp_path):
         },
     ],
 )
-def test_targets_that_are_classes_or_attention(tmp_path, groups):
+def test_targets_may_be_classes_or_attention_modules(tmp_path, groups):
     model, tensors = packers.packed(packers.compressed_int4, "falcon")
     packers.write(tmp_path, model, tensors, compressed("pack-quantized", None, config_groups=groups))
     assert_same_model(hf.load(tmp_path, device="cpu"), model)
 
 
 @pytest.mark.parametrize("name", ["bits", "group_size"])
-def test_a_dynamic_rule_that_we_do_not_serve_is_refused_only_if_it_reaches_a_layer(tmp_path, name):
+def test_an_unsupported_dynamic_rule_is_refused_only_if_it_matches_a_layer(tmp_path, name):
     model, tensors = packers.packed(packers.gptq)
     packers.write(tmp_path, model, tensors, GPTQ | {"dynamic": {"+:.*vision": {name: 8}}})
     assert_same_model(hf.load(tmp_path, device="cpu"), model)
@@ -293,7 +293,7 @@ def test_a_dynamic_rule_that_we_do_not_serve_is_refused_only_if_it_reaches_a_lay
 
 
 @pytest.mark.parametrize("format", ["fp8-tensor", "ct-fp8", "fbgemm"])
-def test_dynamic_activations_pass_over_a_leftover_input_scale(tmp_path, format):
+def test_dynamic_activations_ignore_a_leftover_input_scale(tmp_path, format):
     checkpoint(tmp_path, format)
     change_tensors(tmp_path, lambda tensors: tensors.update({f"{DOWN}.input_scale": torch.ones(1)}))
     assert hf.load(tmp_path, device="cpu").get_submodule(DOWN).input_scale is None

@@ -1,4 +1,7 @@
+"""`QuantizationConfig`: its presets, files, patterns and pickles."""
+
 import dataclasses
+import io
 import pickle
 
 import pytest
@@ -29,6 +32,18 @@ def test_a_config_is_frozen_hashable_and_pickles():
     assert {pickle.loads(pickle.dumps(MIXED))} == {MIXED}
 
 
+@pytest.mark.parametrize("config", [MIXED, QuantizationConfig("fp8"), QuantizationConfig()])
+def test_a_pickle_records_only_the_public_class(config):
+    """`torch.load` matches the classes that a user allows against the recorded path."""
+    torch.save(config, file := io.BytesIO())
+    file.seek(0)
+    assert torch.serialization.get_unsafe_globals_in_checkpoint(file) == ["infiniops.config.QuantizationConfig"]
+    file.seek(0)
+    with torch.serialization.safe_globals([QuantizationConfig]):
+        loaded = torch.load(file)
+    assert (loaded, loaded.names_scheme) == (config, config.names_scheme)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("name", "text"),
@@ -37,7 +52,7 @@ def test_a_config_is_frozen_hashable_and_pickles():
         ("a.JSON", '{\r\n\t"group_size": 64, "symmetric": true, "ignore": "gate", "kv_cache": null}'),
     ],
 )
-def test_a_file_as_people_save_it(tmp_path, name, text, encoding):
+def test_a_file_loads_in_any_usual_encoding_and_style(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.encode(encoding))
     assert QuantizationConfig.load(str(tmp_path / name)) == dataclasses.replace(MIXED, overrides=None)
 
@@ -52,7 +67,7 @@ def test_a_file_as_people_save_it(tmp_path, name, text, encoding):
         "group_size: 64\nignore: ' lm_head '",
     ],
 )
-def test_values_as_people_type_them(tmp_path, text):
+def test_values_load_in_any_usual_spelling(tmp_path, text):
     (tmp_path / "a.yaml").write_text(text)
     config = QuantizationConfig.load(tmp_path / "a.yaml")
     assert config == QuantizationConfig(group_size=64)
@@ -87,7 +102,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, text, says):
         QuantizationConfig.load(tmp_path / "bad.yaml")
 
 
-def test_a_list_typed_without_brackets():
+def test_a_list_may_be_typed_without_brackets():
     assert QuantizationConfig(ignore="lm_head, *.gate").ignore == ("lm_head", "*.gate")
     assert QuantizationConfig(ignore=r"re:.*\d{1,2}").ignore == (r"re:.*\d{1,2}",)
 
@@ -109,7 +124,7 @@ def test_a_file_in_a_windows_code_page_is_refused_as_such(tmp_path, name):
         QuantizationConfig.load(tmp_path / name)
 
 
-def test_a_source_that_does_not_exist():
+def test_an_unknown_preset_or_a_missing_file_is_named():
     with pytest.raises(ValueError, match="unknown preset 'w8a9'; did you mean 'w8a8'"):
         QuantizationConfig.load("w8a9")
     with pytest.raises(FileNotFoundError, match=r"missing\.yaml"):
@@ -124,7 +139,7 @@ def test_a_source_that_does_not_exist():
         *[(p, False) for p in ("gate", "proj", "layers.11", "*.up_proj", "re:layers")],
     ],
 )
-def test_patterns(pattern, ignored):
+def test_a_pattern_matches_a_name_its_last_parts_or_a_parent(pattern, ignored):
     assert (QuantizationConfig(ignore=pattern).for_layer("model.layers.1.mlp.gate_proj") is None) == ignored
 
 

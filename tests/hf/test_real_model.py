@@ -1,4 +1,4 @@
-"""The main job, on SmolLM2-135M-Instruct from the Hugging Face Hub."""
+"""End-to-end tests on SmolLM2-135M-Instruct from the Hugging Face Hub."""
 
 import re
 import subprocess
@@ -17,7 +17,7 @@ TEXT = "The capital of France is Paris, which lies on the Seine. It has been the
 
 
 def record_layers():
-    """One block's linear layers, each with the activations that reach it."""
+    """Return one block's linear layers, each with the activations that reach it."""
     model, recorded = infiniops.hf.load(MODEL, device="cpu"), {}
     for name, layer in model.model.layers[11].named_modules():
         if isinstance(layer, torch.nn.Linear):

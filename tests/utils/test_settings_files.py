@@ -15,7 +15,7 @@ W8A8 = {"weights": {"strategy": "channel"}, "input_activations": {"dynamic": Tru
 
 
 def doubling(step):
-    """Twenty-five lines, each of which holds the one before it twice."""
+    """Return a "billion laughs" file of 25 lines, each of which holds the one before it twice."""
     return "a0: &a0 {k: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {step.replace('X', f'*a{i}')}\n" for i in range(24))
 
 
@@ -84,7 +84,7 @@ def test_a_file_of_the_largest_size_gets_a_quick_answer(tmp_path, name, start, u
         (tmp_path / name).unlink()
 
 
-def test_too_many_overrides_or_expressions():
+def test_too_many_overrides_or_expressions_are_refused():
     patterns = [f"re:{index}" for index in range(10_001)]
     with pytest.raises(ValueError, match="overrides may hold 10,000 patterns"):
         QuantizationConfig(overrides=dict.fromkeys(patterns, "fp8"))
@@ -120,14 +120,14 @@ def test_a_key_may_replace_a_merged_one(tmp_path):
     assert read_settings_file(tmp_path / "a.yaml") == {"a": {"b": {"m": 2, "n": 1}}, "c": {"m": 2, "n": 3}}
 
 
-def test_a_suite_that_crosses_to_a_billion_cases(tmp_path):
+def test_a_suite_that_expands_to_a_billion_cases_is_refused(tmp_path):
     (tmp_path / "a.yaml").write_text(f"{{workloads: int8, m: &sizes {list(range(1, 1001))}, n: *sizes, k: *sizes}}")
     with pytest.raises(ValueError, match=r"a\.yaml: .*more than 100,000 cases"):
         load_suite(str(tmp_path / "a.yaml"))
 
 
 @pytest.mark.parametrize("expression", ["(.*)*x", r"(\w+\.?)+x", "(?:a|.+?)*x", "a((.+)+){2}x", "(?=(.*.*)+x)"])
-def test_an_expression_that_could_match_for_years_is_refused(tmp_path, expression):
+def test_an_expression_that_backtracks_catastrophically_is_refused(tmp_path, expression):
     pattern = f"re:{expression}"
     for keys in ({"ignore": pattern}, {"overrides": {pattern: "fp8"}}):
         with pytest.raises(ValueError, match="repeats a repeat"):
@@ -141,7 +141,7 @@ def test_an_expression_that_could_match_for_years_is_refused(tmp_path, expressio
 
 
 @pytest.mark.parametrize("expression", [r"(\w+\.)*gate$", r"model(\.\w+)+$", r"(.*\.)?gate", ".*layers.*(up|gate)"])
-def test_an_ordinary_expression_is_not(expression):
+def test_an_ordinary_expression_is_accepted(expression):
     assert QuantizationConfig(ignore=f"re:{expression}").for_layer("model.layers.1.gate") is None
 
 
@@ -153,7 +153,7 @@ def test_an_ordinary_expression_is_not(expression):
         ('{"a": 1,}', "not valid JSON: .* line 1 column"),
     ],
 )
-def test_a_fault_in_a_models_json(tmp_path, text, says):
+def test_a_fault_in_a_models_json_is_named(tmp_path, text, says):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(ValueError, match=rf"config\.json: .*{says}"):
         QuantizationConfig.load(tmp_path)

@@ -8,7 +8,7 @@ import packers
 import pytest
 import torch
 import transformers
-from hf.test_saving import assert_round_trip, weights
+from round_trips import assert_round_trip, weights
 from safetensors.torch import load_file, save_file
 from support import relative_error
 
@@ -53,7 +53,7 @@ def multimodal(model_type, **text_settings):
 
 
 def image(model_type):
-    """One that becomes four tokens."""
+    """Return the inputs for an image that becomes four tokens."""
     if model_type.startswith("qwen"):
         grid, kinds = torch.tensor([[1, 4, 4]]), (IDS == IMAGE).long()
         return {"pixel_values": torch.randn(16, 24), "image_grid_thw": grid, "mm_token_type_ids": kinds}
@@ -153,7 +153,7 @@ def test_a_layer_whose_weight_the_architecture_reads_is_in_floating_point(tmp_pa
 
 
 @pytest.mark.parametrize("ignore", [("lm_head",), ()])
-def test_blocks_that_share_their_weights(tmp_path, ignore):
+def test_blocks_that_share_their_weights_round_trip(tmp_path, ignore):
     settings = {"num_hidden_layers": 2, "layers_block_type": ["hybrid"] * 2, "n_mamba_heads": 2, "chunk_size": 8}
     settings |= {"hidden_size": 32, "intermediate_size": 32, "use_mamba_kernels": False, "tie_word_embeddings": True}
     original, config = packers.float_model("zamba2", **settings), QuantizationConfig("w8a8", ignore=ignore)
@@ -165,7 +165,7 @@ def test_blocks_that_share_their_weights(tmp_path, ignore):
     assert relative_error(hf.load(tmp_path / "saved", device="cpu")(IDS).logits, original(IDS).logits) < 1e-5
 
 
-def test_an_encoder_and_a_decoder(tmp_path):
+def test_an_encoder_decoder_model_is_quantized_in_both_parts(tmp_path):
     config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=48, num_layers=1, decoder_start_token_id=0)
     original = transformers.T5ForConditionalGeneration(config).eval().requires_grad_(False)
     original.save_pretrained(tmp_path)
@@ -175,7 +175,7 @@ def test_an_encoder_and_a_decoder(tmp_path):
 
 
 @pytest.mark.parametrize("part", ["mtp", "model.layers.1"])
-def test_layers_that_predict_further_tokens_are_saved_though_not_loaded(tmp_path, part):
+def test_multi_token_prediction_layers_are_saved_though_not_loaded(tmp_path, part):
     source = tmp_path / "source"
     packers.float_model(num_nextn_predict_layers=1).save_pretrained(source)
     add_tensors(source, {f"{part}.fc.weight": torch.randn(8, 16), f"{part}.norm.weight": torch.randn(8)})
@@ -189,7 +189,7 @@ def test_layers_that_predict_further_tokens_are_saved_though_not_loaded(tmp_path
 
 
 @pytest.mark.parametrize("format", ["awq", "gptq-v2", "ct-int4", "ct-int8"])
-def test_unloaded_layers_that_are_quantized_are_converted_too(tmp_path, format):
+def test_unused_layers_that_are_quantized_are_converted_too(tmp_path, format):
     packers.checkpoint(tmp_path, format)
     layer = "model.layers.0.mlp.down_proj"
     add_tensors(
@@ -201,7 +201,7 @@ def test_unloaded_layers_that_are_quantized_are_converted_too(tmp_path, format):
     torch.testing.assert_close(converted, {key: each for key, each in saved.items() if layer in key}, rtol=0, atol=0)
 
 
-def test_unloaded_keys_and_values_get_the_scheme_of_their_queries(tmp_path):
+def test_unused_k_and_v_projections_get_the_scheme_of_their_q_projection(tmp_path):
     types = ["sliding_attention", "full_attention"] * 2
     multimodal("gemma4", num_hidden_layers=4, num_kv_shared_layers=2, layer_types=types).save_pretrained(tmp_path)
     names = [f"model.language_model.layers.3.self_attn.{name}.weight" for name in ("k_proj", "v_proj")]

@@ -1,4 +1,4 @@
-"""Saving as compressed-tensors: what we write is read by us, and by `transformers` with that package."""
+"""`hf.save` writes compressed-tensors checkpoints that both `hf.load` and `transformers` read."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from packers import FORMATS, IDS, checkpoint, float_model
+from round_trips import assert_round_trip, contents, source, weights
 from safetensors.torch import load_file
 from support import DEFAULT_DISPATCH, relative_error
 from typer.testing import CliRunner
@@ -15,7 +16,7 @@ from typer.testing import CliRunner
 from infiniops import QuantizationConfig, W4Weight, hf, quantize_
 from infiniops.cli import app
 from infiniops.config import SCHEMES
-from infiniops.nn import LinearW4, QuantizedLinear
+from infiniops.nn import LinearW4
 
 CONFIGS = {scheme: QuantizationConfig(scheme) for scheme in SCHEMES} | {
     "symmetric": QuantizationConfig(group_size=32, symmetric=True),
@@ -24,25 +25,6 @@ CONFIGS = {scheme: QuantizationConfig(scheme) for scheme in SCHEMES} | {
     "mixed": QuantizationConfig(kv_cache="int8", ignore=["lm_head", "o_proj"], overrides={"down_proj": "fp8"}),
 }
 UNPORTABLE = {"gptq-act-order": "act-order", "ct-int4-act-order": "act-order"}
-
-
-def source(tmp_path, model_type="qwen2", **settings):
-    """With biases, a tied head, and sizes that leave short last groups and blocks."""
-    sizes = {"hidden_size": 192} | ({} if model_type == "gpt2" else {"intermediate_size": 300})
-    float_model(model_type, **sizes, tie_word_embeddings=True, **settings).save_pretrained(tmp_path / "source")
-    return tmp_path / "source"
-
-
-def weights(model):
-    return {name: each.dequantize().cpu() for name, each in model.named_modules() if isinstance(each, QuantizedLinear)}
-
-
-def assert_round_trip(model, folder, **options):
-    hf.save(model, folder, **options)
-    loaded = hf.load(folder, device=model.device, dtype=model.dtype)
-    torch.testing.assert_close(weights(loaded), weights(model), rtol=0, atol=0)
-    assert relative_error(loaded(IDS.to(model.device)).logits, model(IDS.to(model.device)).logits.cpu()) < 1e-5
-    return loaded
 
 
 def assert_transformers_opens(model, folder, error):
@@ -55,15 +37,11 @@ def assert_transformers_opens(model, folder, error):
         assert torch.equal(opened.get_submodule(name).weight, weight)
 
 
-def contents(folder):
-    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
 @DEFAULT_DISPATCH
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_round_trip_changes_nothing(tmp_path, device, name):
     model = hf.load(source(tmp_path), CONFIGS[name], device=device)
-    hf.generate(model, IDS, 2)  # It joins layers' weights in memory.
+    hf.generate(model, IDS, 2)  # Generating joins the projections' weights in memory.
     loaded = assert_round_trip(model, tmp_path / "saved")
     assert loaded.infiniops_kv_cache == CONFIGS[name].kv_cache
     assert QuantizationConfig.load(tmp_path / "saved") == CONFIGS[name]
@@ -84,7 +62,7 @@ def test_a_saved_model_takes_the_config_that_made_it(tmp_path, config):
     assert weights(hf.load(tmp_path / "saved", config, device="cpu"))
 
 
-def test_a_model_that_changed_since_is_described_by_its_layers(tmp_path):
+def test_a_model_changed_after_quantizing_is_described_by_its_layers(tmp_path):
     model = quantize_(float_model(intermediate_size=256), "w4a16")
     model.model.layers[0].mlp.down_proj = LinearW4(256, 128, bias=False, group_size=32)
     assert_round_trip(model, tmp_path)
@@ -94,7 +72,7 @@ def test_a_model_that_changed_since_is_described_by_its_layers(tmp_path):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_transformers_opens_each_scheme(tmp_path, name):
-    """It rounds activations in its own way, so only weight-only schemes give the very same logits."""
+    """`transformers` rounds activations differently, so only weight-only schemes give the same logits."""
     model = hf.load(source(tmp_path), CONFIGS[name], device="cpu")
     hf.save(model, tmp_path / "saved")
     assert_transformers_opens(model, tmp_path / "saved", 1e-5 if name in ("w4a16", "symmetric", "rows") else 0.06)
@@ -111,7 +89,7 @@ def test_other_formats_are_converted(tmp_path, format):
 @pytest.mark.parametrize(
     ("name", "says"), [*UNPORTABLE.items(), ("gpt2", "Conv1D"), ("mixtral", "experts"), ("hrm_text", "joined or split")]
 )
-def test_what_only_we_read_is_written_only_on_request(tmp_path, name, says):
+def test_an_unportable_checkpoint_is_written_only_on_request(tmp_path, name, says):
     if name in FORMATS:
         checkpoint(tmp_path / "source", name)
     model = hf.load(tmp_path / "source" if name in FORMATS else source(tmp_path, name), "w4a16", device="cpu")
@@ -121,7 +99,7 @@ def test_what_only_we_read_is_written_only_on_request(tmp_path, name, says):
     assert_round_trip(model, tmp_path / "saved", portable=False)
 
 
-def test_the_command_line_can_ask_for_it_too(tmp_path):
+def test_the_command_line_writes_an_unportable_checkpoint_on_request(tmp_path):
     checkpoint(tmp_path, "gptq-act-order")
     command = ["quantize", str(tmp_path), "--output", str(tmp_path / "saved"), "--device", "cpu"]
     assert CliRunner().invoke(app, command).exit_code
@@ -144,7 +122,7 @@ def test_what_the_format_cannot_hold_is_named(tmp_path):
         hf.save(model, tmp_path / "saved")
 
 
-def test_a_model_that_we_did_not_load(tmp_path):
+def test_a_model_that_hf_load_did_not_load_round_trips(tmp_path):
     model = float_model(tie_word_embeddings=True)
     assert_round_trip(model, tmp_path / "float")
     with pytest.raises(NotImplementedError, match=r"infiniops\.hf\.save"):
@@ -152,7 +130,7 @@ def test_a_model_that_we_did_not_load(tmp_path):
     assert_round_trip(model, tmp_path / "saved")
 
 
-def test_further_chat_templates_come_along_and_go_with_their_tokenizer(tmp_path):
+def test_additional_chat_templates_are_saved_and_removed_with_their_tokenizer(tmp_path):
     folder, template = source(tmp_path), "additional_chat_templates/tool_use.jinja"
     (folder / "tokenizer.json").write_text("a tokenizer")
     (folder / template).parent.mkdir()
@@ -166,7 +144,7 @@ def test_further_chat_templates_come_along_and_go_with_their_tokenizer(tmp_path)
     assert not (tmp_path / "saved" / template).exists()
 
 
-def test_the_tokenizer_and_generation_config_come_along(tmp_path):
+def test_the_tokenizer_and_generation_config_are_saved(tmp_path):
     folder = source(tmp_path)
     (folder / "tokenizer.json").write_text("a tokenizer")
     (folder / "generation_config.json").write_text('{"eos_token_id": [3, 4], "temperature": 0.6}')
@@ -197,7 +175,7 @@ def test_a_tokenizer_that_is_given_leaves_the_processors_files(tmp_path):
         ({"overrides": {"k_proj": {"symmetric": True}}}, "k_proj, but the first has symmetric False"),
     ],
 )
-def test_layers_that_vllm_joins_must_be_alike(tmp_path, settings, says):
+def test_layers_that_vllm_fuses_must_have_the_same_scheme(tmp_path, settings, says):
     model = hf.load(source(tmp_path), QuantizationConfig(**settings), device="cpu")
     with pytest.raises(NotImplementedError, match=f"vLLM joins .*{says}.*portable=False"):
         hf.save(model, tmp_path / "saved")

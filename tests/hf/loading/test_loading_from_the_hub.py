@@ -8,23 +8,24 @@ import huggingface_hub
 import pytest
 import torch
 from cli.test_cli import run
-from hf.test_saving import contents, weights
 from mock_hub import REPO, serving
 from packers import float_model
+from round_trips import contents, weights
 from transformers import AutoModelForCausalLM
 
 from infiniops import hf, quantize_
+from infiniops.hf.tokenizer import load_tokenizer
 
-COMPANIONS = ["tokenizer.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
-COMPANIONS += ["video_preprocessor_config.json"]
+PREPROCESSOR_FILES = ["tokenizer.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+PREPROCESSOR_FILES += ["video_preprocessor_config.json"]
 
 
 def publish(folder, stop):
-    """A model whose files all show which one it is."""
+    """Save a model with `stop` in each of its files, so that they show which model they belong to."""
     float_model().save_pretrained(folder, max_shard_size="400KB")
     (folder / "generation_config.json").write_text(f'{{"eos_token_id": {stop}}}')
     (folder / "additional_chat_templates").mkdir()
-    for name in COMPANIONS:
+    for name in PREPROCESSOR_FILES:
         (folder / name).write_text(f"{name} {stop}")
     return folder
 
@@ -33,7 +34,7 @@ def assert_is(model, source, saved):
     torch.testing.assert_close(weights(model), weights(hf.load(source, "w8a8", device="cpu")), rtol=0, atol=0)
     assert model.generation_config.eos_token_id == hf.load(source, device="cpu").generation_config.eos_token_id
     hf.save(model, saved)
-    assert all((saved / name).read_text() == (source / name).read_text() for name in COMPANIONS)
+    assert all((saved / name).read_text() == (source / name).read_text() for name in PREPROCESSOR_FILES)
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def hub(tmp_path):
         yield hub
 
 
-def test_a_revision_and_a_subfolder(hub, tmp_path):
+def test_a_revision_and_a_subfolder_select_the_model(hub, tmp_path):
     first = hub.refs["main"]
     hub.push(publish(tmp_path / "second/inner", 2).parent, "next")
     model = hf.load(REPO, "w8a8", revision="next", subfolder="inner", device="cpu")
@@ -67,7 +68,7 @@ def test_a_revision_and_a_subfolder(hub, tmp_path):
         (".", {"revision": "main"}, ValueError, "a folder, which has no revision"),
     ],
 )
-def test_a_wrong_place_is_named(hub, name, place, error, says):
+def test_a_wrong_revision_or_subfolder_is_named(hub, name, place, error, says):
     with pytest.raises(error, match=says):
         hf.load(name, **place)
 
@@ -92,14 +93,14 @@ def test_a_token_is_used_and_not_kept(hub, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["generation_config.json", "model-00002", "index.json", "/tree/"])
-def test_a_load_fails_if_a_file_of_the_model_does_not_arrive(hub, name):
+def test_a_load_fails_if_a_file_fails_to_download(hub, name):
     hub.failing = [name]
     with pytest.raises(OSError, match=f"fetch.*{name.strip('/')}"):
         hf.load(REPO)
 
 
-@pytest.mark.parametrize("name", COMPANIONS)
-def test_a_save_fails_until_a_companion_file_arrives(hub, tmp_path, name):
+@pytest.mark.parametrize("name", PREPROCESSOR_FILES)
+def test_a_save_fails_until_each_tokenizer_file_has_downloaded(hub, tmp_path, name):
     hub.failing = [name]
     model = hf.load(REPO, "w8a8", device="cpu")
     with pytest.raises(OSError, match=f"cannot fetch {name}"):
@@ -113,7 +114,7 @@ def test_a_save_fails_until_a_companion_file_arrives(hub, tmp_path, name):
 def test_a_tokenizer_does_not_load_without_its_template(hub):
     hub.failing = ["chat_template.jinja"]
     with pytest.raises(OSError, match=r"cannot fetch chat_template\.jinja"):
-        hf.tokenizer.load_tokenizer(hf.files.ModelFiles(REPO), None)
+        load_tokenizer(hf.files.ModelFiles(REPO), None)
 
 
 def test_what_was_loaded_once_needs_no_hub(hub, tmp_path):
@@ -122,7 +123,7 @@ def test_what_was_loaded_once_needs_no_hub(hub, tmp_path):
     assert_is(hf.load(REPO, "w8a8", device="cpu"), tmp_path / "first", tmp_path / "saved")
 
 
-def test_a_cache_without_the_list_of_files_is_not_taken_for_whole(hub, tmp_path):
+def test_a_cache_without_the_file_list_is_not_assumed_complete(hub, tmp_path):
     for name in hub.commits[hub.refs["main"]]:
         if name == "config.json" or "safetensors" in name:
             huggingface_hub.hf_hub_download(REPO, name)
@@ -141,7 +142,7 @@ def test_a_model_that_we_did_not_load_gets_its_sources_files(hub, tmp_path):
     model = quantize_(AutoModelForCausalLM.from_pretrained(REPO), "w8a8")
     hub.push(publish(tmp_path / "second", 2))
     hf.save(model, tmp_path / "saved")
-    assert all((tmp_path / "saved" / name).read_text() == f"{name} 1" for name in COMPANIONS)
+    assert all((tmp_path / "saved" / name).read_text() == f"{name} 1" for name in PREPROCESSOR_FILES)
 
 
 def test_the_folder_may_have_the_models_name_on_the_hub(hub, tmp_path, monkeypatch):

@@ -53,7 +53,7 @@ def test_a_damaged_checkpoint_never_gives_text(tmp_path, damage, error, says):
         hf.generate(hf.load(tmp_path, "w8a8", device="cpu"), PROMPTS)
 
 
-def test_a_cut_off_file_is_named(tmp_path):
+def test_a_truncated_file_is_named(tmp_path):
     weights = save(tmp_path) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:5000])
     with pytest.raises(ValueError, match=f"cannot read the model {tmp_path}"):

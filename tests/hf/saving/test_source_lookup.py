@@ -28,7 +28,7 @@ def saved_template(tmp_path):
     return save
 
 
-def test_each_revision_and_subfolder_gets_its_own(tmp_path, saved_template):
+def test_each_revision_and_subfolder_gets_its_own_template(tmp_path, saved_template):
     publish(tmp_path / "main/inner", "inner")
     with serving(tmp_path / "cache") as hub:
         hub.push(publish(tmp_path / "main", "main"))
@@ -40,7 +40,7 @@ def test_each_revision_and_subfolder_gets_its_own(tmp_path, saved_template):
     assert saved_template(load(tmp_path / "main", subfolder="inner")) == "inner"
 
 
-def test_places_that_differ_only_in_their_templates_are_refused(tmp_path, saved_template):
+def test_sources_that_differ_only_in_their_templates_are_refused(tmp_path, saved_template):
     model = float_model()
     model.save_pretrained(publish(tmp_path / "model", "main", model) / "copy")
     hf.save(hf.load(tmp_path / "model", "w8a8", device="cpu"), tmp_path / "model/quantized")
@@ -51,7 +51,7 @@ def test_places_that_differ_only_in_their_templates_are_refused(tmp_path, saved_
         saved_template(load(tmp_path / "model", subfolder="copy"))
 
 
-def test_a_relative_path_that_has_come_to_mean_another_model(tmp_path, saved_template, monkeypatch):
+def test_a_relative_path_that_now_names_another_model_is_refused(tmp_path, saved_template, monkeypatch):
     monkeypatch.chdir(publish(tmp_path / "here/model", "here").parent)
     model = load("model")
     model.resize_token_embeddings(100, mean_resizing=False)

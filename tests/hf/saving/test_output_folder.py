@@ -1,4 +1,4 @@
-"""What a save may replace, and what a failure, an interruption or a kill leaves."""
+"""A save replaces only what it may, and leaves one whole checkpoint if it fails, is interrupted or is killed."""
 
 import json
 import os
@@ -10,14 +10,14 @@ from unittest.mock import patch
 
 import pytest
 import transformers
-from hf.test_saving import assert_round_trip, contents, source
 from packers import checkpoint, float_model
+from round_trips import assert_round_trip, contents, source
 
 from infiniops import hf, quantize_
 
-RELEASED = Path(__file__).parents[1] / "fixtures/v1/checkpoint"
+RELEASED = Path(__file__).parents[2] / "fixtures/v1/checkpoint"
 MOVES = 10
-BARE = {"config.json", "generation_config.json", "model.safetensors"}
+CHECKPOINT_FILES = {"config.json", "generation_config.json", "model.safetensors"}
 
 
 def write(folder, *names):
@@ -35,7 +35,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def folder(tmp_path):
-    """A checkpoint of ours, and files of the user's."""
+    """The folder holds a checkpoint of ours, and files of the user's."""
     folder = shutil.copytree(RELEASED, tmp_path / "saved")
     write(folder, "notes.txt", "mine.safetensors", "plots/a.png", "tokenizer.json", "chat_template.jinja")
     return folder
@@ -43,7 +43,7 @@ def folder(tmp_path):
 
 @pytest.fixture(scope="module")
 def replaced(model, tmp_path_factory):
-    """What `folder` holds after a save."""
+    """These are the contents of `folder` after a save."""
     folder = tmp_path_factory.mktemp("replaced")
     hf.save(model, folder)
     write(folder, "notes.txt", "mine.safetensors", "plots/a.png")
@@ -93,7 +93,7 @@ def test_a_second_save_removes_what_the_first_wrote_and_nothing_else(model, tmp_
     hf.save(model, tmp_path, overwrite=overwrite)
     assert contents(tmp_path) == before
     hf.save(float_model(), tmp_path, overwrite=overwrite)
-    assert contents(tmp_path).keys() == {*BARE, *mine, "additional_chat_templates"}
+    assert contents(tmp_path).keys() == {*CHECKPOINT_FILES, *mine, "additional_chat_templates"}
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"])
@@ -111,10 +111,10 @@ def test_a_users_file_is_not_replaced_nor_mixed_with_another_tokenizer(model, tm
     assert not (tmp_path / "chat_template.jinja").exists()
 
 
-def test_an_overwritten_models_tokenizer_goes_with_it(tmp_path):
+def test_overwriting_a_model_removes_its_tokenizer(tmp_path):
     write(tmp_path, "config.json", "tokenizer.json", "additional_chat_templates/tool_use.jinja")
     hf.save(float_model(), tmp_path, overwrite=True)
-    assert contents(tmp_path).keys() == BARE
+    assert contents(tmp_path).keys() == CHECKPOINT_FILES
 
 
 def test_a_float_checkpoint_is_ours_until_another_program_writes_its_weights(tmp_path):
@@ -144,7 +144,7 @@ def test_nothing_outside_the_folder_is_touched(model, tmp_path):
     assert contents(tmp_path / "outside") == {"tool_use.jinja": b"outside/tool_use.jinja"}
 
 
-def test_a_model_that_arrives_during_the_save_stays(model, tmp_path):
+def test_a_model_that_another_program_writes_during_the_save_stays(model, tmp_path):
     arrive = patch(
         "infiniops.hf.saving.save_model.save_torch_state_dict", lambda *_: write(tmp_path, "model.safetensors")
     )
@@ -161,7 +161,7 @@ def test_overwriting_replaces_autogptqs_weights(tmp_path, stem, settings):
     (tmp_path / "model.safetensors").rename(tmp_path / f"{stem}.safetensors")
     (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
     hf.save(float_model(), tmp_path, overwrite=True)
-    assert contents(tmp_path).keys() == BARE
+    assert contents(tmp_path).keys() == CHECKPOINT_FILES
 
 
 def test_the_models_own_source_is_replaced_only_on_request(tmp_path, monkeypatch):
@@ -199,10 +199,10 @@ def test_a_failed_write_leaves_what_was_there(model, folder):
         assert contents(folder.parent) == before
 
 
-def after_renames(monkeypatch, happen):
-    """Call `happen` with the number of each rename, once it is made."""
+def after_renames(monkeypatch, callback):
+    """Call `callback` with the number of each rename, once it is made."""
     rename, count = Path.rename, iter(range(1, 100))
-    monkeypatch.setattr(Path, "rename", lambda path, target: (rename(path, target), happen(next(count))))
+    monkeypatch.setattr(Path, "rename", lambda path, target: (rename(path, target), callback(next(count))))
 
 
 @pytest.mark.parametrize("last", [1, 5, 6, MOVES - 1, MOVES])
@@ -226,7 +226,7 @@ def test_ctrl_c_waits_for_the_moves(model, folder, replaced, monkeypatch):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_a_save_killed_at_any_move_is_undone_by_the_next_load_or_save(model, folder, replaced, tmp_path):
+def test_a_save_killed_at_any_move_is_rolled_back_by_the_next_load_or_save(model, folder, replaced, tmp_path):
     """A copy has the files that a kill would leave, and no lock."""
     before = contents(folder)
     with pytest.MonkeyPatch.context() as patches:
@@ -241,7 +241,7 @@ def test_a_save_killed_at_any_move_is_undone_by_the_next_load_or_save(model, fol
         assert contents(tmp_path / name) == replaced
 
 
-def test_a_running_save_is_not_undone(model, folder, replaced, monkeypatch):
+def test_a_running_save_is_not_rolled_back(model, folder, replaced, monkeypatch):
     def load(_):
         with suppress(FileNotFoundError):
             hf.files.ModelFiles(folder)
@@ -251,7 +251,7 @@ def test_a_running_save_is_not_undone(model, folder, replaced, monkeypatch):
     assert contents(folder) == replaced
 
 
-def test_a_hidden_folder_that_cannot_be_undone_is_kept_and_named(model, tmp_path):
+def test_a_staging_folder_that_cannot_be_rolled_back_is_kept_and_named(model, tmp_path):
     (tmp_path / ".saving-abc").mkdir()
     with pytest.warns(UserWarning, match="saving-abc is from a save that was killed"):
         hf.save(model, tmp_path)
