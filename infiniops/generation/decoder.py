@@ -90,11 +90,8 @@ class Decoder:
         """Run `Sequences.prefill` on tensors that are on the CPU."""
         sequences, self._length = self._sequences, int(positions.max()) + 1
         device, length = sequences.state.device, _PROMPT_BUCKET * ceil_div(input_ids.shape[1], _PROMPT_BUCKET)
-        if (
-            self._fused
-            and self._records
-            and sequences.batch_size * length <= _RECORDED_PROMPT_TOKENS.get(device.type, 0)
-        ):
+        is_short = sequences.batch_size * length <= _RECORDED_PROMPT_TOKENS.get(device.type, 0)
+        if self._fused and self._records and is_short:
             padding = (length - input_ids.shape[1], 0)
             inputs = (pad(input_ids, padding).to(device), pad(positions, padding, value=-1).to(device), True)
             if length not in self._prefills:
@@ -129,12 +126,9 @@ class Decoder:
         return values
 
     def _fits(self, model: Any, batch_size: int, capacity: int) -> bool:
-        sized = self._sequences.batch_size == batch_size and self._sequences.capacity >= capacity
-        return (
-            sized
-            and self._fingerprint == fingerprint(model)
-            and (not self._fused or self._fused.joins_are_valid(model))
-        )
+        if self._sequences.batch_size != batch_size or self._sequences.capacity < capacity:
+            return False
+        return self._fingerprint == fingerprint(model) and (not self._fused or self._fused.joins_are_valid(model))
 
     def _begin(self, model: Any, max_length: int) -> None:
         self._model, self._max_length = model, max_length

@@ -28,10 +28,10 @@ _FUSED_OPERATORS = {"add_rms_norm", "silu_mul", "rotate_and_cache"}
 
 
 class FusedPass(ABC):
-    """It holds none of the model's weights, so it never keeps them from being freed.
+    """The embedding, the residual stream and the LM head. A family's subclass gives the attention and MLP blocks.
 
-    Every activation has a row for each token. Heads are counted from the projections' results, so the layers may be
-    shards.
+    It holds none of the model's weights, so it never keeps them from being freed. Every activation has a row for each
+    token. Heads are counted from the projections' results, so the layers may be shards.
     """
 
     class_prefix: ClassVar[str]
@@ -145,7 +145,7 @@ class FusedPass(ABC):
         """Apply the rotary embedding, write to the layer's cache, and attend. The inputs are [tokens, heads, D]."""
         cache = layer.cache
         if not batch.is_prefill:
-            options = qk_norm | {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
+            options: dict[str, Any] = qk_norm | {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
             query = rotate_and_cache(query, key, value, cos, sin, cache.keys, cache.values, batch.slots, **options)
             attended: Tensor = layer(query, batch.seq_lens, batch.block_table)
             return attended
