@@ -3,17 +3,21 @@
 import hashlib
 import pickle
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from support import FP8, H100, relative_error
 
 import infiniops
-from infiniops import QuantizationConfig, hf
+from infiniops import QuantizationConfig, W4Weight, hf
 from infiniops.backend import Call, tuning
-from infiniops.nn import QuantizedLinear
+from infiniops.nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
+from infiniops.nn.parallel.row_parallel import group_of
 from infiniops_backends.cupy.gemm import scaled_mm, w4_tilings
 
 FOLDER = Path(__file__).parent / "fixtures/v1"
@@ -56,11 +60,55 @@ def test_pickled_weights():
     assert (digest(plain.prepack()), digest(ordered.prepack())) == (plain_digest, ordered_digest)
 
 
+def test_a_weight_saved_for_weights_only():
+    with torch.serialization.safe_globals([W4Weight, LinearW4, LinearFP8, QuantizationConfig]):
+        stored = torch.load(FOLDER / "weights_only.pt", weights_only=True)
+    assert stored["config"] == QuantizationConfig("w4a8", 32)
+    assert [each.scheme for each in stored["saved"].values()] == ["w4a16", "w4a16", "fp8"]
+    for name, each in stored["saved"].items():
+        assert torch.equal(each.dequantize(), stored["values"][name])
+
+
+def test_pickled_shards(monkeypatch):
+    stored = torch.load(FOLDER / "sharded.pt", weights_only=False)
+    kinds = (torch.nn.Linear, LinearFP8, LinearW8A8, LinearW4)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for (layer, x, output), kind in zip(stored["layers"], kinds, strict=True):
+            assert isinstance(layer, kind)
+            assert group_of(layer) is dist.group.WORLD
+            with torch.no_grad():
+                assert relative_error(layer(x), output) < 1e-5, layer
+    finally:
+        dist.destroy_process_group()
+    with pytest.raises(NotImplementedError, match="a sharded model cannot be saved"):
+        stored["save_pretrained"]("folder")
+
+
+def test_pickled_operators():
+    operators = pickle.loads((FOLDER / "operators.pickle").read_bytes())
+    assert len(operators) == 12
+    assert operators == {name: getattr(infiniops, name) for name in operators}
+
+
+def test_old_paths_open_in_a_process_that_has_imported_nothing():
+    """Only the pickle's own import of an old path brings in the migrations."""
+    code = "import sys, torch; print(type(torch.load(sys.argv[1], weights_only=False)['layers'][0][0]).__name__)"
+    done = subprocess.run([sys.executable, "-c", code, FOLDER / "sharded.pt"], capture_output=True, text=True)
+    assert done.stdout.strip() == "RowParallelLinear", done.stderr
+
+
 def from_its_state_dict():
     model = hf.load(FOLDER / "checkpoint", device="cpu").to_empty(device="cpu")
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # Its frequencies are in no state dict.
     model.load_state_dict(torch.load(FOLDER / "model_state.pt")["state"])
     return model
+
+
+def test_a_pickled_model_still_refuses_save_pretrained():
+    with pytest.raises(NotImplementedError, match=r"use infiniops\.hf\.save"):
+        torch.load(FOLDER / "model.pt", weights_only=False).save_pretrained("folder")
 
 
 def from_its_pickle():
