@@ -12,7 +12,7 @@ def count_blocks(size: int) -> int:
 
 
 def spread(scales: Tensor, *sizes: int) -> Tensor:
-    """One scale for each element, where the last `len(sizes)` dimensions run over blocks."""
+    """Broadcast block scales to one for each element. Their last `len(sizes)` dimensions run over blocks."""
     for dim, size in enumerate(sizes, start=-len(sizes)):
         scales = scales.repeat_interleave(BLOCK, dim).narrow(dim, 0, size)
     return scales

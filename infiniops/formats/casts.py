@@ -1,4 +1,4 @@
-"""How numbers become codes, in plain PyTorch: the definition that the kernels follow."""
+"""Saturating casts to 8 bits in plain PyTorch, which define the rounding that the kernels follow."""
 
 import torch
 from torch import Tensor
@@ -6,13 +6,13 @@ from torch import Tensor
 from ..utils.checks import FP8
 
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
-"""The scale of a row of zeros."""
+"""The scale of a row of zeros. Scales are clamped to it, so that dividing by one never gives NaN."""
 
 LARGEST_CODE = {torch.int8: 127.0, FP8: 448.0}
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round half to even, and stop at the ends of an 8-bit dtype. int8 has no NaN, which becomes 0."""
+    """Round half to even, and clamp to the range of an 8-bit dtype. A NaN becomes 0 in int8, which has none."""
     if dtype == torch.int8:
         x = x.round().nan_to_num().clamp(-128, 127)
     elif dtype == FP8:
@@ -21,9 +21,10 @@ def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def divide_and_store(x: Tensor, dtype: torch.dtype, scale: Tensor | None, factor: float) -> list[Tensor]:
-    """What a cache of `dtype` holds for `x` [tokens, Hkv, D]; then, if `scale` is one to compute, its [tokens, Hkv].
+    """Quantize `x` [tokens, Hkv, D] for a KV cache of `dtype`.
 
-    Every divisor is a tensor: a GPU divides by a number through its reciprocal, which rounds twice.
+    The result is the codes and, if `scale` has an element for each slot, the computed scales [tokens, Hkv].
+    Every divisor is a tensor, because a GPU divides by a number through its reciprocal, which rounds twice.
     """
     x = x.float()
     computed = [_scales_of_rows(x, dtype, scale.dtype)] if scale is not None and scale.ndim == 3 else []

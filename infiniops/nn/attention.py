@@ -119,5 +119,5 @@ class DecodeAttention(nn.Module):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """The rounding of a slope would be multiplied by every distance."""
+        """Slopes are never cast, because their rounding error would be multiplied by the distance."""
         return super()._apply(keeping_dtypes(self, fn), recurse)

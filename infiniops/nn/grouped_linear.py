@@ -52,7 +52,7 @@ class GroupedLinear(WeightModule):
         return layer
 
     def forward(self, input: Tensor, m_sizes: Tensor) -> Tensor:
-        """`input` is [M, K], with each expert's rows together; `m_sizes` [G] counts them."""
+        """Run a grouped GEMM. `input` is [M, K], with each expert's rows together; `m_sizes` [G] counts them."""
         Checks("GroupedLinear").tensor("input", input, ACTIVATIONS, ("M", self.in_features))
         blocked = self.scheme == "fp8_block"
         q, scale = (

@@ -52,7 +52,7 @@ def join_with_siblings(model: nn.Module, name: str, movable: Container[str]) -> 
 
 
 def join_linears(layers: Sequence[nn.Module]) -> nn.Module | None:
-    """As `find_joined`, after moving the layers' tensors if they lie apart. None if they differ in more than rows."""
+    """Move the layers' tensors together and return the joined layer, or None if they differ in more than rows."""
     if (joined := find_joined(layers)) is not None or not _can_join(layers):
         return joined
     joined = hollow_copy(layers[0])

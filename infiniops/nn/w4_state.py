@@ -12,7 +12,7 @@ from ..utils.weight_checks import is_group_size
 
 
 def blank(shape: tuple[int, ...], group_size: int, order: Tensor | None) -> W4Weight:
-    """A weight with no values, whose tensors have the shapes that a state must have."""
+    """Make a weight on the meta device, whose tensors have the shapes that a state must have."""
     stored = torch.empty(shape[0], shape[1] if order is None else len(order), device="meta")
     return replace(W4Weight.quantize(stored, group_size), shape=shape, order=order)
 

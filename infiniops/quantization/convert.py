@@ -49,13 +49,13 @@ def quantize_(
 
 
 def quantize_linear(linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None) -> QuantizedLinear:
-    """The layer for one step of a plan."""
+    """Quantize one of the layers that `plan_layers` has checked."""
     return QuantizedLinear.from_checked(linear, config, device)
 
 
 def set_kv_cache(model: nn.Module, kv_cache: str | None) -> None:
     vars(model)["infiniops_kv_cache"] = kv_cache
-    if hasattr(model, "can_generate"):  # A model of `transformers`, which may be missing otherwise.
+    if hasattr(model, "can_generate"):  # Only its own models show that `transformers` is installed.
         from .kv_cache import install_kv_cache_hook
 
         install_kv_cache_hook(model)
@@ -75,7 +75,7 @@ def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
 def plan_layers(
     model: nn.Module, config: QuantizationConfig, spared: Container[str] = ()
 ) -> list[tuple[list[str], QuantizationConfig]]:
-    """Each layer to swap, by all the names that it has. Holding no layer lets each be freed as it is replaced."""
+    """List each layer to swap by all of its names. The plan holds no layer, so each is freed as it is replaced."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: model must be a torch.nn.Module, got {type(model).__name__}")
     if isinstance(model, nn.Linear):
@@ -114,7 +114,7 @@ def plan_layers(
 
 
 def is_swappable(linear: nn.Linear, parent: nn.Module) -> bool:
-    """Not one with a forward of its own, nor one of PyTorch's whose parent reads the weight in place of calling it."""
+    """A layer cannot be swapped if it has its own forward, or a PyTorch parent that reads its weight directly."""
     read_by_parent = isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer)
     return type(linear).forward is nn.Linear.forward and not read_by_parent
 

@@ -1,4 +1,4 @@
-"""The 8-bit KV cache of `model.infiniops_kv_cache` inside `transformers`' own cache, as `model.generate` uses."""
+"""Applying `model.infiniops_kv_cache` to `transformers`' own cache, so that `model.generate` gets an 8-bit one too."""
 
 from functools import cache
 from typing import Any
@@ -19,7 +19,7 @@ def install_kv_cache_hook(model: nn.Module) -> None:
 
 
 def kv_cache_of(model: nn.Module) -> str | None:
-    """`quantize_` may have been given only the decoder inside the model."""
+    """Look in every submodule, as `quantize_` may have been given only the decoder inside the model."""
     return next(filter(None, (vars(each).get("infiniops_kv_cache") for each in model.modules())), None)
 
 
@@ -42,7 +42,7 @@ def _quantize_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def _converted(layer: Any, kv_cache: str) -> Any:
-    """With the layer's window, its tokens and any recurrent state."""
+    """Make the 8-bit form of a cache layer, which keeps its window, its tokens and any recurrent state."""
     if type(layer).update not in (caches.DynamicLayer.update, caches.DynamicSlidingWindowLayer.update):
         raise ValueError(
             f"kv_cache is {kv_cache!r}, but this model's {type(layer).__name__} has no 8-bit form: "

@@ -1,4 +1,4 @@
-"""Linear layers that become one product, and stay the layers that they were."""
+"""Linear layers that become one GEMM, and stay the layers that they were."""
 
 import gc
 import io

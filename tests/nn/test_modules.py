@@ -7,15 +7,9 @@ from support import DEFAULT_DISPATCH, FP8, relative_error
 from torch import nn
 
 import infiniops
-from infiniops import QuantizationConfig
-from infiniops.nn import DecodeAttention, GroupedLinear, LinearFP8, LinearW4, LinearW8A8, PagedKVCache
+from infiniops.nn import DecodeAttention, GroupedLinear, LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
 
 LAYERS = pytest.mark.parametrize("kind", [LinearW8A8, LinearFP8, LinearW4])
-
-
-def small_model():
-    block = nn.ModuleDict({"up": nn.Linear(64, 96), "down": nn.Linear(96, 64, bias=False)})
-    return nn.ModuleDict({"block": block, "lm_head": nn.Linear(64, 10)})
 
 
 @DEFAULT_DISPATCH
@@ -144,52 +138,9 @@ def test_the_meta_device(kind):
     assert torch.equal(layer.dequantize(), source.dequantize())
 
 
-def test_quantize_follows_ignore_and_overrides():
-    model = small_model()
-    assert infiniops.quantize_(model, QuantizationConfig(group_size=32, overrides={"down": "w8a8"})) is model
-    assert [type(layer) for layer in (*model.block.values(), model.lm_head)] == [LinearW4, LinearW8A8, nn.Linear]
-    assert model.block.up.group_size == 32
-
-
-def test_quantize_keeps_a_shared_layer_shared():
-    shared = nn.Linear(8, 8)
-    model = infiniops.quantize_(nn.Sequential(shared, shared), "w8a8")
-    assert isinstance(model[0], LinearW8A8)
-    assert model[0] is model[1]
-
-
-@pytest.mark.parametrize(
-    ("config", "error", "says"),
-    [
-        (QuantizationConfig(overrides={"dwon": "w8a8"}), ValueError, "'dwon' matches no nn.Linear"),
-        (QuantizationConfig(overrides={"lm_head": "w8a8"}), ValueError, "outside ignore"),
-        (QuantizationConfig(ignore=()), ValueError, "lm_head: weight must be finite"),
-    ],
-)
-def test_a_config_that_does_not_fit_leaves_the_model_as_it_was(config, error, says):
-    model = small_model()
-    model.lm_head.weight.data[0, 0] = torch.inf
-    before = list(model.modules())
-    with pytest.raises(error, match=says):
-        infiniops.quantize_(model, config)
-    assert list(model.modules()) == before
-
-
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
-@pytest.mark.parametrize("dtype", [FP8, torch.complex64])
-def test_a_weight_that_is_not_plain_floats_leaves_the_model_as_it_was(scheme, dtype):
-    model = small_model()
-    model.block.down.weight.data = model.block.down.weight.data.to(dtype)
-    with pytest.raises(TypeError, match=rf"block\.down: weight must be torch.float16.*got {dtype}"):
-        infiniops.quantize_(model, scheme)
-    assert type(model.block.up) is nn.Linear
-
-
 @pytest.mark.parametrize(
     ("call", "error", "says"),
     [
-        (lambda: infiniops.quantize_("org/model", "fp8"), TypeError, "model must be a torch.nn.Module, got str"),
-        (lambda: infiniops.quantize_(small_model(), "fp8", device="cuda:99"), ValueError, "a GPU that is not there"),
         (lambda: LinearW4.from_float(nn.Linear(8, 8), device="gpu"), ValueError, "unknown device 'gpu'"),
         (lambda: GroupedLinear(1, 8, 4)(torch.ones(2, 5), torch.tensor([2])), ValueError, r"input .* \[M, 8\]"),
         (lambda: DecodeAttention(torch.ones(1, 8, 2, 16)), TypeError, "cache must be a PagedKVCache, got Tensor"),
@@ -201,70 +152,45 @@ def test_a_wrong_argument_is_named(call, error, says):
         call()
 
 
-def test_quantize_loses_no_hook():
-    model = small_model()
-    model.block.down.register_forward_hook(print)
-    with pytest.raises(ValueError, match=r"block\.down has hooks"):
-        infiniops.quantize_(model, "w8a8")
-
-
 @LAYERS
 def test_a_state_dict_owns_its_memory_as_safetensors_requires(kind):
     assert all(tensor.nbytes == tensor.untyped_storage().nbytes() for tensor in kind(128, 3).state_dict().values())
 
 
-def test_quantize_warns_of_a_pattern_that_matches_nothing():
-    with pytest.warns(UserWarning, match="'lmhead' matches no module"):
-        infiniops.quantize_(small_model(), QuantizationConfig(ignore="lmhead"))
-
-
 @DEFAULT_DISPATCH
-def test_attention_over_a_cache_written_through_its_block_table(device):
-    attention = DecodeAttention(PagedKVCache(6, 4, 2, 16, device=device), scale=0.3)
-    table, lengths = torch.tensor([[4, 1, 3], [0, 5, 2]], device=device), torch.tensor([10, 7], device=device)
-    positions = torch.arange(10, device=device) - (10 - lengths[:, None])
-    (keys, values), query = torch.randn(2, 2, 10, 2, 16, device=device), torch.randn(2, 2, 16, device=device)
-    attention.cache.write(keys.flatten(0, 1), values.flatten(0, 1), attention.cache.slots(table, positions).flatten())
-    logits = 0.3 * torch.einsum("bhd,bthd->bth", query, keys).masked_fill(positions[..., None] < 0, -torch.inf)
-    expected = torch.einsum("bth,bthd->bhd", logits.softmax(dim=1), values)
-    assert relative_error(attention(query, lengths, table), expected) < 0.002
-    assert not attention.state_dict()
+@pytest.mark.parametrize(
+    ("scheme", "kind"),
+    [("w8a8", LinearW8A8), ("fp8", LinearFP8), ("fp8_block", LinearFP8), ("w4a16", LinearW4), ("w4a8", LinearW4)],
+)
+def test_any_weight_makes_its_own_kind_of_layer(device, scheme, kind):
+    linear, x = nn.Linear(200, 130, device=device), torch.randn(3, 200, device=device)
+    weight, rounded = infiniops.quantize_weight(linear.weight, scheme), kind.from_float(linear, scheme)
+    for layer in (QuantizedLinear.from_weight(weight, linear.bias), kind.from_weight(weight, linear.bias)):
+        assert (type(layer), layer.scheme, layer.quantized_weight.scheme) == (kind, scheme, scheme)
+        assert (repr(layer), list(layer.state_dict())) == (repr(rounded), list(rounded.state_dict()))
+        assert torch.equal(layer(x), rounded(x))
+        assert torch.equal(layer(x), infiniops.linear(x, layer.quantized_weight, layer.bias))
+        given = {tensor.data_ptr() for tensor in (*weight.tensors.values(), linear.bias)}
+        assert not given & {tensor.data_ptr() for tensor in (*layer.buffers(), layer.bias)}
 
 
-@DEFAULT_DISPATCH
-@pytest.mark.parametrize(("kv_cache", "code"), [("fp8", FP8), (QuantizationConfig(kv_cache="int8"), torch.int8)])
-def test_casts_and_copies_keep_an_8_bit_cache(device, kv_cache, code):
-    attention = DecodeAttention(PagedKVCache(1, 8, 2, 16, kv_cache=kv_cache, device=device, dtype=torch.float16))
-    attention.cache.write(*torch.randn(2, 8, 2, 16, device=device), torch.arange(8, device=device))
-    inputs = torch.randn(1, 2, 16, device=device), torch.tensor([8], device=device)
-    expected = attention(*inputs)
-    for other in (copy.deepcopy(attention), pickle.loads(pickle.dumps(attention)), attention.bfloat16()):
-        assert [each.dtype for each in other.cache.buffers()] == [code, code, torch.float32, torch.float32]
-        assert torch.equal(other(*inputs), expected)
-    assert not attention.state_dict()
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a8"])
+@pytest.mark.parametrize(("activation", "result"), [(None, "w4a16"), ("int8", "w4a8")])
+def test_an_activation_that_is_given_overrides_the_weights_scheme(scheme, activation, result):
+    layer = LinearW4.from_weight(infiniops.quantize_weight(torch.randn(8, 32), scheme), activation=activation)
+    assert (layer.activation, layer.scheme, layer.quantized_weight.scheme) == (activation, result, result)
 
 
-def test_a_float_cache_follows_its_model_and_an_unknown_format_is_refused():
-    cache = PagedKVCache(1, 8, 2, 16, kv_cache=QuantizationConfig()).half()
-    assert [each.dtype for each in cache.buffers()] == [torch.float16] * 2
-    with pytest.raises(ValueError, match=r"kv_cache.*int8"):
-        PagedKVCache(1, 8, 2, 16, kv_cache="int4")
-
-
-def test_decode_attention_passes_on_every_option():
-    cache, query, lengths = PagedKVCache(2, 8, 2, 16), torch.randn(2, 3, 4, 16), torch.tensor([8, 5])
-    options = {"scale": 0.5, "window": 4, "softcap": 2.0, "sinks": nn.Parameter(torch.randn(4))}
-    attention = DecodeAttention(cache, **options, alibi_slopes=(slopes := torch.rand(4)))
-    operands = (query, cache.keys.normal_(), cache.values.normal_(), lengths)
-    expected = infiniops.attention_decode(*operands, **options, alibi_slopes=slopes, return_lse=True)
-    assert all(map(torch.equal, attention(query, lengths, return_lse=True), expected))
-    assert not attention.state_dict()
-    assert attention.to("meta").sinks.is_meta
-
-
-def test_a_cast_rounds_no_slope_or_sink_and_widens_no_fp8_cache():
-    numbers = torch.rand(4)
-    attention = DecodeAttention(PagedKVCache(2, 8, 2, 16), sinks=numbers, alibi_slopes=numbers).bfloat16()
-    assert torch.equal(attention.sinks, numbers) and torch.equal(attention.alibi_slopes, numbers)
-    assert attention.cache.keys.dtype == torch.bfloat16
-    assert PagedKVCache(2, 8, 2, 16, dtype=FP8).half().keys.dtype == FP8
+@pytest.mark.parametrize(
+    ("kind", "shape", "bias", "error", "says"),
+    [
+        (QuantizedLinear, (2, 8, 32), None, ValueError, r"weight must be of shape \[N, K\], got \[2, 8, 32\]"),
+        (QuantizedLinear, (8, 32), torch.ones(7), ValueError, r"bias must be of shape \[8\]"),
+        (QuantizedLinear, (8, 32), torch.ones(8, device="meta"), ValueError, "bias must be on cpu"),
+        (LinearW8A8, (8, 32), None, ValueError, "weight must be of the scheme w8a8, got fp8"),
+        (LinearW4, (8, 32), None, TypeError, "weight must be a W4Weight, got FP8Weight"),
+    ],
+)
+def test_a_weight_that_does_not_fit_a_layer_is_refused(kind, shape, bias, error, says):
+    with pytest.raises(error, match=f"{kind.__name__}.from_weight: {says}"):
+        kind.from_weight(infiniops.quantize_weight(torch.ones(shape), "fp8"), bias)

@@ -1,6 +1,6 @@
-"""Sorting a weight's columns by group, so that kernels see only contiguous groups of one width.
+"""Act-order (GPTQ's `desc_act`): sorting columns by group, so that kernels see only contiguous groups of one width.
 
-With a width of 2, for brevity. Group 0 is short and is padded, group 1 is empty and goes, group 2 is cut in two:
+This example has a width of 2. Group 0 is short and is padded, group 1 is empty and is dropped, and group 2 is split:
 
     g_idx    2  0  2  2  2
     order    1 -1 | 0  2 | 3  4
@@ -19,7 +19,7 @@ _GROUP_COST = 10
 
 class SortedColumns(NamedTuple):
     order: Tensor | None
-    """As `W4Weight.order`."""
+    """The input column of each stored column, as in `W4Weight.order`, or None if no column moves."""
     groups: Tensor
     """Which of the given groups each stored group is, or is a part of."""
     width: int
@@ -41,7 +41,7 @@ def sort_by_group(g_idx: Tensor, group_size: int) -> SortedColumns:
 
 
 def take_columns(matrix: Tensor, order: Tensor) -> Tensor:
-    """[rows, K] as [rows, K'], with zeros for padding. No value of `order` reads outside the matrix."""
+    """Gather [rows, K] into [rows, K'], with zeros for padding. Indices are clamped, so none reads out of bounds."""
     return matrix.index_select(1, order.clamp(0, matrix.shape[1] - 1)).masked_fill_(order < 0, 0)
 
 
@@ -52,7 +52,7 @@ def restore_columns(stored: Tensor, order: Tensor, k: int) -> Tensor:
 
 
 def is_order(order: Tensor, k: int) -> bool:
-    """Whether it holds each of `k` columns once, and otherwise only -1."""
+    """Whether `order` holds each of `k` columns once, and otherwise only -1."""
     return torch.equal(order[order != -1].sort().values, torch.arange(k, dtype=order.dtype, device=order.device))
 
 
@@ -61,5 +61,5 @@ def _stored_groups(counts: Tensor, width: int) -> int:
 
 
 def _stored_columns(counts: Tensor, width: int) -> int:
-    """If only the last group is short, it stays short."""
+    """Count the columns with their padding. If only the last group is short, it needs no padding."""
     return width * _stored_groups(counts, width) if (counts[:-1] % width).any() else int(counts.sum())

@@ -11,7 +11,7 @@ from ..nibbles import unpack_nibbles
 
 _WORDS = (torch.int32,)
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
-"""Where a word's eight outputs lie."""
+"""AWQ interleaves a word's eight outputs: output i is in nibble `_AWQ_NIBBLES[i]`."""
 
 
 class Unpacked(NamedTuple):
@@ -64,7 +64,7 @@ def read_gptq(
 
 
 def _infer_group_size(check: Checks, k: int, groups: int) -> int:
-    """Where the last group may be short, several sizes can fit. At most one is a power of two, as writers use."""
+    """If the last group is short, several sizes can fit. At most one is a power of two, which writers prefer."""
     if groups == 1:
         return -1
     least = ceil_div(k, groups or 1)
