@@ -3,8 +3,8 @@
 `config/parsers/__init__.py` lists the steps that add a checkpoint format.
 """
 
-from .compressed_tensors_writer import write_layer
+from .compressed_tensors_writer import WRITERS, check_writable, write_layer
 from .reading import READERS, check_layers, read_layer
 from .stored_layer import StoredLayer
 
-__all__ = ["READERS", "StoredLayer", "check_layers", "read_layer", "write_layer"]
+__all__ = ["READERS", "WRITERS", "StoredLayer", "check_layers", "check_writable", "read_layer", "write_layer"]

@@ -2,11 +2,11 @@
 
 from ..config import LayerScheme
 from ..formats.w4 import W4Weight
-from ..nn import LinearW4
+from ..nn import QuantizedLinear
 from .stored_layer import INT32, PACKED_EIGHTS, StoredLayer, count_groups
 
 
-def read_awq(layer: StoredLayer, scheme: LayerScheme) -> LinearW4:
+def read_awq(layer: StoredLayer, scheme: LayerScheme) -> QuantizedLinear:
     (n, k), group_size = layer.shape, scheme.group_size
     if group_size and group_size < k and k % group_size:
         raise ValueError(f"group_size = {group_size} does not divide the {k} inputs, as AWQ's must")
@@ -15,4 +15,4 @@ def read_awq(layer: StoredLayer, scheme: LayerScheme) -> LinearW4:
     qzeros = layer.take("qzeros", INT32, (len(scales), n // 8))
     if scheme.symmetric and (qzeros != PACKED_EIGHTS).any():
         raise ValueError(f"{layer.name}.qzeros is not all 8, but the config says zero_point: false")
-    return LinearW4.from_weight(W4Weight.from_awq(qweight, qzeros, scales))
+    return QuantizedLinear.from_weight(W4Weight.from_awq(qweight, qzeros, scales))

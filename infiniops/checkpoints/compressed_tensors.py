@@ -9,8 +9,8 @@ from ..config import LayerScheme
 from ..config.schemes import require_group_size
 from ..formats.block_scales import BLOCK, count_blocks
 from ..formats.nibbles import unpack_nibbles
-from ..formats.w4 import W4Weight
-from ..nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
+from ..formats.w4 import W4A8Weight, W4Weight
+from ..nn import LinearFP8, LinearW8A8, QuantizedLinear
 from ..utils.arithmetic import ceil_div
 from ..utils.checks import FLOATS, FP8, INDICES, INTEGERS, Shape
 from ..utils.messages import require_supported
@@ -53,7 +53,7 @@ def _drop_zero_point(layer: StoredLayer, part: str, *shapes: Shape) -> None:
         raise ValueError(f"{layer.name}.{part} is not zero, but the config says symmetric")
 
 
-def _read_4bit(layer: StoredLayer, scheme: LayerScheme) -> LinearW4:
+def _read_4bit(layer: StoredLayer, scheme: LayerScheme) -> QuantizedLinear:
     """The format's codes and zero points are signed, but are stored with 8 added where they are packed."""
     n, k = layer.shape
     if layer.first_present("weight_packed", "weight") == "weight_packed":
@@ -70,8 +70,8 @@ def _read_4bit(layer: StoredLayer, scheme: LayerScheme) -> LinearW4:
     if g_idx is None or (g_idx == -1).any():  # A g_idx of -1 is the library's initial value, and means no order.
         (scales, zeros, group_size), g_idx = _merge_repeated_groups(scales, zeros, group_size, k), None
     require_group_size(group_size)
-    weight = W4Weight.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx)
-    return LinearW4.from_weight(weight, activation="int8" if scheme.name == "w4a8" else None)
+    kind = W4A8Weight if scheme.name == "w4a8" else W4Weight
+    return QuantizedLinear.from_weight(kind.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx))
 
 
 def _read_zeros(layer: StoredLayer, scheme: LayerScheme, scales: Tensor) -> Tensor:

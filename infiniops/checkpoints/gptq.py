@@ -2,7 +2,7 @@
 
 from ..config import LayerScheme
 from ..formats.w4 import W4Weight
-from ..nn import LinearW4
+from ..nn import QuantizedLinear
 from ..utils.arithmetic import ceil_div
 from ..utils.checks import INDICES
 from .stored_layer import INT32, PACKED_EIGHTS, StoredLayer, count_groups
@@ -11,7 +11,7 @@ _SYMMETRIC_QZEROS = {"gptq": 0x77777777, "gptq_v2": PACKED_EIGHTS}
 """The `qzeros` of a symmetric layer in each version. Version 1 stores each zero point minus one."""
 
 
-def read_gptq(layer: StoredLayer, scheme: LayerScheme) -> LinearW4:
+def read_gptq(layer: StoredLayer, scheme: LayerScheme) -> QuantizedLinear:
     (n, k), group_size, g_idx = layer.shape, scheme.group_size, None
     qweight = layer.take("qweight", INT32, (ceil_div(k, 8), n))
     scales = layer.take_weight_scale("scales", 15, (count_groups(k, group_size), n))
@@ -22,4 +22,5 @@ def read_gptq(layer: StoredLayer, scheme: LayerScheme) -> LinearW4:
         if version != scheme.layout and scheme.symmetric and (qzeros == expected).all():
             raise ValueError(f"{layer.name}.qzeros is in checkpoint_format {version}, not {scheme.layout}")
     v2 = scheme.layout == "gptq_v2"
-    return LinearW4.from_weight(W4Weight.from_gptq(qweight, qzeros, scales, g_idx, v2=v2, group_size=group_size))
+    weight = W4Weight.from_gptq(qweight, qzeros, scales, g_idx, v2=v2, group_size=group_size)
+    return QuantizedLinear.from_weight(weight)

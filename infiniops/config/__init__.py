@@ -6,8 +6,8 @@ files say, and gives a `LayerScheme` for each of its layers. Nothing here reads 
 
 from .checkpoint_settings import KV_CACHE_KEY, SETTINGS_FILES, CheckpointSettings, read_checkpoint_settings
 from .patterns import matches
-from .quantization_config import SCHEMES, ConfigLike, QuantizationConfig
-from .schemes import KV_CACHES, LayerNames, LayerScheme
+from .quantization_config import ConfigLike, QuantizationConfig
+from .schemes import KV_CACHES, SCHEMES, LayerNames, LayerScheme
 
 __all__ = [
     "KV_CACHES",

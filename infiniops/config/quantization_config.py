@@ -14,16 +14,14 @@ from typing import Any
 
 import yaml
 
-from ..formats.schemes import FORMATS
 from ..utils.messages import brief, plain_text, truth, unknown, whole_number
 from ..utils.paths import expand_path
 from ..utils.settings_file import is_json, read_settings_file
 from ..utils.weight_checks import check_group_size
 from .checkpoint_settings import CheckpointSettings, prefix_errors, read_checkpoint_settings
 from .patterns import check_patterns, matches
-from .schemes import DEFAULT_GROUP_SIZE, KV_CACHES
+from .schemes import DEFAULT_GROUP_SIZE, KV_CACHES, SCHEMES
 
-SCHEMES = FORMATS.keys()
 MAX_OVERRIDES = 10_000
 
 
@@ -104,8 +102,9 @@ class QuantizationConfig:
         """The config that a checkpoint's quantization settings amount to, or None if it has no such settings."""
         if settings.parser is None:
             return None
+        arguments: dict[str, Any] = {**settings.parser.config_arguments, "kv_cache": settings.kv_cache}
         with prefix_errors(settings.source):
-            return cls(**settings.parser.config_arguments | {"kv_cache": settings.kv_cache})
+            return cls(**arguments)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON if the name ends in .json, and YAML otherwise."""

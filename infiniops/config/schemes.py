@@ -1,10 +1,12 @@
-"""A plain description of how a checkpoint quantizes one layer, whichever library wrote it."""
+"""The names of the schemes, and a description of how a checkpoint quantizes a layer, whichever library wrote it."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from ..formats.block_scales import BLOCK
+from ..formats.schemes import FORMATS
 
+SCHEMES = FORMATS.keys()
 KV_CACHES = ("fp8", "int8")
 DEFAULT_GROUP_SIZE = 128
 
@@ -50,13 +52,13 @@ class LayerScheme:
     @property
     def config_arguments(self) -> dict[str, Any]:
         """The `scheme`, `group_size` and `symmetric` of the `QuantizationConfig` that gives such a layer."""
-        four_bit, size = self.name.startswith("w4"), self.group_size
+        has_groups, size = "group_size" in FORMATS[self.name].setting_fields, self.group_size
         # A size that is no multiple of 16 loads only as a wider group's repeated scales, and the tensors give its size.
-        size_is_known = four_bit and size and (size == -1 or size % 16 == 0)
+        size_is_known = has_groups and size and (size == -1 or size % 16 == 0)
         return {
             "scheme": self.name,
             "group_size": size if size_is_known else DEFAULT_GROUP_SIZE,
-            "symmetric": four_bit and self.symmetric,
+            "symmetric": has_groups and self.symmetric,
         }
 
 

@@ -3,16 +3,21 @@
 from torch import nn
 
 from ...config import QuantizationConfig
-from ...nn import LinearW4, QuantizedLinear
+from ...formats.w4 import W4Weight
+from ...nn import QuantizedLinear
 
 
 def config_describes(config: QuantizationConfig, name: str, layer: nn.Module | None) -> bool:
     """Whether quantizing by `config` gives a layer of this kind. A layer of None stands for one in floating point."""
-    wanted, scheme = config.for_layer(name), layer.scheme if isinstance(layer, QuantizedLinear) else None
-    if wanted is None or wanted.scheme != scheme:
-        return wanted is None and scheme is None
-    if not isinstance(layer, LinearW4):
-        return True
-    weight, k = layer.quantized_weight.unpack(), layer.in_features
-    widths = {k if size == -1 else min(size, k) for size in (wanted.group_size, weight.group_size)}
-    return len(widths) == 1 and wanted.symmetric == bool((weight.zeros == 8).all())
+    wanted = config.for_layer(name)
+    if wanted is None or not isinstance(layer, QuantizedLinear):
+        return wanted is None and not isinstance(layer, QuantizedLinear)
+    if wanted.scheme != layer.scheme:
+        return False
+    weight, k = layer.quantized_weight, layer.in_features
+    # A format that has no use for a setting matches any value of it.
+    stored = {"group_size": wanted.group_size, "symmetric": wanted.symmetric} | weight.settings
+    if isinstance(weight, W4Weight):  # It has no such setting, as its zero points tell.
+        stored["symmetric"] = bool((weight.unpack().zeros == 8).all())
+    widths = {k if size == -1 else min(size, k) for size in (wanted.group_size, stored["group_size"])}
+    return len(widths) == 1 and wanted.symmetric == stored["symmetric"]

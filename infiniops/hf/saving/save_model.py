@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, ProcessorMixin
 from transformers.core_model_loading import revert_weight_conversion
 
-from ...checkpoints import write_layer
+from ...checkpoints import check_writable, write_layer
 from ...config import KV_CACHE_KEY, LayerScheme
 from ...config.parsers.compressed_tensors import write_settings
 from ...models.sharding import refuse_to_save
-from ...nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
+from ...nn import QuantizedLinear
 from ...nn.parallel.row_parallel import is_sharded
 from ...utils.paths import expand_path
 from ...utils.settings_file import JsonObject
@@ -58,7 +58,10 @@ def save(
     if is_sharded(model):
         refuse_to_save()
     folder = Path(expand_path("hf.save: folder", folder))
-    quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
+    for name, layer in layers.items():
+        check_writable(name, layer.scheme)
+    quantized = bool(layers)
     check_destination(folder, "" if hub_commit(model) else model.name_or_path, overwrite, quantized)
     meta = MetaModel(model.config, type(model))
     # This comes before the folder is made: one with the model's name on the Hub would be mistaken for the source.
@@ -111,7 +114,7 @@ def _collect_tensors(model: Any, meta: MetaModel) -> tuple[dict[str, Tensor], di
     tensors: dict[str, Tensor] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." * bool(name)
-        if isinstance(module, LinearW4 | LinearW8A8 | LinearFP8):
+        if isinstance(module, QuantizedLinear):
             schemes[name], parts = write_layer(name, module)
             tensors |= {prefix + part: _on_cpu(tensor) for part, tensor in parts.items()}
             state[f"{prefix}weight"] = torch.empty(module.out_features, module.in_features, device="meta")

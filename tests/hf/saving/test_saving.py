@@ -15,10 +15,11 @@ from typer.testing import CliRunner
 
 from infiniops import QuantizationConfig, W4Weight, hf, quantize_
 from infiniops.cli import app
-from infiniops.config import SCHEMES
+from infiniops.formats.eight_bit import Int8Weight
+from infiniops.formats.schemes import FORMATS as WEIGHT_FORMATS
 from infiniops.nn import LinearW4
 
-CONFIGS = {scheme: QuantizationConfig(scheme) for scheme in SCHEMES} | {
+CONFIGS = {scheme: QuantizationConfig(scheme) for scheme in ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8")} | {
     "symmetric": QuantizationConfig(group_size=32, symmetric=True),
     "rows": QuantizationConfig(group_size=-1),
     "head": QuantizationConfig("w8a8", ignore=()),
@@ -120,6 +121,20 @@ def test_what_the_format_cannot_hold_is_named(tmp_path):
     model.model.layers[0].mlp.down_proj = LinearW4(320, 128)
     with pytest.raises(ValueError, match=r"down_proj.bias is \[128\], but by the model's config is absent"):
         hf.save(model, tmp_path / "saved")
+
+
+def test_a_scheme_with_no_writer_is_refused_before_anything_is_written(tmp_path, monkeypatch):
+    monkeypatch.setitem(WEIGHT_FORMATS, "new", type("NewWeight", (Int8Weight,), {"scheme": "new"}))
+    QuantizationConfig("w8a8", overrides={"down_proj": {"scheme": "new"}}).save(config := tmp_path / "new.yaml")
+    model, before = hf.load(source(tmp_path), config, device="cpu"), contents(tmp_path)
+    says = "down_proj has the scheme new, which cannot be written"
+    for portable in (True, False):
+        with pytest.raises(NotImplementedError, match=says):
+            hf.save(model, tmp_path / "saved", portable=portable)
+    monkeypatch.setattr(hf, "load", Mock(side_effect=AssertionError("the weights were loaded")))
+    command = ["quantize", str(tmp_path / "source"), "--config", str(config), "--output", str(tmp_path / "saved")]
+    assert says in str(CliRunner().invoke(app, command).exception)
+    assert contents(tmp_path) == before
 
 
 def test_a_model_that_hf_load_did_not_load_round_trips(tmp_path):
