@@ -7,21 +7,7 @@ from . import migrations, nn  # noqa: F401 (importing `migrations` registers the
 from .backend import QuantizedWeight
 from .config import QuantizationConfig
 from .formats.w4 import W4Weight
-from .nn.functional import (
-    add_rms_norm,
-    attention_decode,
-    grouped_scaled_mm,
-    linear,
-    linear_fp8,
-    linear_w4,
-    linear_w8a8i8,
-    quantize_fp8,
-    quantize_int8,
-    rotate_and_cache,
-    scaled_mm,
-    silu_mul,
-    write_kv_cache,
-)
+from .nn.functional import *  # noqa: F403 (the operators)
 from .quantization.convert import quantize_
 from .quantization.weights import quantize_weight
 from .runtime.capture import capture
@@ -34,27 +20,15 @@ __all__ = [
     "QuantizationConfig",
     "QuantizedWeight",
     "W4Weight",
-    "add_rms_norm",
-    "attention_decode",
     "available_backends",
     "capture",
     "explain",
-    "grouped_scaled_mm",
-    "linear",
-    "linear_fp8",
-    "linear_w4",
-    "linear_w8a8i8",
     "nn",
     "quantize_",
-    "quantize_fp8",
-    "quantize_int8",
     "quantize_weight",
-    "rotate_and_cache",
-    "scaled_mm",
-    "silu_mul",
     "use_backend",
-    "write_kv_cache",
 ]
+__all__ += nn.functional.__all__
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -14,13 +14,13 @@ import torch
 from torch.nn.functional import linear
 
 import infiniops
-from infiniops.backend.plan import the_long_way
+from infiniops.backend.plan import without_plan_cache
 
 BURST, ROUNDS, SIZE = 100, 21, 4096
 WAYS: dict[str, tuple[int, Callable[[], AbstractContextManager[object]]]] = {
     "M = 1": (1, nullcontext),
     "M = 64": (64, nullcontext),
-    "M = 1, no shortcut": (1, the_long_way),
+    "M = 1, no cached plan": (1, without_plan_cache),
     "M = 1, Triton": (1, partial(infiniops.use_backend, "nvidia")),
 }
 

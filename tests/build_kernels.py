@@ -12,7 +12,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import torch
 from support import A100, FP8, H100, RTX_4090
@@ -46,6 +46,7 @@ def compile_triton_launches(gpu, built):
         assert (getattr(kernel.metadata, "tmem_size", 0) or 0) <= 512, "more columns than sm_100's tensor memory has"
         on_tensor_cores = "mfma" in kernel.asm["amdgcn"] if gpu.vendor == "amd" else "mma" in kernel.asm["ptx"]
         built[kernel.name + " on tensor cores" * on_tensor_cores].append(kernel.metadata.shared)
+        return MagicMock()  # A real kernel would load itself onto the GPU.
 
     return patch.object(triton.JITFunction, "run", compile_only)
 
@@ -55,7 +56,7 @@ def compile_cuda_launches(gpu, built):
         assert self.cubin.read_bytes().startswith(b"\x7fELF")
         built[self.name].append(self.shared_bytes)
 
-    return patch("infiniops_backends.cupy.jit.kernel.Kernel.launch", compile_only)
+    return patch("infiniops_backends.cupy.jit.kernel.Kernel.plan", compile_only)
 
 
 def run_products():
@@ -104,6 +105,7 @@ def building(backend, gpu):
         patch("infiniops.runtime.operator.describe_device", lambda device: gpu),
         patch("infiniops.formats.packable.describe_device", lambda device: gpu),
         {"nvidia": compile_triton_launches, "cupy": compile_cuda_launches}[backend](gpu, built),
+        patch("infiniops.backend.Plan.run"),
         infiniops.use_backend(backend),
     ):
         yield built

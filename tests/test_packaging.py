@@ -26,10 +26,10 @@ exact = model(x)
 assert (infiniops.quantize_(model, "w4a16")(x) - exact).norm() < 0.2 * exact.norm()
 print(infiniops.explain(model, x))
 
-from infiniops.backend import Call
+from infiniops.backend import Call, Gemm
 from infiniops.device import Device
 gpu = Device("cuda", "H100", "nvidia", 90, 132, 227 * 1024)
-print(infiniops.dispatch.choose(Call("linear_w4", gpu, torch.bfloat16, 1, (64, 256)), None).backend)
+print(infiniops.runtime.dispatch.choose(Call("linear_w4", gpu, torch.bfloat16, 1, Gemm(64, 256)), None).backend)
 """
 
 

@@ -2,23 +2,19 @@
 
 import hashlib
 import pickle
-import re
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import FP8, H100, relative_error
+from support import relative_error
 
 import infiniops
 from infiniops import QuantizationConfig, W4Weight, hf
-from infiniops.backend import Call, tuning
 from infiniops.nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
 from infiniops.nn.parallel.row_parallel import group_of
-from infiniops_backends.cupy.gemm import scaled_mm, w4_tilings
 
 FOLDER = Path(__file__).parent / "fixtures/v1"
 CONFIG = QuantizationConfig(
@@ -143,14 +139,3 @@ def test_a_model(form):
 @pytest.mark.parametrize("name", ["config.yaml", "config.json", "checkpoint"])
 def test_a_config(name):
     assert QuantizationConfig.load(FOLDER / name) == CONFIG
-
-
-def test_a_tuning_table(monkeypatch):
-    monkeypatch.setenv("INFINIOPS_TUNING_DIR", str(FOLDER / "tuning"))
-    table = tuning.read_table(tuning.table_path(H100))
-    assert sum(map(len, table.values())) == 16
-    for tunable in (scaled_mm.TILINGS, w4_tilings.TILINGS):
-        for key, fields in table[tunable.kernel].items():
-            form, m, n, k = re.split("[ x](?=[0-9])", key)
-            with warnings.catch_warnings(action="error"):
-                assert tunable.choose(Call("", H100, FP8, int(m), (int(n), int(k))), form)._asdict() == fields

@@ -30,7 +30,7 @@ _NO_SCALE = (np.ones(1, np.float32), (0, 0, 0))
 
 def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Tensor | None = None) -> None:
     keys, table, result = operands.key_cache, operands.block_table, float32_result(out)
-    (heads, kv_heads, head_dim), batch, tokens = call.sizes, out.shape[0], operands.tokens
+    (heads, kv_heads, head_dim), batch, tokens = call.problem, out.shape[0], operands.tokens
     # The heads of a group share each row that is read, unless that would leave threads idle.
     together = heads // kv_heads if batch * tokens * kv_heads >= torch.get_num_threads() else 1
     _attend(

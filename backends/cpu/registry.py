@@ -4,6 +4,7 @@ from infiniops.backend import (
     ACT_ORDER,
     ATTENTION_OPTIONS,
     BLOCK_SCALES,
+    CACHE_OPTIONS,
     INT8_ACTIVATIONS,
     PLAIN,
     ZERO_POINTS,
@@ -19,16 +20,15 @@ from .write_kv_cache import write_kv_cache
 
 REGISTRY = Registry(
     {
-        "quantize_int8": Implementation(quantize),
-        "quantize_fp8": Implementation(quantize),
-        "scaled_mm": Implementation(scaled_mm),
-        "grouped_scaled_mm": Implementation(grouped_scaled_mm),
-        "linear_fp8": Implementation(linear_8bit),
+        "quantize_int8": Implementation(quantize, options=ZERO_POINTS),
+        "quantize_fp8": Implementation(quantize, options=BLOCK_SCALES),
+        "scaled_mm": Implementation(scaled_mm, options=BLOCK_SCALES | ZERO_POINTS),
+        "grouped_scaled_mm": Implementation(grouped_scaled_mm, options=BLOCK_SCALES),
         "linear_w8a8i8": Implementation(linear_w8a8i8),
-        "linear_w4": Implementation(linear_w4, layouts=(PANELS.name, PLAIN)),
-        "attention_decode": Implementation(attention_decode),
-        "write_kv_cache": Implementation(write_kv_cache),
+        "linear_fp8": Implementation(linear_8bit, options=BLOCK_SCALES),
+        "linear_w4": Implementation(linear_w4, layouts=(PANELS.name, PLAIN), options=ACT_ORDER | INT8_ACTIVATIONS),
+        "attention_decode": Implementation(attention_decode, options=ATTENTION_OPTIONS),
+        "write_kv_cache": Implementation(write_kv_cache, options=CACHE_OPTIONS),
     },
     layouts=(PANELS,),
-    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS,
 )

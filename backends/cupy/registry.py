@@ -1,15 +1,19 @@
 """What the CUDA kernels serve, and where they are the fastest choice."""
 
+from functools import partial
+
 from infiniops.backend import (
     ACT_ORDER,
     ATTENTION_OPTIONS,
     BLOCK_SCALES,
+    CACHE_OPTIONS,
     GENERAL,
     INT8_ACTIVATIONS,
     PLAIN,
     TUNED,
     ZERO_POINTS,
     Call,
+    Gemm,
     Implementation,
     Registry,
     needs_a_block_a_row,
@@ -27,36 +31,37 @@ from .gemm.linear_w4 import linear_w4
 from .gemm.scaled_mm import scaled_mm
 
 
-def _tuned(call: Call) -> int:
-    return TUNED
-
-
-def _rank_8bit(call: Call) -> int:
+def _rank_8bit(call: Call[Gemm]) -> int:
     """Without wgmma, Triton's kernel is ahead for groups, and for batches that are bound by arithmetic."""
-    return TUNED if call.device.has_wgmma or (call.rows <= 64 and len(call.sizes) == 2) else GENERAL - 1
+    return TUNED if call.device.has_wgmma or (call.rows <= 64 and not call.problem.grouped) else GENERAL - 1
 
 
-def _declines_product(call: Call) -> str | None:
-    return "K must be below 2^29, as columns are counted in 32 bits" if call.sizes[1] >= 2**29 else None
+def _declines_gemm(call: Call[Gemm]) -> str | None:
+    return "K must be below 2^29, as columns are counted in 32 bits" if call.problem.k >= 2**29 else None
 
 
-_LINEAR_8BIT = Implementation(linear_8bit, _rank_8bit, _declines_product)
+_tuned = partial(Implementation, rank=lambda call: TUNED)
+_gemm_8bit = partial(Implementation, rank=_rank_8bit, declines=_declines_gemm)
+
 REGISTRY = Registry(
     {
-        "quantize_int8": Implementation(quantize, _tuned),
-        "quantize_fp8": Implementation(quantize, _tuned),
-        "scaled_mm": Implementation(scaled_mm, _rank_8bit, _declines_product),
-        "grouped_scaled_mm": Implementation(scaled_mm, _rank_8bit, _declines_product),
-        "linear_w8a8i8": _LINEAR_8BIT,
-        "linear_fp8": _LINEAR_8BIT,
-        "linear_w4": Implementation(linear_w4, _tuned, _declines_product, layouts=(FRAGMENTS.name, PLAIN)),
-        "attention_decode": Implementation(attention_decode, _tuned),
-        "write_kv_cache": Implementation(write_kv_cache, _tuned, needs_a_block_a_row),
-        "rotate_and_cache": Implementation(rotate_and_cache, _tuned, needs_a_block_a_row),
-        "add_rms_norm": Implementation(add_rms_norm, _tuned, needs_a_block_a_row),
-        "silu_mul": Implementation(silu_mul, _tuned),
+        "quantize_int8": _tuned(plan=quantize, options=ZERO_POINTS),
+        "quantize_fp8": _tuned(plan=quantize, options=BLOCK_SCALES),
+        "scaled_mm": _gemm_8bit(plan=scaled_mm, options=BLOCK_SCALES | ZERO_POINTS),
+        "grouped_scaled_mm": _gemm_8bit(plan=scaled_mm, options=BLOCK_SCALES),
+        "linear_w8a8i8": _gemm_8bit(plan=linear_8bit),
+        "linear_fp8": _gemm_8bit(plan=linear_8bit, options=BLOCK_SCALES),
+        "linear_w4": _tuned(
+            plan=linear_w4,
+            declines=_declines_gemm,
+            layouts=(FRAGMENTS.name, PLAIN),
+            options=ACT_ORDER | INT8_ACTIVATIONS,
+        ),
+        "attention_decode": _tuned(plan=attention_decode, options=ATTENTION_OPTIONS),
+        "write_kv_cache": _tuned(plan=write_kv_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),
+        "rotate_and_cache": _tuned(plan=rotate_and_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),
+        "add_rms_norm": _tuned(plan=add_rms_norm, declines=needs_a_block_a_row),
+        "silu_mul": _tuned(plan=silu_mul),
     },
     layouts=(FRAGMENTS,),
-    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS,
-    shows_launches=True,
 )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.backend import Call
+from infiniops.backend import Attention, Call, Plan
 from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.utils.arithmetic import next_power_of_two, strides
 
@@ -18,13 +18,17 @@ from .tiles import float32_precision
 _LOWEST = tl.constexpr(-3.4e38)
 
 
-def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Tensor | None = None) -> None:
-    (heads, kv_heads, head_dim), (pages, page_size) = call.sizes, operands.key_cache.shape[:2]
+def attention_decode(
+    plan: Plan, call: Call[Attention], operands: AttentionDecode, out: Tensor, lse: Tensor | None = None
+) -> None:
+    (heads, kv_heads, head_dim), (pages, page_size) = call.problem, operands.key_cache.shape[:2]
     tensors = [loadable(each, call.device) for each in (operands.queries, operands.key_cache, operands.value_cache)]
     scales, vectors = (operands.k_scale, operands.v_scale), (operands.seq_lens, operands.sinks, operands.alibi_slopes)
     table, capacity = operands.block_table, operands.capacity
-    splits, width = plan_splits(call, operands), max(next_power_of_two(head_dim), 32)
-    _attend[(splits.programs,)](
+    splits, width = plan_splits(plan, call, operands), max(next_power_of_two(head_dim), 32)
+    _attend.plan(
+        plan,
+        splits.programs,
         *(*tensors, *scales, *vectors, table, out, lse, splits.softmaxes),
         *(each.stride() for each in tensors),
         *(None if each is None else strides(each, 3) for each in scales),
@@ -37,7 +41,7 @@ def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Te
         PRECISION=float32_precision(call.device),
         num_stages=2,
     )
-    merge_parts(splits, out, lse, operands.v_factor)
+    merge_parts(plan, splits, out, lse, operands.v_factor)
 
 
 @Kernel

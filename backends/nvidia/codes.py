@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.device import Device
+from infiniops.backend import Device
 from infiniops.utils.checks import FP8
 
 

@@ -1,37 +1,60 @@
-"""Launching a Triton kernel."""
+"""Building a Triton kernel, and launching it from a plan without Triton's own argument binding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import triton
+from torch import Tensor
+
+from infiniops.backend import Plan
+from infiniops.utils.torch_internals import current_gpu, current_stream
 
 from .cache import ours
 
 
 class Kernel:
-    """Decorates a `triton.jit` function that the host launches, as `kernel[grid](...)`."""
+    """Decorates a `triton.jit` function that the host launches."""
 
     def __init__(self, function: Any) -> None:
         self._function = function
         # Where two threads compile at once, Triton keeps one result and unloads the other, which a graph may hold.
-        self._launched: set[object] = set()
+        self._compiled: set[object] = set()
 
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return partial(self._launch, grid)
+    def plan(self, plan: Plan, programs: int, *args: Any, **settings: Any) -> None:
+        """Add a launch to a plan. `settings` are the trailing constexprs and the compiler's options."""
+        grid, slots = (programs, 1, 1), [slot for slot, arg in enumerate(args) if isinstance(arg, Tensor)]
+        with _using_our_cache():
+            compiled = self._function.run(*args, grid=grid, warmup=True, **settings)
+            if compiled is None:  # The interpreter builds nothing, and takes tensors in place of addresses.
+                plan.cacheable = False
+                plan.launch((), lambda addresses: self._function[grid](*args, **settings))
+                return
+            self._compiled.add(compiled)
+            launcher = compiled[grid]
+        constexprs = [settings[name] for name in self._function.arg_names[len(args) :]]
+        values = [None if isinstance(arg, Tensor) else arg for arg in args] + constexprs
+        plan.launch([args[slot] for slot in slots], partial(_launch, launcher, values, slots))
 
-    def _launch(self, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
-        token = ours.set(True)
-        try:
-            self._launched.add(self._function.run(*args, grid=grid, warmup=False, **settings))
-        finally:
-            ours.reset(token)
+
+def _launch(launcher: Callable[..., None], values: list[Any], slots: list[int], addresses: Sequence[int]) -> None:
+    values = values[:]
+    for slot, address in zip(slots, addresses):  # noqa: B905 (the check would cost host time)
+        values[slot] = address
+    launcher(*values, stream=current_stream(current_gpu()))
 
 
 def start_driver() -> None:
     """Triton builds its link to the driver with the system's C compiler, and raises where there is none."""
+    with _using_our_cache():
+        triton.runtime.driver.active  # noqa: B018 (the first look builds it)
+
+
+@contextmanager
+def _using_our_cache() -> Iterator[None]:
     token = ours.set(True)
     try:
-        triton.runtime.driver.active  # noqa: B018 (the first look builds it)
+        yield
     finally:
         ours.reset(token)

@@ -7,18 +7,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.backend import Call
+from infiniops.backend import Call, Gemm, Plan
 from infiniops.ops.linear_w4 import LinearW4A16
+from infiniops.ops.quantize import Quantize
 
+from .gather_columns import gather_columns
 from .kernel import Kernel
 from .quantize import quantize
 from .tiles import Tiles, float32_precision, locate_tile, store_tile
 
 
-def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
-    (x, token_scales), weight, bias = operands.tokens(call, quantize), operands.weight.stored, operands.bias
+def linear_w4(plan: Plan, call: Call[Gemm], operands: LinearW4A16, out: Tensor) -> None:
+    x, token_scales, weight, bias = operands.input, None, operands.weight.stored, operands.bias
+    if operands.weight.order is not None:
+        x = gather_columns(plan, x, operands.weight.order)
+    if operands.activation:
+        x, token_scales = Quantize(x).plan(plan, call, quantize)
     tiles = choose_tiles(call, x.dtype, weight.group_width).fitted(call.device)
-    _linear_w4[tiles.grid(out)](
+    _linear_w4.plan(
+        plan,
+        tiles.programs(out),
         *(x, token_scales, weight.codes, weight.scales, weight.zeros, bias, out, *out.shape, x.shape[1], x.stride()),
         *(weight.codes.shape[1], weight.scales.shape[1], weight.group_width, 0 if bias is None else bias.stride(0)),
         STEP=math.gcd(tiles.k, weight.group_width),
@@ -27,7 +35,7 @@ def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
     )
 
 
-def choose_tiles(call: Call, dtype: torch.dtype, group_width: int) -> Tiles:
+def choose_tiles(call: Call[Gemm], dtype: torch.dtype, group_width: int) -> Tiles:
     """A tile's columns divide the group's, so that each of its rows has one scale and one zero.
 
     int8 tensor cores take no fewer than 32 columns, so under groups of 16, 48 and so on they get tiles half empty.

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.backend import Call
+from infiniops.backend import Call, Plan
 from infiniops.formats.casts import LARGEST_CODE, SMALLEST_SCALE
 from infiniops.ops.quantize import Quantize
 
@@ -13,9 +13,13 @@ from .codes import magnitude_bits, round_to_fp8, round_to_int8
 from .kernel import Kernel
 
 
-def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> None:
+def quantize(
+    plan: Plan, call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None
+) -> None:
     x, given, (m, k) = operands.x, operands.scale, q.shape
-    _quantize[(scale.numel(),)](
+    _quantize.plan(
+        plan,
+        scale.numel(),
         *(x, given, q.view(torch.int8), scale, zero_point, k, operands.block or k, scale.numel() // m, x.stride()),
         0 if given is None else given.stride(0),
         FP8=q.dtype != torch.int8,

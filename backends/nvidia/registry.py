@@ -1,21 +1,27 @@
 """What the Triton kernels serve."""
 
+from functools import partial
+
 import torch
+from torch import Tensor
 
 from infiniops.backend import (
     ACT_ORDER,
     ATTENTION_OPTIONS,
     BASELINE,
     BLOCK_SCALES,
+    CACHE_OPTIONS,
     GENERAL,
     INT8_ACTIVATIONS,
     ZERO_POINTS,
     Call,
+    Gemm,
     Implementation,
+    Plan,
     Registry,
     needs_a_block_a_row,
 )
-from infiniops.ops.linear_8bit import quantize_then_multiply
+from infiniops.ops.linear_8bit import Linear8Bit
 
 from .attention_decode import attention_decode
 from .kernel import start_driver
@@ -33,18 +39,23 @@ def _rank(call: Call) -> int:
     return BASELINE - 1 if call.device.kind == "cpu" else GENERAL
 
 
-_LINEAR_8BIT = Implementation(quantize_then_multiply(quantize, scaled_mm), _rank, needs_a_block_a_row)
+def _linear_8bit(plan: Plan, call: Call[Gemm], operands: Linear8Bit, out: Tensor) -> None:
+    scaled_mm(plan, call, operands.gemm(*operands.quantization().plan(plan, call, quantize)), out)
+
+
+_tiled = partial(Implementation, rank=_rank)
+_by_row = partial(Implementation, rank=_rank, declines=needs_a_block_a_row)
+
 REGISTRY = Registry(
     {
-        "quantize_int8": Implementation(quantize, _rank, needs_a_block_a_row),
-        "quantize_fp8": Implementation(quantize, _rank, needs_a_block_a_row),
-        "scaled_mm": Implementation(scaled_mm, _rank),
-        "linear_w8a8i8": _LINEAR_8BIT,
-        "linear_fp8": _LINEAR_8BIT,
-        "grouped_scaled_mm": Implementation(scaled_mm, _rank),
-        "linear_w4": Implementation(linear_w4, _rank, needs_a_block_a_row),
-        "attention_decode": Implementation(attention_decode, _rank, needs_a_block_a_row),
-        "write_kv_cache": Implementation(write_kv_cache, _rank, needs_a_block_a_row),
-    },
-    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS,
+        "quantize_int8": _by_row(plan=quantize, options=ZERO_POINTS),
+        "quantize_fp8": _by_row(plan=quantize, options=BLOCK_SCALES),
+        "scaled_mm": _tiled(plan=scaled_mm, options=BLOCK_SCALES | ZERO_POINTS),
+        "grouped_scaled_mm": _tiled(plan=scaled_mm, options=BLOCK_SCALES),
+        "linear_w8a8i8": _by_row(plan=_linear_8bit),
+        "linear_fp8": _by_row(plan=_linear_8bit, options=BLOCK_SCALES),
+        "linear_w4": _by_row(plan=linear_w4, options=ACT_ORDER | INT8_ACTIVATIONS),
+        "attention_decode": _by_row(plan=attention_decode, options=ATTENTION_OPTIONS),
+        "write_kv_cache": _by_row(plan=write_kv_cache, options=CACHE_OPTIONS),
+    }
 )

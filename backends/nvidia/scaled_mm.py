@@ -5,13 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.backend import Call
-from infiniops.backend.tuning import Tunable
+from infiniops.backend import Call, Gemm, Plan, Tunable
 from infiniops.formats.block_scales import BLOCK
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
-from infiniops.ops.scaled_gemm import FP8_BLOCK, FP8_FAST, INT8, Stack
+from infiniops.ops.scaled_gemm import FP8_BLOCK, FP8_FAST, INT8, ScaledGemm
 from infiniops.ops.scaled_mm import ScaledMM
-from infiniops.utils.arithmetic import EXACT_INT32_TERMS, ceil_div, next_power_of_two, rows_per_group, strides
+from infiniops.utils.arithmetic import EXACT_INT32_TERMS, ceil_div, next_power_of_two, strides
 
 from .codes import decode_fp8, loadable
 from .kernel import Kernel
@@ -21,32 +20,34 @@ from .tiles import Tiles, locate_tile, store_tile
 _SHORT_SUM = tl.constexpr(64)
 
 
-def scaled_mm(call: Call, operands: ScaledMM | GroupedScaledMM, out: Tensor) -> None:
-    stack = Stack.of(operands)
-    a, weights, vectors = stack.tokens, stack.weights, (stack.bias, stack.zero_points, stack.sizes)
+def scaled_mm(plan: Plan, call: Call[Gemm], operands: ScaledMM | GroupedScaledMM, out: Tensor) -> None:
+    gemm = ScaledGemm.of(operands)
+    a, weights, vectors = gemm.tokens, gemm.weights, (gemm.bias, gemm.zero_points, gemm.sizes)
     integer, k = a.dtype == torch.int8, a.shape[1]
     a, weights = loadable(a, call.device), loadable(weights, call.device)
-    tiles = TILES.choose(call, stack.form).fitted(call.device)
-    _scaled_mm[tiles.grid(out, stack.groups)](
-        *(a, weights, stack.token_scales, stack.weight_scales, *vectors, out, *out.shape, k, stack.groups),
-        *(a.stride(), strides(weights, 3), *strides(stack.token_scales, 2), *strides(stack.weight_scales, 3)),
+    tiles = TILES.choose(call, gemm.form).fitted(call.device)
+    _scaled_mm.plan(
+        plan,
+        tiles.programs(out, gemm.groups),
+        *(a, weights, gemm.token_scales, gemm.weight_scales, *vectors, out, *out.shape, k, gemm.groups),
+        *(a.stride(), strides(weights, 3), *strides(gemm.token_scales, 2), *strides(gemm.weight_scales, 3)),
         *(0 if vector is None else vector.stride(0) for vector in vectors),
         PRODUCT=tl.int32 if integer else tl.float32,
-        PROMOTE=_promotes(call, stack.form),
-        BLOCKED=stack.form == FP8_BLOCK,
-        GROUP_SLOTS=next_power_of_two(stack.groups + 2),
+        PROMOTE=_promotes(call, gemm.form),
+        BLOCKED=gemm.form == FP8_BLOCK,
+        GROUP_SLOTS=next_power_of_two(gemm.groups + 2),
         **tiles.settings(),
     )
 
 
-def _promotes(call: Call, form: str) -> bool:
+def _promotes(call: Call[Gemm], form: str) -> bool:
     """Whether sums leave the tensor cores before the end of K, which doubles the registers that they need."""
-    return call.sizes[1] > EXACT_INT32_TERMS if form == INT8 else form != FP8_FAST
+    return call.problem.k > EXACT_INT32_TERMS if form == INT8 else form != FP8_FAST
 
 
-def _candidates(call: Call, form: str) -> list[Tiles]:
+def _candidates(call: Call[Gemm], form: str) -> list[Tiles]:
     """First the largest tile within the batch that still gives most SMs one."""
-    rows, roomy = rows_per_group(call), call.device.shared_memory >= 160 * 1024
+    rows, roomy = call.problem.rows_per_group(call.rows), call.device.shared_memory >= 160 * 1024
     if rows <= 32:
         depths = (BLOCK,) if form == FP8_BLOCK else (256, 128)
         return [Tiles(max(rows, 16), n, k, warps=4, stages=4) for n in (32, 64) for k in depths]
@@ -55,7 +56,9 @@ def _candidates(call: Call, form: str) -> list[Tiles]:
     choices += [Tiles(64, 64, 128, warps=4, stages=5)]
 
     def fills_the_gpu(tiles: Tiles) -> bool:
-        return tiles.m <= rows and call.rows // tiles.m * ceil_div(call.sizes[0], tiles.n) >= 0.7 * call.device.sm_count
+        return (
+            tiles.m <= rows and call.rows // tiles.m * ceil_div(call.problem.n, tiles.n) >= 0.7 * call.device.sm_count
+        )
 
     return list(dict.fromkeys([next(filter(fills_the_gpu, choices), choices[-1]), *choices]))
 

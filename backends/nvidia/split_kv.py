@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.backend import Call
+from infiniops.backend import Attention, Call, Plan
 from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.utils.arithmetic import ceil_div, next_power_of_two
 
@@ -32,20 +32,21 @@ class Splits(NamedTuple):
     """float32 [rows, parts, D + 2]. With one part it is empty, and the programs write the result themselves."""
 
 
-def plan_splits(call: Call, operands: AttentionDecode) -> Splits:
+def plan_splits(plan: Plan, call: Call[Attention], operands: AttentionDecode) -> Splits:
     """As many parts as the GPU can hold at once."""
-    (heads, kv_heads, head_dim), batch = call.sizes, len(operands.query)
+    (heads, kv_heads, head_dim), batch = call.problem, len(operands.query)
     blocks = batch * kv_heads * ceil_div(operands.tokens * heads // kv_heads, ROWS.value)
     parts = min(max(_PROGRAMS_PER_SM * call.device.sm_count // blocks, 1), _MOST_PARTS.value)
     rows = batch * operands.tokens * heads if parts > 1 else 0
-    return Splits(blocks * parts, parts, operands.query.new_empty((rows, parts, head_dim + 2), dtype=torch.float32))
+    softmaxes = plan.workspace(operands.query.new_empty((rows, parts, head_dim + 2), dtype=torch.float32))
+    return Splits(blocks * parts, parts, softmaxes)
 
 
-def merge_parts(splits: Splits, out: Tensor, lse: Tensor | None, v_factor: float) -> None:
+def merge_parts(plan: Plan, splits: Splits, out: Tensor, lse: Tensor | None, v_factor: float) -> None:
     rows, head_dim = len(splits.softmaxes), out.shape[-1]
     if rows:
         width = next_power_of_two(head_dim)
-        _merge_parts[(rows,)](splits.softmaxes, out, lse, splits.parts, head_dim, v_factor, WIDTH=width)
+        _merge_parts.plan(plan, rows, splits.softmaxes, out, lse, splits.parts, head_dim, v_factor, WIDTH=width)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.device import Device
+from infiniops.backend import Device
 from infiniops.utils.arithmetic import ceil_div
 
 
@@ -17,8 +17,8 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
 
-    def grid(self, out: Tensor, spare_row_tiles: int = 0) -> tuple[int]:
-        return ((ceil_div(out.shape[0], self.m) + spare_row_tiles) * ceil_div(out.shape[1], self.n),)
+    def programs(self, out: Tensor, spare_row_tiles: int = 0) -> int:
+        return (ceil_div(out.shape[0], self.m) + spare_row_tiles) * ceil_div(out.shape[1], self.n)
 
     def settings(self) -> dict[str, int]:
         sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.backend import Call
+from infiniops.backend import Call, Plan
 from infiniops.formats.casts import LARGEST_CODE
 from infiniops.ops.write_kv_cache import WriteKVCache
 from infiniops.utils.arithmetic import next_power_of_two, strides
@@ -16,11 +16,13 @@ from .kernel import Kernel
 from .paging import locate
 
 
-def write_kv_cache(call: Call, operands: WriteKVCache) -> None:
+def write_kv_cache(plan: Plan, call: Call, operands: WriteKVCache) -> None:
     (tokens, kv_heads, head_dim), dtype = operands.key.shape, operands.key_cache.dtype
     caches = (each.view(torch.uint8) if dtype == FP8 else each for each in (operands.key_cache, operands.value_cache))
     tensors, scales = (operands.key, operands.value, *caches), (operands.k_scale, operands.v_scale)
-    _write_kv_cache[(tokens * kv_heads,)](
+    _write_kv_cache.plan(
+        plan,
+        tokens * kv_heads,
         *(*tensors, *scales, operands.slots),
         *(each.stride() for each in tensors),
         *(None if each is None else strides(each, 3) for each in scales),

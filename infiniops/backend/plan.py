@@ -1,43 +1,59 @@
-"""How a backend shows its launches to `ops/shortcut.py`, which repeats them.
+"""Plan, then launch: a launcher lists its kernel launches and its workspace, and the runtime runs and caches them.
 
-It shows every launch. PyTorch may only prepare new tensors for them: it never writes to a shown one or to a result.
+The runtime repeats a cached plan for later calls that have the same shapes, strides, dtypes and options, with their
+addresses in its pointer slots. A launcher must therefore keep three rules:
+
+- It depends on an address only modulo `ALIGNMENT`, and passes every pointer as one of a `Launch`'s tensors.
+- It launches nothing itself, and no PyTorch operation of its own touches an output or a workspace.
+- It may have PyTorch copy or convert an operand. That is correct but slower, as such a plan is not cached.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
-Places = Sequence[tuple[int, int]]
-"""Pairs of a place among a launch's integers, and the place among a call's addresses of what belongs there."""
+ALIGNMENT = 16
+
+caching_plans: ContextVar[bool] = ContextVar("caching_plans", default=True)
 
 
 class Launch(NamedTuple):
-    integers: Sequence[int]
-    """Its arguments, with every address that it uses."""
-    repeat: Callable[[Places, list[int]], None]
-    """Launches again on the current stream, with other addresses."""
+    tensors: Sequence[Tensor]
+    """What its pointer slots point to: operands, outputs, workspaces, or views of any of them."""
+    run: Callable[[Sequence[int]], None]
+    """Launches on the current stream, with an address for each pointer slot. It must hold no tensor."""
 
 
-Step = Launch | Tensor | None
-"""A launch; before it, a new tensor that only launches touch; or None, for work that cannot be repeated."""
+@dataclass(slots=True)
+class Plan:
+    launches: list[Launch] = field(default_factory=list)
+    workspaces: list[Tensor] = field(default_factory=list)
+    cacheable: bool = True
+    """A launcher clears this if one of its launches ignores the addresses that it is given."""
 
-steps: ContextVar[list[Step] | None] = ContextVar("steps", default=None)
-"""While this holds a list, a call's steps are added to it."""
+    def workspace(self, tensor: Tensor) -> Tensor:
+        """Declare a new, uninitialized tensor that only the launches touch. Each run gets its own."""
+        self.workspaces.append(tensor)
+        return tensor
 
+    def launch(self, tensors: Sequence[Tensor], run: Callable[[Sequence[int]], None]) -> None:
+        """Add a `Launch`. They run in the order in which they are added."""
+        self.launches.append(Launch(tensors, run))
 
-def show(*shown: Step) -> None:
-    if (listed := steps.get()) is not None:
-        listed += shown
+    def run(self) -> None:
+        for tensors, run in self.launches:
+            run([tensor.data_ptr() for tensor in tensors])
 
 
 @contextmanager
-def the_long_way() -> Iterator[list[Step]]:
-    """Calls take no shortcut meanwhile, and their steps are listed."""
-    token = steps.set(listed := list[Step]())
+def without_plan_cache() -> Iterator[None]:
+    """Make this thread's calls take the slow path: each is checked, dispatched and planned anew."""
+    token = caching_plans.set(False)
     try:
-        yield listed
+        yield
     finally:
-        steps.reset(token)
+        caching_plans.reset(token)

@@ -9,7 +9,7 @@ A table is `<GPU>.yaml` in `table_folder()`. It maps a kernel's name, then a for
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,10 +21,13 @@ from typing import Any, Generic, Protocol, TypeVar
 from ..device import Device
 from ..utils.arithmetic import ceil_div
 from ..utils.settings_file import read_settings_file
-from . import Call
-from .plan import the_long_way
+from .call import Call, Gemm
+from .plan import without_plan_cache
 
 Table = dict[str, dict[str, dict[str, int]]]
+
+_RENAMED_FIELDS = {"sharers": "multicast"}
+"""The names that fields have in the tables of version 0.1.0, and their names now."""
 
 
 class Fields(Protocol):
@@ -32,6 +35,8 @@ class Fields(Protocol):
 
 
 Tiling = TypeVar("Tiling", bound=Fields)
+Form = TypeVar("Form", bound=Hashable)
+"""Whatever the best tiling depends on besides the sizes. Its `str` is the first word of its keys in a table."""
 
 
 @dataclass
@@ -47,14 +52,15 @@ class Trial:
 _trial: ContextVar[Trial | None] = ContextVar("trial", default=None)
 
 
-class Tunable(Generic[Tiling]):
-    def __init__(self, kernel: str, candidates: Callable[[Call, str], Sequence[Tiling]]) -> None:
+class Tunable(Generic[Form, Tiling]):
+    """A GEMM kernel's choice of tiles."""
+
+    def __init__(self, kernel: str, candidates: Callable[[Call[Gemm], Form], Sequence[Tiling]]) -> None:
         """`candidates(call, form)` lists the tilings that are worth trying, with the rule's choice first."""
         self.kernel, self._candidates = kernel, cache(candidates)
-        self._chosen: dict[tuple[Call, str], Tiling] = {}
+        self._chosen: dict[tuple[Call[Gemm], Form], Tiling] = {}
 
-    def choose(self, call: Call, form: str) -> Tiling:
-        """`form` is a word for whatever else, beside the sizes, the best tiling depends on."""
+    def choose(self, call: Call[Gemm], form: Form) -> Tiling:
         if trial := _trial.get():
             trial.kernel, trial.key, trial.candidates = self.kernel, _key(call, form), self._candidates(call, form)
             return self._candidates(call, form)[trial.index]
@@ -62,18 +68,18 @@ class Tunable(Generic[Tiling]):
             self._chosen[call, form] = self._look_up(call, form)
         return self._chosen[call, form]
 
-    def choose_finely(self, call: Call, form: str, rows: int) -> list[tuple[Call, Tiling]]:
-        """A tiling for each part of the call's range of batches, and first for the one that holds `rows`.
+    def choose_by_subrange(self, call: Call[Gemm], form: Form, rows: int) -> list[tuple[Call[Gemm], Tiling]]:
+        """A tiling for each quarter of the call's range of batches, and first for the one that holds `rows`.
 
-        Hopper's large tiles that fill the GPU at 1024 rows leave half of it idle at 513, so there a range has four
-        parts. The caller builds them all at once, so that no later batch in the range compiles anything.
+        Hopper's large tiles that fill the GPU at 1024 rows leave half of it idle at 513, so there a range is
+        divided. The caller builds all four at once, so that no later batch in the range compiles anything.
         """
-        if not call.device.has_wgmma or call.rows < 256 or len(call.sizes) > 2:
+        if not call.device.has_wgmma or call.rows < 256 or call.problem.grouped:
             return [(call, self.choose(call, form))]
         quarters = _quarters(call, ceil_div(8 * rows, call.rows))
         return [(quarter, self.choose(quarter, form)) for quarter in quarters[: 1 if _trial.get() else 4]]
 
-    def _look_up(self, call: Call, form: str) -> Tiling:
+    def _look_up(self, call: Call[Gemm], form: Form) -> Tiling:
         candidates, path, key = self._candidates(call, form), table_path(call.device), _key(call, form)
         entry = _read_once(path).get(self.kernel, {}).get(key)
         listed = next((each for each in candidates if each._asdict() == entry), None)
@@ -83,7 +89,7 @@ class Tunable(Generic[Tiling]):
 
 
 @cache
-def _quarters(call: Call, first_eighths: int) -> list[Call]:
+def _quarters(call: Call[Gemm], first_eighths: int) -> list[Call[Gemm]]:
     in_order = sorted((5, 6, 7, 8), key=lambda eighths: eighths < first_eighths)
     return [call._replace(rows=call.rows * eighths // 8) for eighths in in_order]
 
@@ -92,7 +98,7 @@ def _quarters(call: Call, first_eighths: int) -> list[Call]:
 def trial(index: int) -> Iterator[Trial]:
     token = _trial.set(started := Trial(index))
     try:
-        with the_long_way():
+        with without_plan_cache():
             yield started
     finally:
         _trial.reset(token)
@@ -113,12 +119,20 @@ def read_table(path: Path) -> Table:
         raise ValueError(f"{path}: {error}") from None
     if not isinstance(table := table or {}, dict) or not all(isinstance(each or {}, dict) for each in table.values()):
         raise ValueError(f"{path}: expected kernels' names, each with its shapes and their tilings")
-    return {kernel: entries or {} for kernel, entries in table.items()}
+    return {
+        kernel: {key: _migrate(tiling) for key, tiling in (entries or {}).items()} for kernel, entries in table.items()
+    }
+
+
+def _migrate(tiling: Any) -> Any:
+    if not isinstance(tiling, dict):  # `Tunable` warns of it when the entry is used.
+        return tiling
+    return {_RENAMED_FIELDS.get(field, field): value for field, value in tiling.items()}
 
 
 _read_once = cache(read_table)
 
 
-def _key(call: Call, form: str) -> str:
-    n, k, *groups = call.sizes
-    return f"{form} {'x'.join(map(str, (*groups, call.rows, n, k)))}"
+def _key(call: Call[Gemm], form: Hashable) -> str:
+    n, k, groups = call.problem
+    return f"{form} {'' if groups is None else f'{groups}x'}{call.rows}x{n}x{k}"

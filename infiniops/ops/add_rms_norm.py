@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..backend import PLAIN
-from ..runtime.operator import Operands, Operator
-from ..runtime.plan_cache import with_shortcuts
+from ..backend import PLAIN, Elementwise
+from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import ACTIVATIONS, Checks
 
 
-@with_shortcuts
+@operator
 def add_rms_norm(
     residual: Tensor, addend: Tensor | None, weight: Tensor, *, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
@@ -60,8 +59,8 @@ class AddRMSNorm(Operands):
     """[K] in float16, bfloat16 or float32, as it came."""
     eps: float
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
-        return self.residual, (self.residual.shape[1],), PLAIN
+    def describe(self) -> tuple[Tensor, Elementwise, str]:
+        return self.residual, Elementwise(self.residual.shape[1]), PLAIN
 
     def allocate(self) -> tuple[Tensor, ...]:
         return tuple(self.residual.new_empty(self.residual.shape) for _ in range(1 if self.addend is None else 2))

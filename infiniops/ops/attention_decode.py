@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend import ALIBI, LOG_SUM_EXP, PLAIN, SEVERAL_TOKENS, SINKS, SOFTCAP, WINDOW
-from ..runtime.operator import Operands, Operator, fill
-from ..runtime.plan_cache import with_shortcuts
+from ..backend import ALIBI, LOG_SUM_EXP, PLAIN, SEVERAL_TOKENS, SINKS, SOFTCAP, WINDOW, Attention
+from ..runtime.operator import Operands, Operator, fill, operator
 from ..utils.checks import ACTIVATIONS, FLOATS, FP8, INDICES, Checks
 from .kv_cache import CacheScale, cache_options, check_caches, split_scale
 
@@ -19,7 +18,7 @@ _FARTHEST_CAP = 2.0**50
 """A cap beyond it, or its reciprocal, changes no result further, and would overflow in a kernel's float32."""
 
 
-@with_shortcuts
+@operator
 def attention_decode(
     query: Tensor,
     key_cache: Tensor,
@@ -150,8 +149,8 @@ class AttentionDecode(Operands):
         """How many of a sequence's last keys its T tokens see between them. No others may be read."""
         return self.capacity if self.window is None else min(self.window + self.tokens - 1, self.capacity)
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
-        return self.query, (self.query.shape[-2], *self.key_cache.shape[2:]), PLAIN
+    def describe(self) -> tuple[Tensor, Attention, str]:
+        return self.query, Attention(self.query.shape[-2], *self.key_cache.shape[2:]), PLAIN
 
     def options(self) -> frozenset[str]:
         scaled = self.k_scale is not None or self.v_scale is not None or self.v_factor != 1

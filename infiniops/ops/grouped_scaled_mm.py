@@ -5,15 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN
+from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, Gemm
 from ..formats.block_scales import count_blocks
-from ..runtime.operator import Operands, Operator
-from ..runtime.plan_cache import with_shortcuts
+from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import ACTIVATIONS, FP8, INDICES, SCALES, Checks
 from .scaled_mm import ScaledMM
 
 
-@with_shortcuts
+@operator
 def grouped_scaled_mm(
     a: Tensor,
     b: Tensor,
@@ -75,9 +74,9 @@ class GroupedScaledMM(Operands):
         scales = self.scale_a[rows], self.scale_b[index]
         return ScaledMM(self.a[rows], self.b[index], *scales, self.out_dtype, self.fast_accum)
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
+    def describe(self) -> tuple[Tensor, Gemm, str]:
         groups, k, n = self.b.shape
-        return self.a, (n, k, groups), PLAIN
+        return self.a, Gemm(n, k, groups), PLAIN
 
     def options(self) -> frozenset[str]:
         return BLOCK_SCALES if self.scale_a.ndim == 2 else NO_OPTIONS

@@ -5,11 +5,13 @@ from torch import Tensor
 from ..backend import QuantizedWeight
 from ..formats.eight_bit import EightBitWeight
 from ..formats.w4 import W4Weight
+from ..runtime.operator import operator
 from ..utils.checks import Checks
 from .linear_8bit import linear_fp8, linear_w8a8i8
 from .linear_w4 import linear_w4
 
 
+@operator
 def linear(input: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """`input @ weight.dequantize().T + bias` in the input's dtype. The input is quantized if the scheme says so.
 

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, Call
+from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, Call, Gemm
 from ..formats.block_scales import BLOCK, count_blocks
-from ..runtime.operator import Operands, Operator
-from ..runtime.plan_cache import with_shortcuts
+from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import FP8, SCALES, Checks, fits
 from .quantize import Quantize, Quantizer
 from .scaled_mm import ScaledMM
 
 
-@with_shortcuts
+@operator
 def linear_w8a8i8(
     input: Tensor,
     weight_packed: Tensor,
@@ -38,7 +37,7 @@ def linear_w8a8i8(
     return _linear(_INT8, torch.int8, input, weight_packed, weight_scale, bias, out, input_scale, False)
 
 
-@with_shortcuts
+@operator
 def linear_fp8(
     input: Tensor,
     weight_packed: Tensor,
@@ -65,7 +64,7 @@ def linear_fp8(
 
 
 def _linear(
-    operator: Operator,
+    custom_op: Operator,
     code: torch.dtype,
     input: Tensor,
     weight: Tensor,
@@ -75,7 +74,7 @@ def _linear(
     input_scale: Tensor | None,
     fast_accum: bool,
 ) -> Tensor:
-    check = Checks(operator.name)
+    check = Checks(custom_op.name)
     check.tensor("weight_packed", weight, (code,), ("N", "K"))
     n, k = weight.shape
     rows = check.rows("input", input, k)
@@ -88,7 +87,7 @@ def _linear(
     input_scale = None if input_scale is None else check.scale("input_scale", input_scale, token_scales)
     bias = check.bias(bias, n)
     check.out(out, input.dtype, shape)
-    return operator.result(rows, weight, scale, bias, input_scale, fast_accum, shape=shape, flat=(m, n), out=out)
+    return custom_op.result(rows, weight, scale, bias, input_scale, fast_accum, shape=shape, flat=(m, n), out=out)
 
 
 @dataclass(slots=True)
@@ -103,14 +102,23 @@ class Linear8Bit(Operands):
     """As `Quantize.scale`."""
     fast_accum: bool
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
-        return self.input, tuple(self.weight.shape), PLAIN
+    def describe(self) -> tuple[Tensor, Gemm, str]:
+        return self.input, Gemm(*self.weight.shape), PLAIN
 
     def options(self) -> frozenset[str]:
         return BLOCK_SCALES if self.weight_scale.ndim == 2 else NO_OPTIONS
 
     def allocate(self) -> tuple[Tensor, ...]:
         return (self.input.new_empty((self.input.shape[0], self.weight.shape[0])),)
+
+    def quantization(self) -> Quantize:
+        """The first of the operator's two steps."""
+        return Quantize(self.input, self.input_scale, BLOCK if self.weight_scale.ndim == 2 else None, self.weight.dtype)
+
+    def gemm(self, q: Tensor, scale: Tensor) -> ScaledMM:
+        """The second step, on the results of the first."""
+        weight_scale = self.weight_scale.T if self.weight_scale.ndim == 2 else self.weight_scale
+        return ScaledMM(q, self.weight.T, scale, weight_scale, self.input.dtype, self.fast_accum, self.bias)
 
 
 def quantize_then_multiply(
@@ -119,11 +127,7 @@ def quantize_then_multiply(
     """A backend's `linear_w8a8i8` or `linear_fp8`, made of its own quantizer and its own `scaled_mm`."""
 
     def run(call: Call, operands: Linear8Bit, out: Tensor) -> None:
-        weight, blocked = operands.weight, operands.weight_scale.ndim == 2
-        tokens = Quantize(operands.input, operands.input_scale, BLOCK if blocked else None, weight.dtype)
-        q, scale = tokens.for_product(call, quantize)
-        weight_scale = operands.weight_scale.T if blocked else operands.weight_scale
-        multiply(call, ScaledMM(q, weight.T, scale, weight_scale, out.dtype, operands.fast_accum, operands.bias), out)
+        multiply(call, operands.gemm(*operands.quantization().run(call, quantize)), out)
 
     return run
 

@@ -5,16 +5,15 @@ from typing import Self
 
 from torch import Tensor
 
-from ..backend import ACT_ORDER, INT8_ACTIVATIONS, NO_OPTIONS, Call
+from ..backend import ACT_ORDER, INT8_ACTIVATIONS, NO_OPTIONS, Call, Gemm
 from ..formats.w4 import W4Weight
 from ..formats.w4.act_order import take_columns
-from ..runtime.operator import Operands, Operator
-from ..runtime.plan_cache import with_shortcuts
+from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import Checks
 from .quantize import Quantize, Quantizer
 
 
-@with_shortcuts
+@operator
 def linear_w4(
     input: Tensor,
     weight: W4Weight,
@@ -60,8 +59,8 @@ class LinearW4A16(Operands):
     activation: str | None = None
     """With "int8" the result is `(q @ weight.T) * scale + bias`, for the `q` and `scale` of `quantize_int8(input)`."""
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
-        return self.input, self.weight.stored.shape, self.weight.layout
+    def describe(self) -> tuple[Tensor, Gemm, str]:
+        return self.input, Gemm(*self.weight.stored.shape), self.weight.layout
 
     def options(self) -> frozenset[str]:
         options = NO_OPTIONS if self.weight.order is None else ACT_ORDER
@@ -76,7 +75,7 @@ class LinearW4A16(Operands):
     def tokens(self, call: Call, quantize: Quantizer) -> tuple[Tensor, Tensor | None]:
         """What multiplies `weight.stored`: [M, K'], and None; or int8 from a backend's `quantize`, and scales [M]."""
         x = self.input if self.weight.order is None else take_columns(self.input, self.weight.order)
-        return Quantize(x).for_product(call, quantize) if self.activation else (x, None)
+        return Quantize(x).run(call, quantize) if self.activation else (x, None)
 
 
 def _gather(

@@ -7,17 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS, Call
-from ..backend.plan import show
+from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS, Call, Elementwise, Plan
 from ..formats.block_scales import BLOCK, count_blocks
-from ..runtime.operator import Operands, Operator
-from ..runtime.plan_cache import with_shortcuts
+from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import FP8, Checks
 
 Quantizer = Callable[[Call, "Quantize", Tensor, Tensor], None]
 
 
-@with_shortcuts
+@operator
 def quantize_int8(
     x: Tensor, scale: Tensor | None = None, *, symmetric: bool = True
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -38,7 +36,7 @@ def quantize_int8(
     return q.view(x.shape), scale.view(*x.shape[:-1], 1), zero_point.view(*x.shape[:-1], 1)
 
 
-@with_shortcuts
+@operator
 def quantize_fp8(x: Tensor, scale: Tensor | None = None, *, block: int | None = None) -> tuple[Tensor, Tensor]:
     """Return `(q, scale)` with `x ≈ q * scale` and q in `torch.float8_e4m3fn`. Rounding is half to even, and saturates.
 
@@ -54,13 +52,13 @@ def quantize_fp8(x: Tensor, scale: Tensor | None = None, *, block: int | None = 
 
 
 def _quantize(
-    operator: Operator, check: Checks, x: Tensor, scale: Tensor | None, block: int | None
+    custom_op: Operator, check: Checks, x: Tensor, scale: Tensor | None, block: int | None
 ) -> tuple[Tensor, Tensor]:
     rows = check.rows("x", x)
     per_row = count_blocks(rows.shape[1]) if block else 1
     scale_shape = (*x.shape[:-1], per_row)
     given = None if scale is None else check.scale("scale", scale, rows.shape[0] * per_row, scale_shape)
-    q, scales = operator(rows, given, block)
+    q, scales = custom_op(rows, given, block)
     return q.view(x.shape), scales.view(scale_shape) if scale is None else scale
 
 
@@ -79,8 +77,8 @@ class Quantize(Operands):
     dtype: torch.dtype = torch.int8
     symmetric: bool = True
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
-        return self.x, (self.x.shape[1],), PLAIN
+    def describe(self) -> tuple[Tensor, Elementwise, str]:
+        return self.x, Elementwise(self.x.shape[1]), PLAIN
 
     def options(self) -> frozenset[str]:
         return BLOCK_SCALES if self.block else NO_OPTIONS if self.symmetric else ZERO_POINTS
@@ -91,12 +89,18 @@ class Quantize(Operands):
         scale = self.x.new_empty((m, count_blocks(k)) if self.block else (m,), dtype=torch.float32)
         return (q, scale) if self.symmetric else (q, scale, self.x.new_empty((m,), dtype=torch.int32))
 
-    def for_product(self, call: Call, quantize: Quantizer) -> tuple[Tensor, Tensor]:
-        """The codes and scales from a backend's quantizer, for its next kernel to multiply."""
+    def run(self, call: Call, quantize: Quantizer) -> tuple[Tensor, Tensor]:
+        """The codes and scales from a backend's quantizer, for its GEMM to multiply."""
         q, scale = self.allocate()
-        show(q, scale)
         if scale.numel():
             quantize(call, self, q, scale)
+        return q, scale
+
+    def plan(self, plan: Plan, call: Call, quantize: Callable[..., None]) -> tuple[Tensor, Tensor]:
+        """As `run`, for a backend that plans. The codes and scales are workspaces."""
+        q, scale = map(plan.workspace, self.allocate())
+        if scale.numel():
+            quantize(plan, call, self, q, scale)
         return q, scale
 
 

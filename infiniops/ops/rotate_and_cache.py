@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import PLAIN
-from ..runtime.operator import Operands, Operator
-from ..runtime.plan_cache import with_shortcuts
+from ..backend import PLAIN, Attention
+from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import ACTIVATIONS, Checks
 from .add_rms_norm import check_eps, rms_norm
 from .kv_cache import CacheScale
 from .write_kv_cache import WriteKVCache, check_slots, check_write, run_write
 
 
-@with_shortcuts
+@operator
 def rotate_and_cache(
     query: Tensor,
     key: Tensor,
@@ -87,8 +86,8 @@ class RotateAndCache(Operands):
     write: WriteKVCache
     """Its key is not yet normed or rotated."""
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
-        return self.query, (self.query.shape[1], *self.write.key.shape[1:]), PLAIN
+    def describe(self) -> tuple[Tensor, Attention, str]:
+        return self.query, Attention(self.query.shape[1], *self.write.key.shape[1:]), PLAIN
 
     def options(self) -> frozenset[str]:
         return self.write.options()

@@ -12,7 +12,7 @@ from .scaled_mm import ScaledMM
 INT8, INT8_ZERO_POINT, FP8_FAST, FP8_EXACT, FP8_BLOCK = "int8", "int8_zero_point", "fp8", "fp8_exact", "fp8_block"
 
 
-class Stack(NamedTuple):
+class ScaledGemm(NamedTuple):
     """A plain product is one group with no sizes. Leading dimensions that it has no use for are left out."""
 
     tokens: Tensor
@@ -29,7 +29,7 @@ class Stack(NamedTuple):
     sizes: Tensor | None = None
 
     @classmethod
-    def of(cls, product: ScaledMM | GroupedScaledMM) -> "Stack":
+    def of(cls, product: ScaledMM | GroupedScaledMM) -> "ScaledGemm":
         scale_a, scale_b = product.scale_a, product.scale_b
         first = product.a, product.b.mT, scale_a if scale_a.ndim == 1 else scale_a.T
         if isinstance(product, ScaledMM):
@@ -38,10 +38,10 @@ class Stack(NamedTuple):
             *first, scale_b if scale_b.ndim == 3 else scale_b[:, None], product.fast_accum, sizes=product.m_sizes
         )
 
-    def part(self, rows: slice, outputs: slice) -> "Stack":
+    def part(self, rows: slice, outputs: slice) -> "ScaledGemm":
         """Of a plain product. With block scales, `outputs` starts and stops on a block's edge."""
         blocks = slice(outputs.start // BLOCK, outputs.stop // BLOCK) if self.form == FP8_BLOCK else outputs
-        return Stack(
+        return ScaledGemm(
             *(self.tokens[rows], self.weights[outputs], self.token_scales[..., rows], self.weight_scales[..., blocks]),
             self.fast_accum,
             None if self.bias is None else self.bias[outputs],

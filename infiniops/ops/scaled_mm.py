@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS
+from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS, Gemm
 from ..formats.block_scales import count_blocks
-from ..runtime.operator import Operands, Operator
-from ..runtime.plan_cache import with_shortcuts
+from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import ACTIVATIONS, FP8, INTEGERS, SCALES, Checks, fits
 
 
-@with_shortcuts
+@operator
 def scaled_mm(
     a: Tensor,
     b: Tensor,
@@ -84,9 +83,9 @@ class ScaledMM(Operands):
     def options(self) -> frozenset[str]:
         return BLOCK_SCALES if self.blocked else NO_OPTIONS if self.zero_point_a is None else ZERO_POINTS
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
+    def describe(self) -> tuple[Tensor, Gemm, str]:
         k, n = self.b.shape
-        return self.a, (n, k), PLAIN
+        return self.a, Gemm(n, k), PLAIN
 
     def allocate(self) -> tuple[Tensor, ...]:
         return (self.a.new_empty((self.a.shape[0], self.b.shape[1]), dtype=self.out_dtype),)

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..backend import PLAIN
-from ..runtime.operator import Operands, Operator
-from ..runtime.plan_cache import with_shortcuts
+from ..backend import PLAIN, Elementwise
+from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import Checks
 
 
-@with_shortcuts
+@operator
 def silu_mul(gate: Tensor, up: Tensor, out: Tensor | None = None) -> Tensor:
     """`gate * sigmoid(gate) * up`, computed in float32 and rounded once.
 
@@ -33,8 +32,8 @@ class SiluMul(Operands):
     up: Tensor
     """[M, N], with strides of its own."""
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
-        return self.gate, (self.gate.shape[1],), PLAIN
+    def describe(self) -> tuple[Tensor, Elementwise, str]:
+        return self.gate, Elementwise(self.gate.shape[1]), PLAIN
 
     def allocate(self) -> tuple[Tensor, ...]:
         return (self.gate.new_empty(self.gate.shape),)

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import PLAIN
+from ..backend import PLAIN, CacheWrite
 from ..formats.casts import divide_and_store
-from ..runtime.operator import Operands, Operator, define, to_be_written
-from ..runtime.plan_cache import with_shortcuts
+from ..runtime.operator import Operands, Operator, define, operator, to_be_written
 from ..utils.checks import ACTIVATIONS, INDICES, Checks
 from .kv_cache import CacheScale, cache_options, check_caches, split_scale
 
 
-@with_shortcuts
+@operator
 def write_kv_cache(
     key: Tensor,
     value: Tensor,
@@ -87,8 +86,8 @@ class WriteKVCache(Operands):
     def capacity(self) -> int:
         return self.key_cache.shape[0] * self.key_cache.shape[1]
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
-        return self.key, tuple(self.key.shape[1:]), PLAIN
+    def describe(self) -> tuple[Tensor, CacheWrite, str]:
+        return self.key, CacheWrite(*self.key.shape[1:]), PLAIN
 
     def options(self) -> frozenset[str]:
         scaled = self.k_scale is not None or self.v_scale is not None or self.k_factor != 1 or self.v_factor != 1

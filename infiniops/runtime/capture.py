@@ -1,4 +1,4 @@
-"""Recording a function once and replaying it."""
+"""Graph capture: recording a function once and replaying it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -6,7 +6,6 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from .cuda_graph import CudaGraph
 from .dispatch import forced_backend, use_backend
@@ -28,7 +27,7 @@ class Graph(Generic[Result]):
         with torch.no_grad():
             self._outputs = fn(*self._inputs)
             if not any(isinstance(x, Tensor) for x in self._inputs):
-                gpus = [x.device for x in tree_leaves(self._outputs) if isinstance(x, Tensor) and x.is_cuda]
+                gpus = [x.device for x in _leaves(self._outputs) if isinstance(x, Tensor) and x.is_cuda]
             self._graph = CudaGraph(self._run, gpus[0]) if gpus else None
 
     def _run(self) -> None:
@@ -42,7 +41,7 @@ class Graph(Generic[Result]):
                 self._graph.replay()
             else:
                 with use_backend(self._backend) if self._backend else nullcontext(), torch.inference_mode():
-                    _copy(tree_leaves(self._outputs), tree_leaves(self._fn(*self._inputs)))
+                    _copy(_leaves(self._outputs), _leaves(self._fn(*self._inputs)))
         return self._outputs
 
     def _check(self, inputs: tuple[Any, ...]) -> None:
@@ -76,6 +75,12 @@ def _copy(recorded: Sequence[Any], given: Sequence[Any]) -> None:
     written = [old.untyped_storage() for old, _ in pairs]
     for old, new in [(old, new.clone() if new.untyped_storage() in written else new) for old, new in pairs]:
         old.copy_(new)
+
+
+def _leaves(outputs: Any) -> list[Any]:
+    from torch.utils._pytree import tree_leaves  # It is private, so importing `infiniops` must not need it.
+
+    return tree_leaves(outputs)
 
 
 def _signature(value: Any) -> str:

@@ -20,8 +20,11 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch.fx import GraphModule
 
+from ..utils.storage import with_own_storage
+
 _followed: WeakSet[UntypedStorage] = WeakSet()
-"""Of fake tensors, so each belongs to one graph. A whole model writes to one pool many times."""
+"""Storages that already have a finalizer, as a model writes to one pool many times. They are fake, so each belongs to
+one graph."""
 
 
 def follow_offset(written: Tensor) -> None:
@@ -30,7 +33,7 @@ def follow_offset(written: Tensor) -> None:
 
 
 def _settle_when_traced(context: ComptimeContext) -> None:
-    """Only then are all of the graph's inputs known."""
+    """Defer `_settle` to the end of tracing, when all of the graph's inputs are known."""
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
     written: Any = context.get_local("written").as_fake()
     if (storage := written.untyped_storage()) not in _followed:
@@ -55,7 +58,7 @@ def _settle(output: Any, storage: UntypedStorage, module: GraphModule) -> None:
         return
     contexts = output.tracing_context.tensor_to_context
     for view in views:
-        separate = _with_own_storage(view.example)
+        separate = with_own_storage(view.example)
         contexts[separate], view._example = contexts[view.example], separate
     _label(module, "separate views")
 
@@ -65,11 +68,6 @@ def _label(module: GraphModule, label: str) -> None:
     with module.graph.inserting_before(module.graph.output_node()):
         module.graph.call_function(torch._assert, (True, label))
     module.recompile()
-
-
-def _with_own_storage(view: Tensor) -> Tensor:
-    """A slice of a storage is another storage over the same memory."""
-    return view.new_empty(0).set_(view.untyped_storage()[:], view.storage_offset(), view.shape, view.stride())
 
 
 def _footprint(view: Tensor) -> NDArray[np.uint8]:

@@ -8,11 +8,12 @@ from importlib.metadata import EntryPoint, entry_points
 from ..backend import PLAIN, Backend, Implementation, Layout, Registry
 from ..device import Device, DeviceLike, describe_device, resolve_device
 from ..utils.messages import brief, unknown
+from .catalog import OPERATORS
 
 
 @cache
 def installed_backends() -> dict[str, EntryPoint]:
-    """By name. One whose name is taken goes by `name@module`, so that no package hides another's backend."""
+    """The entry points by name. One whose name is taken goes by `name@module`, so that none hides another."""
     found: dict[str, EntryPoint] = {}
     for entry in sorted(entry_points(group="infiniops.backends"), key=_precedence):
         found[f"{entry.name}@{entry.value.partition(':')[0]}" if entry.name in found else entry.name] = entry
@@ -51,24 +52,25 @@ def available_backends(device: DeviceLike | None = None) -> list[str]:
 
 
 def _precedence(entry: EntryPoint) -> tuple[bool, str, str]:
-    """Who keeps a name that two claim: the built-in backends come first."""
+    """The order that decides who keeps a name that two backends claim. The built-in ones come first."""
     return not entry.value.startswith("infiniops_backends."), entry.name, entry.value
 
 
 def _faults(registry: Registry) -> Iterator[str]:
     """Mistakes that would break other backends' calls, or leave a kernel unused without a word."""
-    from ..nn.functional import __all__ as operators  # They import this module.
-
     for operator, found in registry.implementations.items():
-        if operator not in operators:
-            yield unknown("operator", operator, operators)
+        if operator not in OPERATORS:
+            yield unknown("operator", operator, OPERATORS)
         if not isinstance(found, Implementation):
             yield f"{operator} must be an Implementation, got {found!r:.100}"
-        for name in ("run", "rank", "declines"):
+        if found.run is not None and found.plan is not None:
+            yield f"{operator} must have a run or a plan, not both"
+        for name in ("run" if found.plan is None else "plan", "rank", "declines"):
             if not callable(getattr(found, name)):
                 yield f"the {name} of {operator} must be a function, got {brief(getattr(found, name))}"
-    if not isinstance(registry.options, set | frozenset):
-        yield f"options must be a set, such as ACT_ORDER | INT8_ACTIVATIONS, got {brief(registry.options)}"
+    for options in (registry.options, *(each.options for each in registry.implementations.values())):
+        if not isinstance(options, set | frozenset):
+            yield f"options must be a set, such as ACT_ORDER | INT8_ACTIVATIONS, got {brief(options)}"
     if not isinstance(registry.layouts, tuple | list) or not all(isinstance(each, Layout) for each in registry.layouts):
         yield f"layouts must be a tuple of Layouts, got {brief(registry.layouts)}"
     names = (*(layout.name for layout in registry.layouts), PLAIN)

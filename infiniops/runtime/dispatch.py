@@ -94,7 +94,7 @@ def _consider(backend: str, call: Call) -> Implementation | str:
         return registry
     if (implementation := registry.implementations.get(call.operator)) is None:
         return f"does not implement {call.operator}"
-    if unknown_options := call.options - registry.options:
+    if unknown_options := call.options - registry.options_of(call.operator):
         return f"does not implement {' or '.join(sorted(unknown_options))}"
     reason = implementation.declines(call)
     return str(reason) if reason else implementation

@@ -8,24 +8,36 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..backend import NO_OPTIONS, PLAIN, Call
-from ..backend.plan import show, steps, the_long_way
+from ..backend import NO_OPTIONS, PLAIN, Call, Implementation, Plan, Problem
+from ..backend.plan import without_plan_cache
 from ..device import describe_device
 from ..utils.arithmetic import next_power_of_two
 from ..utils.checks import ACTIVATIONS
-from .discovery import load_backend
+from .catalog import OPERATORS as OPERATORS
 from .dispatch import choose, forced_backend
+from .plan_cache import Parameters, Result, with_plan_cache
+from .planner import Uncacheable, plan_in_progress
 
 _library = torch.library.Library("infiniops", "DEF")
 _operators: dict[Any, "Operator"] = {}
 _describing: ContextVar[bool] = ContextVar("describing", default=False)
 
 
+def operator(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Declare a public operator: it joins `OPERATORS`, and gets a plan cache.
+
+    The function checks its arguments and calls an `Operator`. It may make views and copies, but whatever it writes with
+    PyTorch's own operators must go through `to_be_written`, or a cached plan would leave the write out.
+    """
+    OPERATORS[function.__name__] = declared = with_plan_cache(function)
+    return declared
+
+
 class Operands:
     """An operator's checked arguments, as backends receive them: a dataclass in the order of the schema."""
 
-    def describe(self) -> tuple[Tensor, tuple[int, ...], str]:
-        """The first operand, whose first dimension is the batch; then a `Call`'s sizes and layout."""
+    def describe(self) -> tuple[Tensor, Problem, str]:
+        """The first operand, whose first dimension is the batch; then a `Call`'s problem and layout."""
         raise NotImplementedError
 
     def options(self) -> frozenset[str]:
@@ -61,7 +73,7 @@ class Operator:
         self._out_place = parameters.count(",") + 1
         self._default = define(f"{name}({parameters}{optional}) -> ({returns})", self._run, self._fake)
         _operators[self._default] = self
-        if self._default._schema.is_mutable:  # PyTorch takes no backward for it, so it is called under `no_grad`.
+        if "!" in parameters:  # PyTorch takes no backward for one that mutates, so it is called under `no_grad`.
             return
         torch.library.register_autograd(self._default, self._backward, setup_context=_remember, lib=_library)
         if results == 1:
@@ -98,6 +110,9 @@ class Operator:
         first, call = self._describe(operands)
         if _describing.get():
             raise _Described(call)
+        if (plan := plan_in_progress.get()) is not None:
+            _add_to_plan(plan, call, first, operands, outputs)
+            return
         launch = _bind(call, first, operands, outputs)
         if first.is_cpu:
             operands.check_indices()
@@ -108,10 +123,10 @@ class Operator:
             launch()
 
     def _describe(self, operands: Operands) -> tuple[Tensor, Call]:
-        first, sizes, layout = operands.describe()
+        first, problem, layout = operands.describe()
         rows = next_power_of_two(first.shape[0])
         return first, Call(
-            self.name, describe_device(first.device), first.dtype, rows, sizes, layout, operands.options()
+            self.name, describe_device(first.device), first.dtype, rows, problem, layout, operands.options()
         )
 
     def _backward(self, context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -139,6 +154,8 @@ def to_be_written(target: Tensor) -> Tensor:
         from .compiled_views import follow_offset
 
         follow_offset(target)
+    elif plan_in_progress.get() is not None:
+        raise Uncacheable
     return target
 
 
@@ -146,7 +163,7 @@ def describe_call(make_call: Callable[[], object]) -> Call:
     """The `Call` of the first operator that `make_call` reaches, which is stopped before it runs."""
     token = _describing.set(True)
     try:
-        with the_long_way():
+        with without_plan_cache():
             make_call()
     except _Described as described:
         call: Call = described.args[0]
@@ -161,14 +178,36 @@ class _Described(Exception):
 
 
 def _bind(call: Call, first: Tensor, operands: Operands, outputs: tuple[Tensor, ...]) -> Callable[[], None]:
-    backend, implementation = choose(call, forced_backend())
-    if steps.get() is not None and not getattr(load_backend(backend, call.device), "shows_launches", False):
-        show(None)  # It may still call a backend that does.
-    if not (outputs[-1] if outputs else first).numel():
+    implementation = choose(call, forced_backend()).implementation
+    if _is_empty(first, outputs):
         return lambda: None
-    if call.layout != PLAIN and call.layout not in implementation.layouts:
-        return lambda: implementation.run(call, operands.unpacked(), *outputs)
-    return operands.without_kernels() or partial(implementation.run, call, operands, *outputs)
+    run = implementation.run or partial(_plan_and_launch, implementation)
+    if _needs_plain_copy(call, implementation):
+        return lambda: run(call, operands.unpacked(), *outputs)
+    return operands.without_kernels() or partial(run, call, operands, *outputs)
+
+
+def _plan_and_launch(implementation: Implementation, *args: Any) -> None:
+    assert implementation.plan is not None
+    implementation.plan(plan := Plan(), *args)
+    plan.run()
+
+
+def _add_to_plan(plan: Plan, call: Call, first: Tensor, operands: Operands, outputs: tuple[Tensor, ...]) -> None:
+    implementation = choose(call, forced_backend()).implementation
+    if implementation.plan is None or _needs_plain_copy(call, implementation) or operands.without_kernels():
+        raise Uncacheable
+    plan.workspaces += outputs
+    if not _is_empty(first, outputs):
+        implementation.plan(plan, call, operands, *outputs)
+
+
+def _is_empty(first: Tensor, outputs: tuple[Tensor, ...]) -> bool:
+    return not (outputs[-1] if outputs else first).numel()
+
+
+def _needs_plain_copy(call: Call, implementation: Implementation) -> bool:
+    return call.layout != PLAIN and call.layout not in implementation.layouts
 
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -16,7 +16,7 @@ from support import H100, relative_error
 from typer.testing import CliRunner
 
 import infiniops
-from infiniops.backend import Call
+from infiniops.backend import Call, Gemm
 from infiniops.cli import app
 from infiniops.device import Device
 from infiniops.runtime import discovery, dispatch
@@ -75,7 +75,7 @@ def test_a_layer_that_it_packed_saves_plainly():
 
 
 def test_it_leaves_other_devices_alone():
-    accepted, declined = dispatch.survey(Call("linear_w4", H100, torch.bfloat16, 1, (4096, 4096)))
+    accepted, declined = dispatch.survey(Call("linear_w4", H100, torch.bfloat16, 1, Gemm(4096, 4096)))
     assert (accepted[0].backend, declined["acme"]) == ("cupy", "runs only on an XPU or a CPU")
 
 

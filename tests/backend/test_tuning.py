@@ -3,6 +3,8 @@
 import re
 import warnings
 from dataclasses import replace
+from itertools import product, starmap
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,14 +12,15 @@ import yaml
 from cli.test_cli import run
 from support import A100, FP8, H100, RTX_4090
 
-from infiniops.backend import Call, tuning
+from infiniops.backend import Call, Gemm, tuning
 from infiniops.bench.tuner import Finding
 from infiniops_backends.cupy.gemm import linear_8bit, scaled_mm, w4_tilings
 from infiniops_backends.cupy.gemm.hopper.tiling import Tiling, ranked_tilings
 from infiniops_backends.nvidia.scaled_mm import TILES
 
 TUNABLES = {each.kernel: each for each in (scaled_mm.TILINGS, linear_8bit.TILINGS, w4_tilings.TILINGS, TILES)}
-CALL = Call("scaled_mm", H100, FP8, 256, (6144, 4096))
+RELEASED_TABLE = Path(__file__).parents[1] / "fixtures/v1/tuning/h100.yaml"
+CALL = Call("scaled_mm", H100, FP8, 256, Gemm(6144, 4096))
 RULE, SECOND = ranked_tilings(CALL, "fp8")[:2]
 
 
@@ -28,26 +31,26 @@ def table(tmp_path, monkeypatch):
 
 
 def choose(call=CALL, form="fp8"):
-    return tuning.Tunable("product", ranked_tilings).choose(call, form)
+    return tuning.Tunable("gemm", ranked_tilings).choose(call, form)
 
 
 def test_an_entry_serves_its_own_gpu_form_and_shape(table):
-    table.write_text(yaml.safe_dump({"product": {"fp8 256x6144x4096": SECOND._asdict()}}))
+    table.write_text(yaml.safe_dump({"gemm": {"fp8 256x6144x4096": SECOND._asdict()}}))
     assert choose() == SECOND
     assert choose(form="int8") == choose(CALL._replace(device=replace(H100, name="H200"))) == RULE
-    assert choose(CALL._replace(sizes=(6144, 8192))) == RULE
+    assert choose(CALL._replace(problem=Gemm(6144, 8192))) == RULE
 
 
 def test_a_table_as_an_editor_saves_it(table):
-    text = f"# Mine.\r\nempty:\r\nproduct:\r\n  fp8 256x6144x4096: {SECOND._asdict()}\r\n"
+    text = f"# Mine.\r\nempty:\r\ngemm:\r\n  fp8 256x6144x4096: {SECOND._asdict()}\r\n"
     table.write_bytes(text.encode("utf-8-sig"))
     assert choose() == SECOND
 
 
 @pytest.mark.parametrize("entry", [Tiling(128, 999, 2, 1)._asdict(), {"tile": 3}, 7])
 def test_an_entry_that_the_kernel_cannot_use_warns_and_gives_way_to_the_rule(table, entry):
-    table.write_text(yaml.safe_dump({"product": {"fp8 256x6144x4096": entry}}))
-    with pytest.warns(UserWarning, match=r"h100.yaml: product cannot use .* for fp8 256x6144x4096"):
+    table.write_text(yaml.safe_dump({"gemm": {"fp8 256x6144x4096": entry}}))
+    with pytest.warns(UserWarning, match=r"h100.yaml: gemm cannot use .* for fp8 256x6144x4096"):
         assert choose() == RULE
 
 
@@ -62,30 +65,44 @@ def test_a_broken_table_is_named(table, text, cause):
 
 
 def test_only_a_clear_gain_is_entered():
-    table = {"product": {"old": {"stages": 2}, "other": {"stages": 5}}}
-    Finding("product", "new", rule_us=10, best_us=9, best={"stages": 3}).enter(table)
-    Finding("product", "old", rule_us=10, best_us=9.9, best={"stages": 4}).enter(table)
-    assert table == {"product": {"other": {"stages": 5}, "new": {"stages": 3}}}
+    table = {"gemm": {"old": {"stages": 2}, "other": {"stages": 5}}}
+    Finding("gemm", "new", rule_us=10, best_us=9, best={"stages": 3}).enter(table)
+    Finding("gemm", "old", rule_us=10, best_us=9.9, best={"stages": 4}).enter(table)
+    assert table == {"gemm": {"other": {"stages": 5}, "new": {"stages": 3}}}
+
+
+W4_FORMS = {str(form): form for form in starmap(w4_tilings.Form, product((False, True), repeat=4))}
+
+
+def assert_every_entry_is_used(gpu):
+    """Returns how many entries the GPU's table has."""
+    table = tuning.read_table(tuning.table_path(gpu))
+    for kernel, entries in table.items():
+        for key, fields in entries.items():
+            form, *sizes = re.split("[ x](?=[0-9])", key)
+            *groups, m, n, k = map(int, sizes)
+            call = Call("", gpu, FP8, m, Gemm(n, k, *groups))
+            with warnings.catch_warnings(action="error"):
+                assert TUNABLES[kernel].choose(call, W4_FORMS.get(form, form))._asdict() == fields
+    return sum(map(len, table.values()))
 
 
 def test_every_shipped_entry_is_used():
-    gpu = replace(H100, name="NVIDIA H100 80GB HBM3")
-    entries = [
-        (kernel, *entry) for kernel, each in tuning.read_table(tuning.table_path(gpu)).items() for entry in each.items()
-    ]
-    assert entries
-    for kernel, key, fields in entries:
-        form, *sizes = re.split("[ x](?=[0-9])", key)
-        *groups, m, n, k = map(int, sizes)
-        with warnings.catch_warnings(action="error"):
-            assert TUNABLES[kernel].choose(Call("", gpu, FP8, m, (n, k, *groups)), form)._asdict() == fields
+    assert assert_every_entry_is_used(replace(H100, name="NVIDIA H100 80GB HBM3"))
+
+
+def test_a_table_of_version_0_1_0_is_used_whole(table):
+    """It calls the field `multicast` by its old name."""
+    (table.parent / "released.yaml").write_bytes(RELEASED_TABLE.read_bytes())
+    assert "sharers" in RELEASED_TABLE.read_text()
+    assert assert_every_entry_is_used(replace(H100, name="Released")) == 16
 
 
 @pytest.mark.parametrize("form", ["int8", "int8_zero_point", "fp8_exact", "fp8_block"])
 @pytest.mark.parametrize("sizes", [(1, 16), (1024, 8192), (28672, 4096), (1536, 2048, 128), (64, 64, 0)])
-def test_every_hopper_tiling_has_a_ring(form, sizes):
+def test_every_hopper_tiling_has_two_pipeline_stages(form, sizes):
     for power in range(15):
-        tilings = ranked_tilings(CALL._replace(rows=2**power, sizes=sizes), form)
+        tilings = ranked_tilings(CALL._replace(rows=2**power, problem=Gemm(*sizes)), form)
         assert min(tiling.stages(form, 4, H100) for tiling in tilings) >= 2
 
 
@@ -97,7 +114,7 @@ def test_hopper_tilings_are_for_hopper_alone(gpu):
 
 @pytest.mark.parametrize(("layout", "dtype"), [("plain", torch.bfloat16), ("mma_fragments", torch.float32)])
 def test_a_call_with_other_candidates_has_another_entry(layout, dtype):
-    packed = Call("linear_w4", H100, torch.bfloat16, 64, (512, 512), "mma_fragments")
+    packed = Call("linear_w4", H100, torch.bfloat16, 64, Gemm(512, 512), "mma_fragments")
     keys = set()
     for call in (packed, packed._replace(layout=layout, dtype=dtype)):
         with tuning.trial(0) as found:
@@ -108,7 +125,7 @@ def test_a_call_with_other_candidates_has_another_entry(layout, dtype):
 
 @pytest.mark.parametrize(("rows", "first"), [(513, 640), (640, 640), (641, 768), (1024, 1024)])
 def test_a_large_range_of_batches_has_four_parts(rows, first):
-    parts = [part.rows for part, _ in scaled_mm.TILINGS.choose_finely(CALL._replace(rows=1024), "fp8", rows)]
+    parts = [part.rows for part, _ in scaled_mm.TILINGS.choose_by_subrange(CALL._replace(rows=1024), "fp8", rows)]
     assert (parts[0], sorted(parts)) == (first, [640, 768, 896, 1024])
 
 

@@ -17,7 +17,7 @@ KERNELS = {
     "cupy": SOURCES,
     "nvidia": {
         *("_attend on tensor cores", "_linear_w4 on tensor cores", "_scaled_mm on tensor cores"),
-        *("_merge_parts", "_quantize", "_write_kv_cache"),
+        *("_gather_columns", "_merge_parts", "_quantize", "_write_kv_cache"),
     },
 }
 ACCEPTED = [

@@ -9,7 +9,7 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from infiniops.backend import Call
+from infiniops.backend import Call, Elementwise
 from infiniops.device import Device
 from infiniops.runtime.dispatch import survey
 
@@ -33,7 +33,7 @@ def test_triton_serves_where_cupy_cannot_run(monkeypatch, request, driver, nvrtc
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", lambda: (0, *nvrtc))
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcGetSupportedArchs", lambda: (0, [80, 90]))
     gpu = Device("cuda", request.node.name, "nvidia", architecture)  # A verdict is kept for each device.
-    accepted, declined = survey(Call("quantize_int8", gpu, torch.bfloat16, 1, (64,)))
+    accepted, declined = survey(Call("quantize_int8", gpu, torch.bfloat16, 1, Elementwise(64)))
     assert accepted[0].backend == ("nvidia" if reason else "cupy")
     assert declined.get("cupy", "").startswith(reason)
 

@@ -10,11 +10,11 @@ from support import A100, CPU, FP8, H100, RTX_4090, T4
 
 import infiniops
 from infiniops import W4Weight
-from infiniops.backend import Call
+from infiniops.backend import Attention, CacheWrite, Call, Elementwise, Gemm
 from infiniops.runtime import discovery, dispatch
 
 VENDOR = """
-from infiniops.backend import TUNED, Backend, Implementation, Registry
+from infiniops.backend import Attention, CacheWrite, Elementwise, Gemm, TUNED, Backend, Implementation, Registry
 
 BACKEND = Backend(__name__)
 REGISTRY = Registry({"quantize_fp8": Implementation(print, rank=lambda call: TUNED), "linear_w4": Implementation(
@@ -26,7 +26,7 @@ REGISTRY = Registry({"quantize_fp8": Implementation(print, rank=lambda call: TUN
 
 
 def chosen(operator, device, dtype=torch.bfloat16, rows=1, layout="plain"):
-    return dispatch.choose(Call(operator, device, dtype, rows, (4096, 4096), layout), None).backend
+    return dispatch.choose(Call(operator, device, dtype, rows, Gemm(4096, 4096), layout), None).backend
 
 
 def linear(rows=1):
@@ -66,7 +66,7 @@ def test_choice_on_a_gpu(gpu):
     ],
 )
 def test_choice_of_layout(hardware, forced, layout):
-    found = dispatch.choose_layout(Call("linear_w4", hardware, torch.bfloat16, 1, (4096, 4096)), forced)
+    found = dispatch.choose_layout(Call("linear_w4", hardware, torch.bfloat16, 1, Gemm(4096, 4096)), forced)
     assert (found and found.name) == layout
 
 
@@ -78,16 +78,17 @@ def test_falling_to_the_reference_on_a_gpu_warns_once_with_the_reason():
 
 
 @pytest.mark.parametrize(
-    ("operator", "sizes", "rows", "backends"),
+    ("operator", "problem", "rows", "backends"),
     [
-        ("quantize_int8", (1,), 2**30, ["cupy", "nvidia", "reference"]),
-        ("quantize_int8", (1,), 2**31, ["cupy", "reference"]),
-        ("add_rms_norm", (1,), 2**31, ["reference"]),
-        ("write_kv_cache", (8, 1), 2**28, ["reference"]),
+        ("quantize_int8", Elementwise(1), 2**30, ["cupy", "nvidia", "reference"]),
+        ("quantize_int8", Elementwise(1), 2**31, ["cupy", "reference"]),
+        ("add_rms_norm", Elementwise(1), 2**31, ["reference"]),
+        ("write_kv_cache", CacheWrite(8, 1), 2**28, ["reference"]),
+        ("rotate_and_cache", Attention(8, 1, 2), 2**28, ["reference"]),
     ],
 )
-def test_a_batch_that_could_outgrow_a_grid_goes_to_another_backend(operator, sizes, rows, backends):
-    accepted, _ = dispatch.survey(Call(operator, H100, torch.float16, rows, sizes))
+def test_a_batch_that_could_outgrow_a_grid_goes_to_another_backend(operator, problem, rows, backends):
+    accepted, _ = dispatch.survey(Call(operator, H100, torch.float16, rows, problem))
     assert [each.backend for each in accepted] == backends
 
 

@@ -1,139 +1,205 @@
-"""A call like an earlier one repeats its launches. It must be the call that the long way would have made."""
+"""A call like an earlier one runs its cached plan. That must make the launches that the slow path would have made."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
-from support import FP8
+from support import FP8, GPU_TARGETS, H100, on
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import infiniops
-from infiniops.backend import Implementation, Registry
-from infiniops.backend.plan import Launch, show, the_long_way
-from infiniops.runtime import plan_cache as shortcut
+from infiniops.backend import Implementation, Plan
+from infiniops.backend.plan import without_plan_cache
+from infiniops.conformance import make_case
+from infiniops.runtime import plan_cache, planner
+from infiniops.runtime.dispatch import Candidate, forced_backend
+from infiniops.runtime.operator import OPERATORS
+from infiniops_backends.cupy.jit.kernel import Kernel
 
 
 @pytest.fixture
-def launcher(monkeypatch):
-    """A launch on CPU tensors, and what it was launched with, the long way and the short."""
-    monkeypatch.setattr(shortcut, "_on_current_gpu", lambda value: True)
-    monkeypatch.setattr(shortcut, "_new_on_current_gpu", lambda *form: torch.empty_strided(*form[:2], dtype=form[2]))
-    monkeypatch.setattr(shortcut, "_LOWEST_ADDRESS", 2**16)
-    long, short = [], []
+def allocated(monkeypatch):
+    """Lets CPU tensors into the plan cache. Gives each workspace that a cached plan allocates, until it frees it."""
+    live, kept = {}, []
 
-    def repeat(places, addresses):
-        short.append([(place, addresses[tensor]) for place, tensor in places])
+    def allocate(size, stream):
+        kept.append(block := torch.empty(size, dtype=torch.uint8))
+        live[block.data_ptr()] = size
+        return block.data_ptr()
 
-    def launch(first, *others):
-        long.append(integers := [first.data_ptr(), len(first), *(each.data_ptr() for each in others)])
-        show(Launch(integers, repeat))
-
-    return launch, long, short
+    monkeypatch.setattr(plan_cache, "_on_current_gpu", lambda value: True)
+    monkeypatch.setattr(planner, "empty_on_current_gpu", lambda *form: torch.empty_strided(*form[:2], dtype=form[2]))
+    monkeypatch.setattr(planner, "allocate_bytes", allocate)
+    monkeypatch.setattr(planner, "current_gpu", int)
+    monkeypatch.setattr(planner, "current_stream", int)
+    monkeypatch.setattr(torch.cuda, "caching_allocator_delete", live.pop)
+    return live
 
 
 @pytest.fixture
-def spy(launcher):
-    launch, long, short = launcher
+def spy(allocated, monkeypatch):
+    """`silu_mul` with an empty cache, on a backend that counts its plans and lists each launch's addresses."""
+    spy = SimpleNamespace(
+        plans=0, launches=[], pointers=lambda plan, operands, out: [(operands.gate, operands.up, out)]
+    )
 
-    @shortcut.with_shortcuts
-    def operator(x, y, option=1, out=None):
-        y, result = y.float(), torch.empty_like(x) if out is None else out
-        launch(x, y, result)
-        return result
+    def launcher(plan, call, operands, *outputs):
+        spy.plans += 1
+        for tensors in spy.pointers(plan, operands, *outputs):
+            plan.launch(tensors, spy.launches.append)
 
-    return operator, long, short
+    spy.implementation = Implementation(plan=launcher)
+    spy.operator = plan_cache.with_plan_cache(infiniops.silu_mul.__wrapped__)
+    monkeypatch.setattr("infiniops.runtime.operator.choose", lambda call, forced: Candidate("spy", spy.implementation))
+    return spy
+
+
+def addresses(*tensors):
+    return [tensor.data_ptr() for tensor in tensors]
 
 
 def test_a_like_call_is_the_same_launch_with_its_own_addresses(spy):
-    operator, long, short = spy
-    first, (x, y) = operator(torch.ones(4), torch.ones(4)), torch.ones(2, 4)
-    second = operator(x, y)
-    assert len(long) == 1
-    assert short == [[(0, x.data_ptr()), (2, y.data_ptr()), (3, second.data_ptr())]]
-    assert second.shape == first.shape and second.data_ptr() != first.data_ptr()
+    first, (x, y) = spy.operator(torch.ones(2, 2, 4), torch.ones(2, 2, 4)), torch.ones(2, 2, 2, 4)
+    second = spy.operator(x, y)
+    assert (spy.plans, len(spy.launches), spy.launches[-1]) == (1, 2, addresses(x, y, second))
+    assert second.shape == first.shape == (2, 2, 4) and second.data_ptr() != first.data_ptr()
+
+
+@pytest.mark.parametrize("first", [lambda x: (x[:4], x[:4]), lambda x: (x[:4], x[4:])], ids=["same", "adjacent"])
+def test_pointers_follow_their_own_argument_however_the_first_call_overlapped(spy, first):
+    spy.pointers = lambda plan, operands, out: [(operands.gate[:, 4:].view(-1), operands.gate[0, 2:], operands.up)]
+    spy.operator(*first(torch.ones(8)))
+    spy.operator(x := torch.ones(12)[4:8], y := torch.ones(4))
+    assert (spy.plans, spy.launches[-1]) == (1, [x.data_ptr() + 16, x.data_ptr() + 8, y.data_ptr()])
 
 
 @pytest.mark.parametrize(
     "unlike",
     [
-        lambda x: (torch.ones(5), x),
         lambda x: (torch.ones(8)[::2], x),
         lambda x: (torch.ones(5)[1:], x),
-        lambda x: (torch.ones(4, dtype=torch.int32), x),
+        lambda x: (x.half(), x.half()),
+        lambda x: (x[:3], x[:3]),
         lambda x: (torch.ones(4, requires_grad=True), x),
         lambda x: (torch.ones(4)._neg_view(), x),
-        lambda x: (x, x),
-        lambda x: (torch.ones(4), x, True),
-        lambda x: (torch.ones(4), x, [1]),
+        lambda x: (x, x, torch.ones(4)),
     ],
 )
-def test_any_other_call_goes_the_long_way(spy, unlike):
-    operator, long, short = spy
-    operator(torch.ones(4), torch.ones(4), 1)
-    operator(*(*unlike(torch.ones(4)), 1)[:3])
-    assert (len(long), short) == (2, [])
+def test_any_other_call_is_planned_anew(spy, unlike):
+    spy.operator(torch.ones(4), torch.ones(4))
+    spy.operator(*unlike(torch.ones(4)))
+    assert (spy.plans, len(spy.launches)) == (2, 2)
+
+
+def test_a_wrong_call_raises_the_operators_own_error_each_time(spy):
+    for up, message in [
+        (torch.ones(5), "up must be of shape"),
+        (torch.ones(4, device="meta"), "up must be on cpu"),
+    ] * 2:
+        with pytest.raises(ValueError, match=message):
+            spy.operator(torch.ones(4), up)
+    assert spy.launches == []
 
 
 @pytest.mark.parametrize(
-    "watcher",
-    [torch.profiler.profile, BaseTorchFunctionMode, lambda: FlopCounterMode(display=False), the_long_way],
+    "observer",
+    [torch.profiler.profile, BaseTorchFunctionMode, lambda: FlopCounterMode(display=False), without_plan_cache],
 )
-def test_whoever_watches_sees_every_call(spy, watcher):
-    operator, long, short = spy
+def test_an_observer_sees_every_call(spy, observer):
     x, y = torch.ones(2, 4)
-    operator(x, y)
-    with watcher():
-        operator(x, y)
-    assert (len(long), short) == (2, [])
+    spy.operator(x, y)
+    with observer():
+        spy.operator(x, y)
+    assert (spy.plans, len(spy.launches)) == (2, 2)
 
 
 def test_a_default_device_is_no_obstacle_and_stays(spy):
-    operator, long, short = spy
     x, y = torch.ones(2, 4)
     with torch.device("meta"):
-        assert operator(x, y).is_cpu and operator(x, y).is_cpu and torch.ones(1).is_meta
+        assert spy.operator(x, y).is_cpu and spy.operator(x, y).is_cpu and torch.ones(1).is_meta
         with BaseTorchFunctionMode():
-            operator(x, y)
-    assert (len(long), len(short)) == (2, 1)
+            spy.operator(x, y)
+    assert (spy.plans, len(spy.launches)) == (2, 3)
 
 
-@pytest.mark.parametrize("shown", [True, False])
-def test_launches_are_repeated_with_a_new_tensor_between_them_if_it_was_shown(launcher, shown):
-    launch, long, short = launcher
+def test_each_run_has_its_own_workspaces_and_frees_them(spy, allocated):
+    def pointers(plan, operands, out):
+        small, large = plan.workspace(torch.empty(7)), plan.workspace(torch.empty(2, 200))
+        return [(operands.gate, small, large), (large[1], out)]
 
-    @shortcut.with_shortcuts
-    def operator(x, given):
-        between, result = torch.empty(7), torch.empty(2, 3, dtype=torch.int8)
-        show(*[between] * shown)
-        launch(x, between)
-        launch(between, result, given)
-        return result.T, given, None
-
-    operator(torch.ones(4), torch.ones(1))
-    result, *rest = operator(x := torch.ones(4), given := torch.ones(1))
-    assert (result.shape, result.stride(), result.dtype) == ((3, 2), (1, 3), torch.int8)
-    assert rest[0] is given and rest[1] is None and given._version == 0
-    assert (len(long), len(short)) == ((2, 2) if shown else (4, 0))
-    if shown:
-        between = short[0][1][1]
-        assert short == [
-            [(0, x.data_ptr()), (2, between)],
-            [(0, between), (2, result.data_ptr()), (3, given.data_ptr())],
-        ]
-        assert between not in (x.data_ptr(), result.data_ptr())
+    spy.pointers = pointers
+    results = [spy.operator(x := torch.ones(4), x) for _ in range(2)]
+    (_, earlier, _), _, (gate, small, large), last = spy.launches
+    assert (spy.plans, gate, large - small, last) == (1, x.data_ptr(), 512, [large + 800, results[1].data_ptr()])
+    assert small != earlier and not allocated
 
 
-@pytest.mark.parametrize("other", [torch.clone, torch.flatten])
-def test_a_result_that_no_launch_filled_rules_the_shortcut_out(launcher, other):
-    launch, _, short = launcher
+def test_a_launch_that_fails_frees_the_workspace(spy, allocated):
+    spy.pointers = lambda plan, operands, out: [(plan.workspace(torch.empty(7)),)]
+    spy.launches = SimpleNamespace(append=lambda addresses: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        spy.operator(torch.ones(4), torch.ones(4))
+    assert not allocated
 
-    @shortcut.with_shortcuts
-    def operator(x):
-        launch(x, result := torch.empty(4))
-        return result, other(x)
 
+def _uncacheable(plan, operands, out):
+    plan.cacheable = False
+    return [(out,)]
+
+
+@pytest.mark.parametrize(
+    "pointers",
+    [lambda plan, operands, out: [(operands.gate.clone(), out)], _uncacheable],
+    ids=["a copy", "as the launcher says"],
+)
+def test_a_plan_that_cannot_be_cached_is_made_and_run_once_a_call(spy, pointers):
+    spy.pointers = pointers
+    results = [spy.operator(torch.ones(4), torch.ones(4)) for _ in range(3)]
+    assert [launch[-1] for launch in spy.launches] == addresses(*results)
+    assert spy.plans == 1 + 3
+
+
+def test_a_backend_with_no_plan_runs_once_a_call(spy):
+    spy.implementation = Implementation(lambda call, operands, out: spy.launches.append(out.copy_(operands.up)))
+    assert [spy.operator(torch.ones(1), torch.full((1,), value)).item() for value in (2.0, 3.0)] == [2, 3]
+    assert len(spy.launches) == 2
+
+
+def test_a_result_that_pytorch_computes_is_never_cached(spy):
+    operator = plan_cache.with_plan_cache(lambda x: (spy.operator(x, x), x.clone()))
     for value in (1.0, 2.0):
         assert operator(torch.full((2, 2), value))[1].eq(value).all()
-    assert short == []
+
+
+def test_a_given_scale_is_returned_as_it_is(spy):
+    spy.pointers = lambda plan, operands, q, scale: [(operands.scale, q, scale)]
+    operator = plan_cache.with_plan_cache(infiniops.quantize_int8.__wrapped__)
+    for _ in range(2):
+        q, scale, zero_point = operator(torch.ones(2, 3, 4), given := torch.ones(1))
+    assert (spy.plans, spy.launches[-1][:2]) == (1, addresses(given, q))
+    assert (q.shape, q.dtype, given._version) == ((2, 3, 4), torch.int8, 0) and scale is given and zero_point is None
+
+
+def test_out_is_written_directly_only_apart_from_the_operands(spy):
+    x, y, out, both = torch.ones(4), torch.ones(4), torch.ones(4), torch.ones(8)
+    spy.operator(both[:4], y, out=both[4:])
+    assert spy.launches[-1][-1] != both[4:].data_ptr()
+    plans = spy.plans
+    assert spy.operator(x, y, out=out) is spy.operator(x, y, out=out) is out
+    assert (spy.plans, spy.launches[-1], out._version) == (plans, addresses(x, y, out), 2)
+
+
+def test_an_out_that_is_filled_through_a_copy_gets_each_calls_result(spy):
+    def launcher(plan, call, operands, out):
+        plan.launch((), lambda addresses: out.copy_(operands.up))
+
+    spy.implementation = Implementation(plan=launcher)
+    for value in (2.0, 3.0):
+        assert spy.operator(torch.ones(4), torch.full((4,), value), out=torch.zeros(8)[::2]).eq(value).all()
 
 
 def test_compiling_one_operator_does_not_count_against_the_others():
@@ -144,44 +210,52 @@ def test_compiling_one_operator_does_not_count_against_the_others():
             assert torch.equal(torch.compile(operator, backend="eager", fullgraph=True)(x)[1], operator(x)[1])
 
 
-def test_a_launch_on_a_copy_is_not_repeated(spy):
-    operator, long, short = spy
-    for _ in range(3):
-        operator(torch.ones(4), torch.ones(4).half())
-    assert (len(long), short) == (3, [])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_cached_plans_of_the_cuda_launchers_point_where_the_slow_path_does(allocated, monkeypatch, name):
+    """Every plan is kept alive, so an address that two slow calls share is an argument's."""
+    launches, plans, run, checked = [], [], Plan.run, 0
+    monkeypatch.setattr(Plan, "run", lambda plan: (plans.append(plan), run(plan)))
+    monkeypatch.setattr("infiniops_backends.cupy.jit.kernel.build", lambda *args: None)
+    monkeypatch.setattr("infiniops.runtime.operator.describe_device", lambda device: H100)
+    monkeypatch.setattr(Kernel, "_launch", lambda kernel, *args: launches.append((kernel.name, *args)))
+
+    def launches_of(case):
+        launches.clear()
+        with infiniops.use_backend("cupy"):
+            case.run()
+        return [launch[:-1] for launch in launches], [address for launch in launches for address in launch[-1]]
+
+    for seed in range(12):
+        with patch.object(plan_cache, "_on_current_gpu", lambda value: False):
+            case = make_case(name, seed, "cpu")
+            (expected, first), (_, second) = launches_of(case), launches_of(case)
+        slow_calls = len(plans)
+        got, pointers = launches_of(case)
+        assert got == expected
+        assert all(pointer == a for pointer, a, b in zip(pointers, first, second, strict=True) if a == b and a)
+        checked += len(plans) == slow_calls and bool(got)
+    assert checked
 
 
-def test_out_is_repeated_only_apart_from_the_operands(spy):
-    operator, long, short = spy
-    x, y, out, both = torch.ones(4), torch.ones(4), torch.ones(4), torch.ones(8)
-    assert operator(x, y, out=out) is operator(x, y, out=out) is out
-    assert (len(long), len(short), out._version) == (1, 1, 1)
-    operator(both[:4], y, out=both[4:])
-    assert len(long) == 2
+WITHOUT_PRIVATE_NAMES = """
+import sys, torch, torch.utils._pytree
+for owner, names in [
+    (torch._C, ["_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_dynamo", "_autograd"]),
+    (torch._C, ["_cuda_getDevice", "_cuda_getCurrentRawStream", "_cuda_cudaCachingAllocator_raw_alloc"]),
+    (torch.overrides, ["_get_current_function_mode_stack", "_pop_mode_temporarily"]),
+    (torch.utils._pytree, ["tree_leaves"]),
+]:
+    for name in names:
+        vars(owner).pop(name, None)
+sys.modules["torch.utils._device"] = None
+import infiniops
+assert infiniops.runtime.plan_cache._is_observed()
+assert infiniops.silu_mul(torch.zeros(2), torch.ones(2)).tolist() == [0, 0]
+"""
 
 
-def test_an_out_among_the_operands_does_not_spoil_later_calls(spy):
-    operator, long, short = spy
-    y, both = torch.ones(4), torch.ones(8)
-    operator(both[:4], y, out=both[4:])
-    for _ in range(2):
-        operator(torch.ones(4), y, out=torch.ones(4))
-    assert (len(long), len(short)) == (2, 1)
-
-
-@pytest.mark.parametrize("shows_launches", [False, True])
-def test_only_a_backend_that_asks_for_it_is_repeated(launcher, monkeypatch, shows_launches):
-    """Another may call one that shows its launches, and then do work of its own."""
-    launch, long, short = launcher
-    run = Implementation(lambda call, operands, out: launch(operands.gate, operands.up, out))
-    monkeypatch.setattr("infiniops.runtime.operator.choose", lambda call, forced: ("acme", run))
-    monkeypatch.setattr(
-        "infiniops.runtime.operator.load_backend", lambda *_: Registry({}, shows_launches=shows_launches)
-    )
-    operator = shortcut.with_shortcuts(infiniops.silu_mul.__wrapped__)
-    for _ in range(2):
-        operator(torch.ones(1, 4), torch.ones(1, 4))
-    assert (len(long), len(short)) == ((1, 1) if shows_launches else (2, 0))
+def test_a_pytorch_without_the_private_names_takes_the_slow_path():
+    subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES], check=True)
 
 
 def _calls():
@@ -219,17 +293,18 @@ def _calls():
     ]
 
 
-@pytest.mark.gpu
-def test_operators_give_the_same_bits_either_way():
+@on(GPU_TARGETS)
+def test_operators_give_the_same_bits_either_way(device):
     rounds = [_calls() for _ in range(3)]
-    for call in (call for calls in rounds for call in calls):
-        with the_long_way():
+    fused = 0 if forced_backend() == "cupy" else 4  # Triton lacks the last four.
+    for call in (call for calls in rounds for call in calls[: len(calls) - fused]):
+        with without_plan_cache():
             expected = call()
         torch.testing.assert_close(call(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
-def test_a_shortcut_hides_nothing():
+def test_a_cached_plan_hides_nothing():
     x = torch.randn(1, 2048, device="cuda")
     weight = infiniops.W4Weight.quantize(torch.randn(64, 2048, device="cuda"))
     for _ in range(2):

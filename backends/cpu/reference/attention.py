@@ -9,7 +9,7 @@ from infiniops.ops.attention_decode import AttentionDecode
 
 def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Tensor | None = None) -> None:
     """The letters are b for a sequence, t for a query token, k for a key, h for a head and d for a column."""
-    batch, (heads, kv_heads, head_dim), device = len(out), call.sizes, out.device
+    batch, (heads, kv_heads, head_dim), device = len(out), call.problem, out.device
     ends = operands.seq_lens.long().clamp(0, operands.capacity)[:, None]
     key_positions = ends + torch.arange(-operands.reach, 0, device=device)
     query_positions = ends + torch.arange(-operands.tokens, 0, device=device)

@@ -3,36 +3,41 @@
 import torch
 from torch import Tensor
 
-from infiniops.backend import Call
+from infiniops.backend import Attention, Call, Plan
 from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.utils.arithmetic import ceil_div
 
-from ..jit.kernel import Kernel, cached_kernel, copy_bytes, dtype_of, view
+from ..jit.arguments import copy_bytes, dtype_of, view
+from ..jit.kernel import Kernel, cached_kernel
 from .tiling import STAGES, Tiling, choose_tiling
 
 _NO_WINDOW = 2**31
 
 
-def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Tensor | None = None) -> None:
+def attention_decode(
+    plan: Plan, call: Call[Attention], operands: AttentionDecode, out: Tensor, lse: Tensor | None = None
+) -> None:
     keys, batch = operands.key_cache, operands.query.shape[0]
     tiling = choose_tiling(call, operands.tokens, keys.itemsize)
     crews = tiling.teams * tiling.team_size
-    _kernel(call, operands, tiling, out).launch(
+    workspace_bytes = crews * (2 * tiling.parts_bytes + 8) if tiling.teams > 1 else 8  # One team cuts nothing.
+    _kernel(call, operands, tiling, out).plan(
+        plan,
         ceil_div(crews * tiling.crew, tiling.warps),
         *(*view(operands.queries), *view(keys), *view(operands.value_cache)),
         *(*view(operands.k_scale, rank=3), *view(operands.v_scale, rank=3)),
         *(*view(operands.seq_lens), *view(operands.block_table, rank=2)),
         *(*view(operands.sinks), *view(operands.alibi_slopes)),
-        *(out.data_ptr(), view(lse)[0], batch, operands.tokens, keys.shape[2], keys.shape[0]),
+        *(out, lse, batch, operands.tokens, keys.shape[2], keys.shape[0]),
         *(operands.capacity, operands.reach, min(operands.window or _NO_WINDOW, _NO_WINDOW)),
         *(tiling.teams, tiling.team_size, *tiling.share(batch)),
         floats=(operands.scale, operands.softcap or 0, operands.v_factor),
-        scratch_bytes=crews * (2 * tiling.parts_bytes + 8) if tiling.teams > 1 else 8,  # One team cuts nothing.
+        workspace=plan.workspace(out.new_empty(workspace_bytes, dtype=torch.uint8)),
     )
 
 
-def _kernel(call: Call, operands: AttentionDecode, tiling: Tiling, out: Tensor) -> Kernel:
-    (heads, kv_heads, head_dim), keys, table = call.sizes, operands.key_cache, operands.block_table
+def _kernel(call: Call[Attention], operands: AttentionDecode, tiling: Tiling, out: Tensor) -> Kernel:
+    (heads, kv_heads, head_dim), keys, table = call.problem, operands.key_cache, operands.block_table
     largest_count = max(keys.shape[0], operands.capacity, call.rows * (2 + operands.reach // tiling.keys))
     return cached_kernel(
         *("attention/attention_decode", call.device, 32 * tiling.warps, tiling.shared_bytes),

@@ -3,10 +3,10 @@
 from functools import cache
 from typing import NamedTuple
 
-from infiniops.backend import Call
+from infiniops.backend import Attention, Call
 from infiniops.utils.arithmetic import ceil_div, next_power_of_two
 
-from ..jit.kernel import tile_bytes
+from ..jit.arguments import tile_bytes
 
 STAGES = 2
 _REGISTERS_FOR_ROWS = 192
@@ -37,8 +37,8 @@ class Tiling(NamedTuple):
 
 
 @cache
-def choose_tiling(call: Call, tokens: int, cache_itemsize: int) -> Tiling:
-    (heads, kv_heads, head_dim), device = call.sizes, call.device
+def choose_tiling(call: Call[Attention], tokens: int, cache_itemsize: int) -> Tiling:
+    (heads, kv_heads, head_dim), device = call.problem, call.device
     width, all_tiles = 32 * ceil_div(head_dim, 32), ceil_div(tokens * heads // kv_heads, 8)
     tile_registers = width // 4 + width * max(cache_itemsize, 2) // 16  # Its sums, then its queries.
     crews_for_head = ceil_div(all_tiles, min(_REGISTERS_FOR_ROWS // tile_registers, 4))

@@ -2,20 +2,22 @@
 
 from torch import Tensor
 
-from infiniops.backend import Call
+from infiniops.backend import Call, Plan
 from infiniops.ops.add_rms_norm import AddRMSNorm
 from infiniops.utils.arithmetic import ceil_div
 
-from ..jit.kernel import cached_kernel, run_length, view
+from ..jit.arguments import run_length, view
+from ..jit.kernel import cached_kernel
 
 
-def add_rms_norm(call: Call, operands: AddRMSNorm, normed: Tensor, total: Tensor | None = None) -> None:
+def add_rms_norm(plan: Plan, call: Call, operands: AddRMSNorm, normed: Tensor, total: Tensor | None = None) -> None:
     residual, addend, weight, (m, k) = operands.residual, operands.addend, operands.weight, normed.shape
     run = run_length(residual, addend, weight, normed)
     threads = min(32 * ceil_div(k, 32 * run), 1024)
     settings = {"ADDS": total is not None, "RUN": run, "THREADS": threads}
-    cached_kernel("add_rms_norm", call.device, threads, T=call.dtype, Weight=weight.dtype, **settings).launch(
+    cached_kernel("add_rms_norm", call.device, threads, T=call.dtype, Weight=weight.dtype, **settings).plan(
+        plan,
         m,
-        *(*view(residual), *view(addend, rank=2), *view(weight), normed.data_ptr(), view(total)[0], k),
+        *(*view(residual), *view(addend, rank=2), *view(weight), normed, total, k),
         floats=(operands.eps,),
     )

@@ -4,23 +4,21 @@ from functools import cache
 
 from torch import Tensor
 
-from infiniops.backend import Call
-from infiniops.backend.plan import show
-from infiniops.device import Device
+from infiniops.backend import Call, Device, Plan
 from infiniops.utils.arithmetic import ceil_div
 
-from ..jit.kernel import Kernel, copy_bytes, view
+from ..jit.arguments import copy_bytes, view
+from ..jit.kernel import Kernel
 
 _THREADS = 512
 _STAGED_BYTES = 64 * 1024
 
 
-def gather_columns(call: Call, x: Tensor, order: Tensor) -> Tensor:
+def gather_columns(plan: Plan, call: Call, x: Tensor, order: Tensor) -> Tensor:
     """`x[:, order]`, with zeros for an index out of range."""
     (m, k), size, columns = x.shape, x.element_size(), len(order)
     runs = ceil_div(columns * size, 16)
-    out = x.new_empty((m, 16 * runs // size))
-    show(out)
+    out = plan.workspace(x.new_empty((m, 16 * runs // size)))
     staged = copy_bytes(x) == 16 and 0 < k * size <= _STAGED_BYTES
     # A few rows are bound by latency, so each thread takes one run. Many are bound by memory, and share their indices.
     held = 1 if call.rows <= 64 else min(ceil_div(runs, _THREADS), 4)
@@ -28,7 +26,7 @@ def gather_columns(call: Call, x: Tensor, order: Tensor) -> Tensor:
     if runs:
         kernel = _kernel(call.device, size, rows, held, copy_bytes(order) == 16, rows * k * size * staged)
         parts = ceil_div(runs, held * _THREADS)
-        kernel.launch(ceil_div(m, rows) * parts, *view(x), order.data_ptr(), out.data_ptr(), m, k, columns, parts)
+        kernel.plan(plan, ceil_div(m, rows) * parts, *view(x), order, out, m, k, columns, parts)
     return out[:, :columns]
 
 

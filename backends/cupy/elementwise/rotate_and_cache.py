@@ -2,20 +2,22 @@
 
 from torch import Tensor
 
-from infiniops.backend import Call
+from infiniops.backend import Call, Plan
 from infiniops.ops.rotate_and_cache import RotateAndCache
 from infiniops.utils.arithmetic import ceil_div
 
-from ..jit.kernel import cached_kernel, dtype_of, view
-from .write_kv_cache import WARPS, write_floats, write_integers, write_settings
+from ..jit.arguments import dtype_of, view
+from ..jit.kernel import cached_kernel
+from .write_kv_cache import WARPS, write_fields, write_floats, write_settings
 
 
-def rotate_and_cache(call: Call, operands: RotateAndCache, out: Tensor) -> None:
+def rotate_and_cache(plan: Plan, call: Call, operands: RotateAndCache, out: Tensor) -> None:
     write, (tokens, heads, _) = operands.write, out.shape
     types = {"Turn": operands.cos.dtype, "QueryNorm": dtype_of(operands.q_norm), "KeyNorm": dtype_of(operands.k_norm)}
-    cached_kernel("rotate_and_cache", call.device, 32 * WARPS, **write_settings(write), **types).launch(
+    cached_kernel("rotate_and_cache", call.device, 32 * WARPS, **write_settings(write), **types).plan(
+        plan,
         ceil_div(tokens * (heads + 2 * write.key.shape[1]), WARPS),
         *(*view(operands.query), *view(operands.cos), *view(operands.sin)),
-        *(*view(operands.q_norm), *view(operands.k_norm), out.data_ptr(), heads, *write_integers(write)),
+        *(*view(operands.q_norm), *view(operands.k_norm), out, heads, *write_fields(write)),
         floats=(*write_floats(write), operands.eps),
     )

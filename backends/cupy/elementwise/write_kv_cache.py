@@ -3,20 +3,21 @@
 import torch
 from torch import Tensor
 
-from infiniops.backend import Call
+from infiniops.backend import Call, Plan
 from infiniops.formats.casts import LARGEST_CODE
 from infiniops.ops.write_kv_cache import WriteKVCache
 from infiniops.utils.arithmetic import ceil_div
 
-from ..jit.kernel import cached_kernel, dtype_of, view
+from ..jit.arguments import dtype_of, view
+from ..jit.kernel import Field, cached_kernel
 
 WARPS = 4
 
 
-def write_kv_cache(call: Call, operands: WriteKVCache) -> None:
+def write_kv_cache(plan: Plan, call: Call, operands: WriteKVCache) -> None:
     tokens, kv_heads, _ = operands.key.shape
     kernel = cached_kernel("write_kv_cache", call.device, 32 * WARPS, **write_settings(operands))
-    kernel.launch(ceil_div(2 * tokens * kv_heads, WARPS), *write_integers(operands), floats=write_floats(operands))
+    kernel.plan(plan, ceil_div(2 * tokens * kv_heads, WARPS), *write_fields(operands), floats=write_floats(operands))
 
 
 def write_settings(write: WriteKVCache) -> dict[str, int | torch.dtype]:
@@ -31,8 +32,8 @@ def write_settings(write: WriteKVCache) -> dict[str, int | torch.dtype]:
     }
 
 
-def write_integers(write: WriteKVCache) -> tuple[int, ...]:
-    def transfer(tokens: Tensor, cache: Tensor, scale: Tensor | None) -> tuple[int, ...]:
+def write_fields(write: WriteKVCache) -> tuple[Field, ...]:
+    def transfer(tokens: Tensor, cache: Tensor, scale: Tensor | None) -> tuple[Field, ...]:
         return *view(tokens), *view(cache), *view(scale, rank=3), scale is not None and scale.ndim == 3
 
     return (

@@ -1,16 +1,13 @@
 """Chooses between quantizing the tokens inside the product's kernel, and in a kernel of their own before it."""
 
-from functools import partial
-
 from torch import Tensor
 
-from infiniops.backend import Call
-from infiniops.backend.tuning import Tunable
-from infiniops.ops.linear_8bit import Linear8Bit, quantize_then_multiply
+from infiniops.backend import Call, Gemm, Plan, Tunable
+from infiniops.ops.linear_8bit import Linear8Bit
 from infiniops.ops.scaled_gemm import plain_form
 
 from ..elementwise.quantize import quantize
-from ..jit.kernel import copy_bytes
+from ..jit.arguments import copy_bytes
 from .hopper import linear_8bit as hopper
 from .hopper.linear_8bit import MOST_ROWS, Fused, fused_tilings
 from .hopper.tiling import ranked_tilings
@@ -18,21 +15,22 @@ from .multistage import Tiling, tiles_per_sm
 from .scaled_mm import EitherTiling, scaled_mm
 
 
-def linear_8bit(call: Call, operands: Linear8Bit, out: Tensor) -> None:
+def linear_8bit(plan: Plan, call: Call[Gemm], operands: Linear8Bit, out: Tensor) -> None:
     tiling = None
     if call.device.has_wgmma and call.rows <= MOST_ROWS and not call.options and _aligned(operands):
         tiling = TILINGS.choose(call, plain_form(operands.weight.dtype, operands.fast_accum))
     if isinstance(tiling, Fused):
-        hopper.launch(call, operands, out, tiling)
+        hopper.plan_gemm(plan, call, operands, out, tiling)
     else:
-        quantize_then_multiply(quantize, partial(scaled_mm, tiling=tiling))(call, operands, out)
+        q, scale = operands.quantization().plan(plan, call, quantize)
+        scaled_mm(plan, call, operands.gemm(q, scale), out, tiling)
 
 
 def _aligned(operands: Linear8Bit) -> bool:
     return operands.input.numel() > 0 and copy_bytes(operands.input) == copy_bytes(operands.weight) == 16
 
 
-def _candidates(call: Call, form: str) -> list[Fused | EitherTiling]:
+def _candidates(call: Call[Gemm], form: str) -> list[Fused | EitherTiling]:
     # Small blocks leave room on every SM for the quantizer, whose blocks would otherwise crowd onto the few idle ones.
     shapes = ((8, 3), (4, 4), (4, 5)) if tiles_per_sm(call) == 1 else ((4, 4), (4, 5), (8, 3))
     small = [Tiling(call.rows, 1, 1, k_warps, stages) for k_warps, stages in shapes]

@@ -1,61 +1,60 @@
 """Chooses between the two kernels for 4-bit weights, and launches linear_w4.cu, the one that takes anything."""
 
-from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from infiniops.backend import PLAIN, Call
-from infiniops.device import Device
+from infiniops.backend import PLAIN, Call, Device, Gemm, Plan
 from infiniops.ops.linear_w4 import LinearW4A16
+from infiniops.ops.quantize import Quantize
 
 from ..elementwise.gather_columns import gather_columns
 from ..elementwise.quantize import quantize
-from ..jit.kernel import copy_bytes, tile_bytes, view
+from ..jit.arguments import copy_bytes, tile_bytes, view
 from .fragment_layout import stage_groups
 from .hopper import linear_w4 as hopper
-from .multistage import WARP_K, Product, Tiling
+from .multistage import WARP_K, MultistageGemm, Tiling
 from .w4_tilings import choose_tilings, general_tiling
 
 _MOST_GATHERED_ROWS, _MOST_GATHERED_BYTES = 4, 32 * 1024
 
 
-def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
-    if (order := operands.weight.order) is not None and not _gathers_itself(call, operands, order):
-        operands = replace(operands, input=gather_columns(call, operands.input, order), weight=operands.weight.stored)
-    gathering = operands.weight.order is not None
-    tokens, token_scales = (operands.input, None) if gathering else operands.tokens(call, quantize)
-    factors = hopper.Factors(tokens, token_scales, operands.weight, operands.bias)
-    tilings = choose_tilings(call, len(out), gathering)
+def linear_w4(plan: Plan, call: Call[Gemm], operands: LinearW4A16, out: Tensor) -> None:
+    tokens, token_scales, weight = operands.input, None, operands.weight
+    if weight.order is not None and not _gathers_itself(call, operands, weight.order):
+        tokens, weight = gather_columns(plan, call, tokens, weight.order), weight.stored
+    if operands.activation:
+        tokens, token_scales = Quantize(tokens).plan(plan, call, quantize)
+    gemm = hopper.W4Gemm(tokens, token_scales, weight, operands.bias)
+    tilings = choose_tilings(call, len(out), gathering=weight.order is not None)
     if isinstance(tiling := tilings[0], Tiling):
-        _launch(call.device, factors, out, tiling)
-    elif hopper.serves(tokens, operands.weight, out):
-        wgmma = [each for each in tilings if not isinstance(each, Tiling)]
-        hopper.launch(call.device, factors, out, wgmma)
+        _plan_multistage(plan, call.device, gemm, out, tiling)
+    elif hopper.serves(tokens, weight, out):
+        hopper.plan_gemm(plan, call.device, gemm, out, [each for each in tilings if not isinstance(each, Tiling)])
     else:
-        _launch(call.device, factors, out, general_tiling(call))
+        _plan_multistage(plan, call.device, gemm, out, general_tiling(call))
 
 
-def _gathers_itself(call: Call, operands: LinearW4A16, order: Tensor) -> bool:
+def _gathers_itself(call: Call[Gemm], operands: LinearW4A16, order: Tensor) -> bool:
     x = operands.input
     few = call.rows <= _MOST_GATHERED_ROWS and 0 < call.rows * x.shape[1] * x.element_size() <= _MOST_GATHERED_BYTES
     return few and not operands.activation and copy_bytes(x) == copy_bytes(order) == 16
 
 
-def _launch(device: Device, factors: hopper.Factors, out: Tensor, tiling: Tiling) -> None:
-    tokens, token_scales, weight, bias = factors
+def _plan_multistage(plan: Plan, device: Device, gemm: hopper.W4Gemm, out: Tensor, tiling: Tiling) -> None:
+    tokens, token_scales, weight, bias = gemm
     order, weight, resident = weight.order, weight.stored, 0 if weight.order is None else tokens.shape[1]
     plain, dtypes = weight.layout == PLAIN, (tokens.dtype, out.dtype, (out if bias is None else bias).dtype)
     copies = copy_bytes(tokens), copy_bytes(weight.codes)
-    product = _product(device, tiling, plain, weight.group_width, resident, *dtypes, *copies)
+    kernel = _kernel(device, tiling, plain, weight.group_width, resident, *dtypes, *copies)
     groups = weight.scales.shape[1] // (1 if plain else 16)
     weights = *view(weight.codes), *view(weight.scales), *view(weight.zeros), groups
-    product.launch((*view(tokens), view(token_scales)[0], *view(order, 2), *weights), out, bias, weight.shape[1])
+    kernel.plan(plan, (*view(tokens), token_scales, *view(order, 2), *weights), out, bias, weight.shape[1])
 
 
 @cache
-def _product(
+def _kernel(
     device: Device,
     tiling: Tiling,
     plain: bool,
@@ -66,7 +65,7 @@ def _product(
     bias: torch.dtype,
     token_copy: int,
     weight_copy: int,
-) -> Product:
+) -> MultistageGemm:
     def shared_bytes(tiling: Tiling) -> int:
         """The size of `Shared` in linear_w4.cu, with a stage's from w4_layouts.cuh and w4_tokens.cuh."""
         k = tiling.stage_k
@@ -77,7 +76,7 @@ def _product(
         resident = tile_bytes(1, tiling.tokens * resident_columns * token.itemsize + 1)
         return tiling.workspace_bytes(weights + tokens) + resident
 
-    return Product(
+    return MultistageGemm(
         "linear_w4",
         device,
         tiling,

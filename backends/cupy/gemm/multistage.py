@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from infiniops.backend import Call
-from infiniops.device import Device
+from infiniops.backend import Call, Device, Gemm, Plan
 from infiniops.utils.arithmetic import ceil_div
 
+from ..jit.arguments import tile_bytes, view
 from ..jit.compiler import Setting
-from ..jit.kernel import Kernel, tile_bytes, view
+from ..jit.kernel import Field, Kernel
 
 WARP_K = 128
 
@@ -64,16 +64,16 @@ def variations(rule: Tiling) -> list[Tiling]:
     return list(dict.fromkeys([rule, *(each for each in others if each.outputs <= each.threads <= 512)]))
 
 
-def tiles_per_sm(call: Call) -> int:
+def tiles_per_sm(call: Call[Gemm]) -> int:
     """How many tiles of 16 outputs fall to each SM.
 
     Every block reads all of its tokens from L2. With one or two that is cheap, and many small blocks balance best; with
     more, a block should take its SM's whole share of the outputs.
     """
-    return ceil_div(call.sizes[0], 16 * call.device.sm_count)
+    return ceil_div(call.problem.n, 16 * call.device.sm_count)
 
 
-class Product:
+class MultistageGemm:
     """A product's kernel, with the tiling shrunk until it fits the device."""
 
     def __init__(
@@ -86,7 +86,9 @@ class Product:
         )
         self._tiling = tiling
 
-    def launch(self, operands: tuple[int, ...], out: Tensor, bias: Tensor | None, k: int, groups: int = 0) -> None:
+    def plan(
+        self, plan: Plan, operands: tuple[Field, ...], out: Tensor, bias: Tensor | None, k: int, groups: int = 0
+    ) -> None:
         m, n = out.shape
         blocks = (ceil_div(m, self._tiling.tokens) + groups) * ceil_div(n, self._tiling.outputs) * self._tiling.cluster
-        self._kernel.launch(blocks, *operands, out.data_ptr(), *view(bias), m, n, k)
+        self._kernel.plan(plan, blocks, *operands, out, *view(bias), m, n, k)

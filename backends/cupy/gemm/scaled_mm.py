@@ -1,61 +1,74 @@
 """Chooses between the two kernels for 8-bit products, and launches scaled_mm.cu, the one that takes anything."""
 
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from infiniops.backend import Call
-from infiniops.backend.tuning import Tunable
-from infiniops.device import Device
+from infiniops.backend import Call, Device, Gemm, Plan, Tunable
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
-from infiniops.ops.scaled_gemm import FP8_BLOCK, INT8, INT8_ZERO_POINT, Stack
+from infiniops.ops.scaled_gemm import FP8_BLOCK, INT8, INT8_ZERO_POINT, ScaledGemm
 from infiniops.ops.scaled_mm import ScaledMM
-from infiniops.utils.arithmetic import EXACT_INT32_TERMS, rows_per_group
+from infiniops.utils.arithmetic import EXACT_INT32_TERMS
 
-from ..jit.kernel import copy_bytes, tile_bytes, view
+from ..jit.arguments import copy_bytes, tile_bytes, view
 from .hopper import scaled_mm as hopper
-from .hopper.align_rows import with_aligned_rows
-from .hopper.chunks import WHOLE, Slab, crawls_uncopied, plan_slabs
+from .hopper.align_rows import aligned_buffer, has_aligned_rows, with_aligned_rows
+from .hopper.chunks import WHOLE, copy_pays, needs_aligned_copy, split_into_chunks
 from .hopper.tiling import Tiling as HopperTiling
 from .hopper.tiling import ranked_tilings
-from .multistage import Product, Tiling, tiles_per_sm, variations
+from .multistage import MultistageGemm, Tiling, tiles_per_sm, variations
 
 EitherTiling = Tiling | HopperTiling
 
 
 def scaled_mm(
-    call: Call, operands: ScaledMM | GroupedScaledMM, out: Tensor, tiling: EitherTiling | None = None
+    plan: Plan, call: Call[Gemm], operands: ScaledMM | GroupedScaledMM, out: Tensor, tiling: EitherTiling | None = None
 ) -> None:
-    stack = Stack.of(operands)
-    choices = [(call, tiling)] if tiling else TILINGS.choose_finely(call, stack.form, len(out))
+    gemm = ScaledGemm.of(operands)
+    choices = [(call, tiling)] if tiling else TILINGS.choose_by_subrange(call, gemm.form, len(out))
     chosen, wgmma = choices[0][1], [(part, each) for part, each in choices if isinstance(each, HopperTiling)]
-    if not wgmma and call.device.has_wgmma and crawls_uncopied(stack):
-        wgmma = [(call, ranked_tilings(call, stack.form)[0])]
-    slabs = plan_slabs(call, stack) if wgmma and hopper.serves(stack) else []
-    if not slabs:
-        _launch(call.device, stack, out, chosen if isinstance(chosen, Tiling) else _general_tiling(call))
-    for slab in slabs:
-        _launch_slab(call, wgmma, stack, out, slab)
+    if call.device.has_wgmma and needs_aligned_copy(gemm):
+        wgmma = wgmma or [(call, ranked_tilings(call, gemm.form)[0])]
+    elif wgmma and not copy_pays(call, gemm):
+        wgmma = []
+    if wgmma and hopper.serves(gemm) and (chunks := split_into_chunks(call, gemm)):
+        _plan_wgmma(
+            plan,
+            call,
+            wgmma,
+            [(gemm, out)] if chunks == [WHOLE] else [(gemm.part(*each), out[each]) for each in chunks],
+        )
+    else:
+        _plan_multistage(plan, call.device, gemm, out, chosen if isinstance(chosen, Tiling) else _general_tiling(call))
 
 
-def _launch_slab(call: Call, choices: list[tuple[Call, HopperTiling]], stack: Stack, out: Tensor, slab: Slab) -> None:
-    if slab is not WHOLE:
-        stack, out = stack.part(*slab), out[slab]
-    aligned = partial(with_aligned_rows, call.device, shown=slab is WHOLE)
-    stack = stack._replace(weights=aligned(stack.weights), tokens=aligned(stack.tokens))
-    hopper.launch(choices, stack, out, _weight_sums(call, stack))
+def _plan_wgmma(
+    plan: Plan,
+    call: Call[Gemm],
+    choices: list[tuple[Call[Gemm], HopperTiling]],
+    chunks: list[tuple[ScaledGemm, Tensor]],
+) -> None:
+    """The chunks run in order, so they share the buffers for their copies. The first chunk is the largest."""
+    first = chunks[0][0]
+    weight_buffer, token_buffer = (
+        None if has_aligned_rows(each) else aligned_buffer(plan, each) for each in (first.weights, first.tokens)
+    )
+    for gemm, out in chunks:
+        weights = with_aligned_rows(plan, call.device, gemm.weights, weight_buffer)
+        gemm = gemm._replace(weights=weights, tokens=with_aligned_rows(plan, call.device, gemm.tokens, token_buffer))
+        hopper.plan_gemm(plan, choices, gemm, out, _weight_sums(plan, call, gemm))
 
 
-def _candidates(call: Call, form: str) -> list[EitherTiling]:
+def _candidates(call: Call[Gemm], form: str) -> list[EitherTiling]:
     general = variations(_general_tiling(call))
     if not call.device.has_wgmma:
         return [*general]
-    if call.rows > 32 or len(call.sizes) == 3:
+    if call.rows > 32 or call.problem.grouped:
         return [*ranked_tilings(call, form)]
     # The general kernel starts sooner, but its many small blocks each read all the tokens, and need a long K to pay.
     few_blocks = call.rows <= 16 and tiles_per_sm(call) <= 2
-    few_tokens = call.rows <= (4 if form == FP8_BLOCK else 8) and (call.sizes[1] > 1024 or _is_wide_and_short(call))
+    few_tokens = call.rows <= (4 if form == FP8_BLOCK else 8) and (call.problem.k > 1024 or _is_wide_and_short(call))
     wgmma = ranked_tilings(call, form)[:4]
     return [*general, *wgmma] if few_blocks or few_tokens or form == INT8_ZERO_POINT else [*wgmma, *general]
 
@@ -63,12 +76,12 @@ def _candidates(call: Call, form: str) -> list[EitherTiling]:
 TILINGS = Tunable("cupy.scaled_mm", _candidates)
 
 
-def _is_wide_and_short(call: Call) -> bool:
-    return tiles_per_sm(call) >= 5 and call.sizes[1] <= 768
+def _is_wide_and_short(call: Call[Gemm]) -> bool:
+    return tiles_per_sm(call) >= 5 and call.problem.k <= 768
 
 
-def _general_tiling(call: Call) -> Tiling:
-    tokens, tiles, k = rows_per_group(call), tiles_per_sm(call), call.sizes[1]
+def _general_tiling(call: Call[Gemm]) -> Tiling:
+    tokens, tiles, k = call.problem.rows_per_group(call.rows), tiles_per_sm(call), call.problem.k
     if tokens <= 8 and _is_wide_and_short(call):
         return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=3)
     if tokens <= 2:
@@ -86,28 +99,31 @@ def _general_tiling(call: Call) -> Tiling:
     return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=3)
 
 
-def _weight_sums(call: Call, stack: Stack) -> Tensor | None:
+def _weight_sums(plan: Plan, call: Call[Gemm], gemm: ScaledGemm) -> Tensor | None:
     """What zero points multiply: the weights' product with a token of ones. float32 holds it exactly."""
-    if stack.zero_points is None:
+    if gemm.zero_points is None:
         return None
-    (n, k), one = stack.weights.shape, stack.token_scales.new_ones(1)
-    ones, sums = Stack(stack.tokens.new_ones(1, k), stack.weights, one, one.expand(n)), one.new_empty(1, n)
-    _launch(call.device, ones, sums, _general_tiling(call._replace(rows=1)))
+    (n, k), one = gemm.weights.shape, gemm.token_scales.new_ones(1)
+    ones, sums = (
+        ScaledGemm(gemm.tokens.new_ones(1, k), gemm.weights, one, one.expand(n)),
+        plan.workspace(one.new_empty(1, n)),
+    )
+    _plan_multistage(plan, call.device, ones, sums, _general_tiling(call._replace(rows=1)))
     return sums[0]
 
 
-def _launch(device: Device, stack: Stack, out: Tensor, tiling: Tiling) -> None:
-    tokens, weights, k = stack.tokens, stack.weights, stack.tokens.shape[1]
-    dtypes = out.dtype, (out if stack.bias is None else stack.bias).dtype, getattr(stack.sizes, "dtype", None)
+def _plan_multistage(plan: Plan, device: Device, gemm: ScaledGemm, out: Tensor, tiling: Tiling) -> None:
+    tokens, weights, k = gemm.tokens, gemm.weights, gemm.tokens.shape[1]
+    dtypes = out.dtype, (out if gemm.bias is None else gemm.bias).dtype, getattr(gemm.sizes, "dtype", None)
     copies = copy_bytes(tokens), copy_bytes(weights)
-    product = _product(device, tiling, stack.form, k > EXACT_INT32_TERMS, *dtypes, *copies)
-    scales = *view(stack.token_scales, 2), *view(stack.weight_scales, 3), *view(stack.zero_points)
-    operands = *view(tokens), *view(weights, 3), *scales, *view(stack.sizes), stack.groups
-    product.launch(operands, out, stack.bias, k, stack.groups)
+    kernel = _kernel(device, tiling, gemm.form, k > EXACT_INT32_TERMS, *dtypes, *copies)
+    scales = *view(gemm.token_scales, 2), *view(gemm.weight_scales, 3), *view(gemm.zero_points)
+    operands = *view(tokens), *view(weights, 3), *scales, *view(gemm.sizes), gemm.groups
+    kernel.plan(plan, operands, out, gemm.bias, k, gemm.groups)
 
 
 @cache
-def _product(
+def _kernel(
     device: Device,
     tiling: Tiling,
     form: str,
@@ -117,11 +133,11 @@ def _product(
     size: torch.dtype | None,
     token_copy: int,
     weight_copy: int,
-) -> Product:
+) -> MultistageGemm:
     integer = form in (INT8, INT8_ZERO_POINT)
     sums = torch.int32 if integer else torch.float32
     adjusted = form in (INT8_ZERO_POINT, FP8_BLOCK) or (integer and long)
-    return Product(
+    return MultistageGemm(
         "scaled_mm",
         device,
         tiling,

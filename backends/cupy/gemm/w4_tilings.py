@@ -1,28 +1,45 @@
 """The tilings of both kernels for 4-bit weights that are worth trying, with the rule's choice first."""
 
+from typing import NamedTuple
+
 import torch
 
-from infiniops.backend import INT8_ACTIVATIONS, PLAIN, Call
-from infiniops.backend.tuning import Tunable
+from infiniops.backend import INT8_ACTIVATIONS, PLAIN, Call, Gemm, Tunable
 from infiniops.utils.arithmetic import ceil_div
 
 from .hopper.linear_w4 import W4Tiling, ranked_tilings
 from .multistage import Tiling, tiles_per_sm, variations
 
-_WGMMA_FORMS = ("w4", "w4a8")
+
+class Form(NamedTuple):
+    """What the best tiling depends on besides the sizes."""
+
+    gathering: bool = False
+    """Whether the multistage kernel applies the act-order permutation itself."""
+    int8: bool = False
+    plain: bool = False
+    float32: bool = False
+
+    @property
+    def allows_wgmma(self) -> bool:
+        return not (self.gathering or self.plain or self.float32)
+
+    def __str__(self) -> str:
+        """Its name in tuning tables."""
+        name = "w4_act_order" if self.gathering else "w4a8" if self.int8 else "w4"
+        return name + "_plain" * self.plain + "_float32" * self.float32
 
 
-def choose_tilings(call: Call, rows: int, gathering: bool) -> list[Tiling | W4Tiling]:
-    """As `choose_finely`. `gathering` is for the general kernel when it puts the tokens in order itself."""
-    form = "w4_act_order" if gathering else "w4a8" if call.options >= INT8_ACTIVATIONS else "w4"
-    form += "_plain" * (call.layout == PLAIN) + "_float32" * (call.dtype == torch.float32)
-    if form not in _WGMMA_FORMS:
+def choose_tilings(call: Call[Gemm], rows: int, gathering: bool) -> list[Tiling | W4Tiling]:
+    """The tilings to build, of which the first runs. See `Tunable.choose_by_subrange`."""
+    form = Form(gathering, call.options >= INT8_ACTIVATIONS, call.layout == PLAIN, call.dtype == torch.float32)
+    if not form.allows_wgmma:
         return [TILINGS.choose(call, form)]
-    return [tiling for _, tiling in TILINGS.choose_finely(call, form, rows)]
+    return [tiling for _, tiling in TILINGS.choose_by_subrange(call, form, rows)]
 
 
-def general_tiling(call: Call) -> Tiling:
-    tokens, tiles, k = call.rows, tiles_per_sm(call), call.sizes[1]
+def general_tiling(call: Call[Gemm]) -> Tiling:
+    tokens, tiles, k = call.rows, tiles_per_sm(call), call.problem.k
     if tokens <= 8 and k <= 512 and tiles >= 4:
         return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=4)
     if tokens <= 16 and tiles == 5 and k > 2048:
@@ -51,22 +68,22 @@ def general_tiling(call: Call) -> Tiling:
     return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=2)
 
 
-def _gathering_tiling(call: Call) -> Tiling:
+def _gathering_tiling(call: Call[Gemm]) -> Tiling:
     """Every block holds all the tokens and reads all the order, so blocks are fewer and wider."""
     tiles = tiles_per_sm(call)
     if tiles <= 5:
-        k_warps = 16 if tiles <= 2 and call.sizes[1] >= 8192 else 8
+        k_warps = 16 if tiles <= 2 and call.problem.k >= 8192 else 8
         return Tiling(call.rows, row_tiles=tiles, row_warps=1, k_warps=k_warps, stages=3)
     return Tiling(call.rows, row_tiles=call.rows, row_warps=1, k_warps=4, stages=3)
 
 
-def _candidates(call: Call, form: str) -> list[Tiling | W4Tiling]:
-    if form.startswith("w4_act_order"):
+def _candidates(call: Call[Gemm], form: Form) -> list[Tiling | W4Tiling]:
+    if form.gathering:
         return [each for each in variations(_gathering_tiling(call)) if each.row_warps == 1]
     general = variations(general_tiling(call))
-    if not call.device.has_wgmma or form not in _WGMMA_FORMS:
+    if not call.device.has_wgmma or not form.allows_wgmma:
         return [*general]
-    (n, k), tiles, wgmma = call.sizes, tiles_per_sm(call), ranked_tilings(call, 1 if form == "w4a8" else 2)
+    (n, k, _), tiles, wgmma = call.problem, tiles_per_sm(call), ranked_tilings(call, 1 if form.int8 else 2)
     if call.rows > 16:
         return [*wgmma]
     if call.rows == 16 and tiles > 8 and k > 512:

@@ -24,7 +24,7 @@ class Geometry(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    address: int
+    tensor: Tensor
     geometry: Geometry | None
     """None for a map that the kernel does not use."""
 
@@ -32,20 +32,20 @@ class TensorMap(NamedTuple):
     def of_lines(cls, tensor: Tensor, rows: int) -> "TensorMap":
         """For a `BoxTile`."""
         size, shape = tensor.element_size(), (1, *tensor.shape)[-3:]
-        return cls(tensor.data_ptr(), Geometry(size, shape, strides(tensor, 3)[:2], (1, rows, 128 // size)))
+        return cls(tensor, Geometry(size, shape, strides(tensor, 3)[:2], (1, rows, 128 // size)))
 
     @classmethod
     def of_pieces(cls, matrix: Tensor, piece: int, rows: int, pieces: int) -> "TensorMap":
         """A contiguous matrix as [row, piece, element], copied as it lies."""
         shape = (len(matrix), matrix.shape[1] // piece, piece)
         geometry = Geometry(matrix.itemsize, shape, (matrix.shape[1], piece), (rows, pieces, piece), reordered=False)
-        return cls(matrix.data_ptr(), geometry)
+        return cls(matrix, geometry)
 
     @classmethod
     def of_result(cls, out: Tensor, rows: int, columns: int) -> "TensorMap":
         """For an `Outbox`, which writes by itself what the copy engine cannot."""
         geometry = Geometry(out.itemsize, (1, *out.shape), (0, out.stride(0)), (1, rows, columns))
-        return cls(out.data_ptr(), geometry if cls.can_write(out) else None)
+        return cls(out, geometry if cls.can_write(out) else None)
 
     @staticmethod
     def can_write(out: Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...backend import ACT_ORDER, NO_OPTIONS, PLAIN, Call
+from ...backend import ACT_ORDER, NO_OPTIONS, PLAIN, Call, Gemm
 from ...device import Device
 from ...utils.arithmetic import ceil_div
 from ...utils.checks import INTEGERS, SCALES, Checks
@@ -167,7 +167,7 @@ class W4Weight(PackableWeight):
 
     def _decode_call(self, device: Device) -> Call:
         options = NO_OPTIONS if self.order is None else ACT_ORDER
-        return Call("linear_w4", device, torch.bfloat16, 1, self.stored.shape[-2:], PLAIN, options)
+        return Call("linear_w4", device, torch.bfloat16, 1, Gemm(*self.stored.shape[-2:]), PLAIN, options)
 
 
 class W4A8Weight(W4Weight):

@@ -164,7 +164,7 @@ def has_fused_kernels(device: torch.device, kv_cache: str | None) -> bool:
     """Whether a backend has the fused operators. The reference counts only when forced, since it is no faster."""
     forced, options = forced_backend(), EIGHT_BIT_CACHE | CACHE_SCALES if kv_cache else NO_OPTIONS
     return any(
-        registry.implementations.keys() >= _FUSED_OPERATORS and options <= registry.options
+        registry.implementations.keys() >= _FUSED_OPERATORS and options <= registry.options_of("rotate_and_cache")
         for name, registry in load_backends(describe_device(device)).items()
         if (name == forced if forced else name != "reference")
     )

@@ -1,48 +1,51 @@
-"""When an 8-bit product copies operands that the copy engine cannot follow, and how much of them at a time."""
+"""The aligned copies of an 8-bit GEMM's operands that TMA cannot read: whether they pay, and in which chunks."""
 
 from itertools import product
 
-from infiniops.backend import Call
+from infiniops.backend import Call, Gemm
 from infiniops.formats.block_scales import BLOCK
-from infiniops.ops.scaled_gemm import Stack
+from infiniops.ops.scaled_gemm import ScaledGemm
 from infiniops.utils.arithmetic import ceil_div
 
-from ...jit.kernel import copy_bytes
+from ...jit.arguments import copy_bytes
 from ..multistage import tiles_per_sm
 from .align_rows import has_aligned_rows
 
 _MOST_COPIED_BYTES = 60_000_000
 
-Slab = tuple[slice, slice]
+Chunk = tuple[slice, slice]
 """Some of the result's rows and columns."""
 WHOLE = (slice(None), slice(None))
 
 
-def crawls_uncopied(stack: Stack) -> bool:
-    """Whether the general kernel would load long rows a byte at a time, which takes far longer than a copy."""
-    return not stack.groups and stack.tokens.shape[1] > 256 and 0 in map(copy_bytes, (stack.tokens, stack.weights))
+def needs_aligned_copy(gemm: ScaledGemm) -> bool:
+    """Whether the multistage kernel would load long rows a byte at a time, which takes far longer than a copy."""
+    return not gemm.groups and gemm.tokens.shape[1] > 256 and 0 in map(copy_bytes, (gemm.tokens, gemm.weights))
 
 
-def plan_slabs(call: Call, stack: Stack) -> list[Slab]:
-    """The parts in which to multiply; none if copies would not pay, or not fit.
+def copy_pays(call: Call[Gemm], gemm: ScaledGemm) -> bool:
+    """Whether the batch is large enough for the wgmma kernel to make up for any copies."""
+    few_rows = (32 if tiles_per_sm(call) <= 3 else 64) * max(gemm.groups, 1)
+    return call.rows > few_rows or (has_aligned_rows(gemm.tokens) and has_aligned_rows(gemm.weights))
+
+
+def split_into_chunks(call: Call[Gemm], gemm: ScaledGemm) -> list[Chunk]:
+    """The chunks whose copies fit the workspace, largest first; none if there is no way to fit them.
 
     Which of the two it is follows from the batch's range, so that one call in the range builds the kernels for all.
     """
-    (m, k), n = stack.tokens.shape, stack.weights.shape[-2]
-    copies_tokens, copies_weights = (not has_aligned_rows(each) for each in (stack.tokens, stack.weights))
-    copied = copies_tokens * call.rows + copies_weights * stack.weights.numel() // k  # In rows, as is the room.
-    room = _MOST_COPIED_BYTES // (k + 31)
-    few_rows = (32 if tiles_per_sm(call) <= 3 else 64) * max(stack.groups, 1)
-    if copied and call.rows <= few_rows and not crawls_uncopied(stack):
-        return []
-    if copied <= room:
+    (m, k), n = gemm.tokens.shape, gemm.weights.shape[-2]
+    copies_tokens, copies_weights = (not has_aligned_rows(each) for each in (gemm.tokens, gemm.weights))
+    copied_rows = copies_tokens * call.rows + copies_weights * gemm.weights.numel() // k
+    most_rows = _MOST_COPIED_BYTES // (k + 31)
+    if copied_rows <= most_rows:
         return [WHOLE]
-    if stack.groups or not (blocks := room // (copies_tokens + copies_weights) // BLOCK):
+    if gemm.groups or not (blocks := most_rows // (copies_tokens + copies_weights) // BLOCK):
         return []
-    return [*product(_cut(m, blocks if copies_tokens else m), _cut(n, blocks if copies_weights else n))]
+    return [*product(_split(m, blocks if copies_tokens else m), _split(n, blocks if copies_weights else n))]
 
 
-def _cut(size: int, most_blocks: int) -> list[slice]:
-    """Evenly, and between the blocks of any scales."""
+def _split(size: int, most_blocks: int) -> list[slice]:
+    """Split evenly, and only between the blocks of any block scales."""
     step = BLOCK * ceil_div(size, BLOCK * ceil_div(size, BLOCK * most_blocks))
     return [slice(start, start + step) for start in range(0, size, step)]

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infiniops.backend import Call
-from infiniops.device import Device
+from infiniops.backend import Call, Device, Gemm, Plan
 from infiniops.formats.casts import LARGEST_CODE, SMALLEST_SCALE
 from infiniops.ops.linear_8bit import Linear8Bit
 from infiniops.utils.arithmetic import ceil_div
 
-from ...jit.kernel import Kernel, tile_bytes, view
+from ...jit.arguments import tile_bytes, view
+from ...jit.kernel import Kernel
 from ..multistage import WARP_K, Tiling, tiles_per_sm
 
 MOST_ROWS = 16
@@ -70,9 +70,9 @@ _RULES = (
 )
 
 
-def fused_tilings(call: Call) -> tuple[list[Fused], list[Fused]]:
+def fused_tilings(call: Call[Gemm]) -> tuple[list[Fused], list[Fused]]:
     """Those whose rules hold the call, and others that fit."""
-    (n, k), tiles = call.sizes, tiles_per_sm(call)
+    (n, k, _), tiles = call.problem, tiles_per_sm(call)
     rules, elements = [rule for rule in _RULES if k <= rule.most_k and n <= rule.most_n], call.rows * k
     ruled = [rule.fused for rule in rules if elements <= rule.most_elements and tiles in rule.tiles_per_sm]
     others = [each._replace(stages=each.stages + more) for each in ruled[:1] for more in (-2, -1, 1)]
@@ -84,14 +84,15 @@ def fused_tilings(call: Call) -> tuple[list[Fused], list[Fused]]:
     return fitting(ruled), fitting(others)
 
 
-def launch(call: Call, operands: Linear8Bit, out: Tensor, fused: Fused) -> None:
+def plan_gemm(plan: Plan, call: Call[Gemm], operands: Linear8Bit, out: Tensor, fused: Fused) -> None:
     x, weight, bias, given = operands.input, operands.weight, operands.bias, operands.input_scale
     (m, k), n = x.shape, len(weight)
     dtypes = x.dtype, weight.dtype, (x if bias is None else bias).dtype
     kernel, outputs = _kernel(call.device, fused, call.rows, k, *dtypes, given is not None)
-    kernel.launch(
+    kernel.plan(
+        plan,
         fused.cluster * ceil_div(n, outputs),
-        *(*view(x), *view(weight), *view(operands.weight_scale), view(given)[0], out.data_ptr(), *view(bias), m, n, k),
+        *(*view(x), *view(weight), *view(operands.weight_scale), given, out, *view(bias), m, n, k),
         floats=(LARGEST_CODE[weight.dtype], SMALLEST_SCALE),
     )
 

@@ -8,19 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infiniops.backend import Call
-from infiniops.device import Device
+from infiniops.backend import Call, Device, Gemm, Plan
 from infiniops.formats.w4 import W4Weight
 from infiniops.utils.arithmetic import ceil_div
 
-from ...jit.kernel import Kernel, view
+from ...jit.arguments import view
+from ...jit.kernel import Kernel
 from ...jit.tensor_map import TensorMap
 from ..fragment_layout import stage_groups
 from .align_rows import with_aligned_rows
 from .wgmma import wgmma
 
 
-class Factors(NamedTuple):
+class W4Gemm(NamedTuple):
     """What either kernel for 4-bit weights takes. Only int8 tokens have scales."""
 
     tokens: Tensor
@@ -32,7 +32,7 @@ class Factors(NamedTuple):
 class W4Tiling(NamedTuple):
     tokens: int
     outputs: int
-    sharers: int
+    multicast: int
     """How many blocks, side by side, share their tokens."""
     splits: int
     """How many blocks divide K. One of these two is 1."""
@@ -53,31 +53,31 @@ class W4Tiling(NamedTuple):
         return sum(self.shared_bytes(token_size, group_width, each) <= device.shared_memory for each in range(1, 33))
 
 
-def ranked_tilings(call: Call, token_size: int) -> list[W4Tiling]:
+def ranked_tilings(call: Call[Gemm], token_size: int) -> list[W4Tiling]:
     """Best first."""
     rows = max(call.rows, 16)
     usable = (32, 64, 128, 192, 256, *(160, 224) * (token_size == 2))  # int8 goes 64 tokens at a time.
     heights = [height for height in usable if height <= rows] or [16]
     shapes = [
-        W4Tiling(tokens, outputs, sharers, splits, depth=1)
-        for tokens, outputs, (sharers, splits) in product(heights, (64, 128, 192, 256), ((1, 1), (2, 1), (1, 2)))
+        W4Tiling(tokens, outputs, multicast, splits, depth=1)
+        for tokens, outputs, (multicast, splits) in product(heights, (64, 128, 192, 256), ((1, 1), (2, 1), (1, 2)))
         if tokens * outputs <= 32 * 1024 and (outputs < 256 or tokens <= 32 * token_size)  # What registers hold.
-        if (outputs < 192 or tokens <= 128) and (sharers == 1 or rows >= 512)
+        if (outputs < 192 or tokens <= 128) and (multicast == 1 or rows >= 512)
         # Blocks that split K do not stay for a second tile, and starting another is slow.
-        if splits == 1 or ceil_div(rows, tokens) * ceil_div(call.sizes[0], outputs) * splits <= call.device.sm_count
+        if splits == 1 or ceil_div(rows, tokens) * ceil_div(call.problem.n, outputs) * splits <= call.device.sm_count
     ]
     shapes.sort(key=lambda each: _cost(each, call))
     return [_deepened(each, call.device, token_size) for each in shapes[:10]]
 
 
-def _cost(tiling: W4Tiling, call: Call) -> float:
+def _cost(tiling: W4Tiling, call: Call[Gemm]) -> float:
     """The rounds that the SMs need, times a tile's work. The weights of the terms were fitted to an H100's times.
 
     A wgmma with its operand in registers takes nearly as long for a few tokens as for 128.
     """
-    (tokens, outputs, sharers, splits, _), (n, k) = tiling, call.sizes
-    blocks = ceil_div(call.rows, tokens) * ceil_div(n, sharers * outputs) * sharers * splits
-    step = outputs / 64 * (max(tokens / 2, 66) + 8) + 0.26 * tokens / sharers + 3 * (sharers - 1)
+    (tokens, outputs, multicast, splits, _), (n, k, _) = tiling, call.problem
+    blocks = ceil_div(call.rows, tokens) * ceil_div(n, multicast * outputs) * multicast * splits
+    step = outputs / 64 * (max(tokens / 2, 66) + 8) + 0.26 * tokens / multicast + 3 * (multicast - 1)
     work = k / 16 / splits * step + 500 + 0.47 * tokens * outputs * (splits - 1)
     return ceil_div(blocks, call.device.sm_count) * work
 
@@ -95,22 +95,23 @@ def serves(tokens: Tensor, weight: W4Weight, out: Tensor) -> bool:
     return whole_steps and out.element_size() == 2 and tokens.numel() > 0 and max(out.shape) < 2**30
 
 
-def launch(device: Device, factors: Factors, out: Tensor, tilings: list[W4Tiling]) -> None:
-    """Builds every tiling, and runs the first."""
-    tokens, token_scales, weight, bias = factors
-    tokens, (m, n), aligned = with_aligned_rows(device, tokens), out.shape, TensorMap.can_write(out)
+def plan_gemm(plan: Plan, device: Device, gemm: W4Gemm, out: Tensor, tilings: list[W4Tiling]) -> None:
+    """Build every tiling, and launch the first."""
+    tokens, token_scales, weight, bias = gemm
+    tokens, (m, n), aligned = with_aligned_rows(plan, device, tokens), out.shape, TensorMap.can_write(out)
     dtypes = tokens.dtype, out.dtype, (out if bias is None else bias).dtype
     kernel, *_ = [_kernel(device, each, weight.group_width, *dtypes, aligned) for each in tilings]
     tiling = tilings[0]
     tiles, columns = tiling.outputs // 16, tiling.depth * 128 // tokens.element_size()
     groups = stage_groups(columns, weight.group_width, columns)
-    clusters = ceil_div(m, tiling.tokens) * ceil_div(n, tiling.sharers * tiling.outputs)
-    resident = clusters if tiling.splits > 1 else min(clusters, device.sm_count // tiling.sharers)
-    kernel.launch(
-        resident * tiling.sharers * tiling.splits,
-        *(view(token_scales)[0], *view(bias), out.data_ptr(), n, *view(None), 0, m, n, tokens.shape[1]),
+    clusters = ceil_div(m, tiling.tokens) * ceil_div(n, tiling.multicast * tiling.outputs)
+    resident = clusters if tiling.splits > 1 else min(clusters, device.sm_count // tiling.multicast)
+    kernel.plan(
+        plan,
+        resident * tiling.multicast * tiling.splits,
+        *(token_scales, *view(bias), out, n, *view(None), 0, m, n, tokens.shape[1]),
         maps=(
-            TensorMap.of_lines(tokens, tiling.tokens // tiling.sharers),
+            TensorMap.of_lines(tokens, tiling.tokens // tiling.multicast),
             TensorMap.of_lines(tokens, m % tiling.tokens or 1),
             TensorMap.of_pieces(weight.codes, 128, tiles, columns // 64),
             TensorMap.of_pieces(weight.scales, 16, tiles, groups),
@@ -137,9 +138,10 @@ def _kernel(
         device,
         2 * tiling.outputs + 128,
         tiling.shared_bytes(token.itemsize, group_width, stages),
-        tiling.sharers * tiling.splits,
+        tiling.multicast * tiling.splits,
         **{field.upper(): value for field, value in tiling._asdict().items()},
-        CLUSTER=tiling.sharers * tiling.splits,
+        CLUSTER=tiling.multicast * tiling.splits,
+        SHARERS=tiling.multicast,
         STAGES=stages,
         WGMMA=wgmma(token, width, a_in_registers=True),
         WGMMA_N=width,

@@ -5,40 +5,44 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from infiniops.backend import Call
-from infiniops.ops.scaled_gemm import FP8_BLOCK, INT8, INT8_ZERO_POINT, Stack
+from infiniops.backend import Call, Gemm, Plan
+from infiniops.ops.scaled_gemm import FP8_BLOCK, INT8, INT8_ZERO_POINT, ScaledGemm
 from infiniops.utils.arithmetic import EXACT_INT32_TERMS, ceil_div
 from infiniops.utils.checks import FP8
 
-from ...jit.kernel import Kernel, view
+from ...jit.arguments import view
+from ...jit.kernel import Kernel
 from ...jit.tensor_map import TensorMap
 from .tiling import PROMOTED, Tiling
 from .wgmma import wgmma
 
 
-def serves(stack: Stack) -> bool:
+def serves(gemm: ScaledGemm) -> bool:
     """Given operands with aligned rows."""
-    (m, k), n = stack.tokens.shape, stack.weights.shape[-2]
-    exact = stack.tokens.dtype != torch.int8 or k <= EXACT_INT32_TERMS
-    return exact and stack.weights.numel() > 0 and max(m, n) < 2**30
+    (m, k), n = gemm.tokens.shape, gemm.weights.shape[-2]
+    exact = gemm.tokens.dtype != torch.int8 or k <= EXACT_INT32_TERMS
+    return exact and gemm.weights.numel() > 0 and max(m, n) < 2**30
 
 
-def launch(choices: list[tuple[Call, Tiling]], stack: Stack, out: Tensor, weight_sums: Tensor | None) -> None:
-    """Builds every choice, and runs the first."""
-    (m, k), n, size = stack.tokens.shape, out.shape[1], out.element_size()
+def plan_gemm(
+    plan: Plan, choices: list[tuple[Call[Gemm], Tiling]], gemm: ScaledGemm, out: Tensor, weight_sums: Tensor | None
+) -> None:
+    """Build every choice, and launch the first."""
+    (m, k), n, size = gemm.tokens.shape, out.shape[1], out.element_size()
     aligned = TensorMap.can_write(out)
-    dtypes = out.dtype, (out if stack.bias is None else stack.bias).dtype, getattr(stack.sizes, "dtype", None)
-    kernel, *_ = [_kernel(*choice, stack.form, *dtypes, aligned) for choice in choices]
+    dtypes = out.dtype, (out if gemm.bias is None else gemm.bias).dtype, getattr(gemm.sizes, "dtype", None)
+    kernel, *_ = [_kernel(*choice, gemm.form, *dtypes, aligned) for choice in choices]
     call, tiling = choices[0]
-    clusters = (ceil_div(m, tiling.cluster * tiling.tokens) + stack.groups) * ceil_div(n, tiling.outputs)
-    kernel.launch(
+    clusters = (ceil_div(m, tiling.cluster * tiling.tokens) + gemm.groups) * ceil_div(n, tiling.outputs)
+    kernel.plan(
+        plan,
         tiling.cluster * min(clusters, call.device.sm_count // tiling.cluster),
-        *(*view(stack.token_scales, 2), *view(stack.weight_scales, 3), *view(stack.zero_points), *view(weight_sums)),
-        *(*view(stack.bias), out.data_ptr(), out.stride(0), *view(stack.sizes), stack.groups, m, n, k),
+        *(*view(gemm.token_scales, 2), *view(gemm.weight_scales, 3), *view(gemm.zero_points), *view(weight_sums)),
+        *(*view(gemm.bias), out, out.stride(0), *view(gemm.sizes), gemm.groups, m, n, k),
         maps=(
-            TensorMap.of_lines(stack.tokens, tiling.tokens),
-            TensorMap.of_lines(stack.tokens, m % tiling.tokens or 1),
-            TensorMap.of_lines(stack.weights, tiling.outputs // tiling.cluster),
+            TensorMap.of_lines(gemm.tokens, tiling.tokens),
+            TensorMap.of_lines(gemm.tokens, m % tiling.tokens or 1),
+            TensorMap.of_lines(gemm.weights, tiling.outputs // tiling.cluster),
             TensorMap.of_result(out, 16, tiling.parcel_row_bytes(size) // size),
         ),
     )
@@ -46,7 +50,7 @@ def launch(choices: list[tuple[Call, Tiling]], stack: Stack, out: Tensor, weight
 
 @cache
 def _kernel(
-    call: Call,
+    call: Call[Gemm],
     tiling: Tiling,
     form: str,
     out: torch.dtype,

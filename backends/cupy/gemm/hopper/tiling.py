@@ -5,10 +5,9 @@ from itertools import product
 from math import ceil, gcd
 from typing import NamedTuple
 
-from infiniops.backend import Call
-from infiniops.device import Device
+from infiniops.backend import Call, Device, Gemm
 from infiniops.ops.scaled_gemm import FP8_BLOCK, FP8_EXACT, INT8_ZERO_POINT
-from infiniops.utils.arithmetic import ceil_div, rows_per_group
+from infiniops.utils.arithmetic import ceil_div
 
 PROMOTED = (FP8_EXACT, FP8_BLOCK)
 """The forms whose sums leave the tensor cores after each 128 columns."""
@@ -34,11 +33,11 @@ class Tiling(NamedTuple):
         terms += 64 * (self.tokens + self.outputs // gcd(self.outputs, 128)) * (form == FP8_BLOCK)
         return 1024 * ceil_div(stages * stage + 2 * self.tokens * self.parcel_row_bytes(out_size) + terms + 256, 1024)
 
-    def rounds(self, call: Call) -> float:
+    def rounds(self, call: Call[Gemm]) -> float:
         """The tiles that an SM takes on average, at the top of the batch's range and with even groups."""
-        groups = max(min(call.sizes[2], call.rows), 1) if len(call.sizes) == 3 else 1
+        groups = min(call.problem.groups or 1, call.rows)
         down = groups * self.cluster * ceil_div(call.rows, groups * self.cluster * self.tokens)
-        return down * ceil_div(call.sizes[0], self.outputs) / call.device.sm_count
+        return down * ceil_div(call.problem.n, self.outputs) / call.device.sm_count
 
     def stages(self, form: str, out_size: int, device: Device) -> int:
         """As many as fit. A small tile leaves room for the next kernel, often a quantizer, to start beside it."""
@@ -47,10 +46,10 @@ class Tiling(NamedTuple):
 
 
 @cache
-def ranked_tilings(call: Call, form: str) -> list[Tiling]:
+def ranked_tilings(call: Call[Gemm], form: str) -> list[Tiling]:
     """Best first. Only the best few come with a second depth."""
-    grouped = len(call.sizes) == 3
-    rows = max(rows_per_group(call), 16)
+    grouped = call.problem.grouped
+    rows = max(call.problem.rows_per_group(call.rows), 16)
     heights = {min(rows, 128)} if grouped else {min(rows, 128), min(rows, 64), min(max(rows // 2, 32), rows, 64)}
     shapes = [
         _deepened(Tiling(tokens, outputs, cluster, depth=1), call.device, form)
@@ -62,7 +61,7 @@ def ranked_tilings(call: Call, form: str) -> list[Tiling]:
     return [*ranked[:10], *(each._replace(depth=max(each.depth // 2, 1)) for each in ranked[:3] if each.depth > 1)]
 
 
-def _cost(tiling: Tiling, call: Call, form: str) -> float:
+def _cost(tiling: Tiling, call: Call[Gemm], form: str) -> float:
     """The rounds that the SMs need times a tile's work, and all the tiles' traffic from L2, which they share.
 
     The weights of the terms were fitted to an H100's times, on 40 shapes of weight at 32 to 4096 rows.

@@ -1,0 +1,20 @@
+"""The optional features of the operators. An implementation gets only the calls whose options it lists."""
+
+NO_OPTIONS: frozenset[str] = frozenset()
+
+BLOCK_SCALES = frozenset({"block scales"})
+ZERO_POINTS = frozenset({"activation zero points"})
+ACT_ORDER = frozenset({"act-order"})
+INT8_ACTIVATIONS = frozenset({"int8 activations"})
+
+EIGHT_BIT_CACHE = frozenset({"8-bit caches"})
+CACHE_SCALES = frozenset({"cache scales"})
+CACHE_OPTIONS = EIGHT_BIT_CACHE | CACHE_SCALES
+
+SEVERAL_TOKENS = frozenset({"several query tokens"})
+WINDOW = frozenset({"windows"})
+SOFTCAP = frozenset({"soft caps"})
+SINKS = frozenset({"sinks"})
+ALIBI = frozenset({"ALiBi"})
+LOG_SUM_EXP = frozenset({"return_lse"})
+ATTENTION_OPTIONS = CACHE_OPTIONS | SEVERAL_TOKENS | WINDOW | SOFTCAP | SINKS | ALIBI | LOG_SUM_EXP
