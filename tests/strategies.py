@@ -18,17 +18,17 @@ CODES = (torch.int8, FP8)
 
 
 def size(most, least=0):
-    """Any size, and often one beside a tile's edge."""
+    """Draw any size, and often one at or beside a tile boundary."""
     edges = [edge + off for edge in (8, 16, 32, 64, 128, 256) for off in (0, 1, -1) if least <= edge + off <= most]
     return st.sampled_from(edges or [most]) | st.integers(least, most)
 
 
 class Arguments:
-    """Its methods are named for the operators, and give their keyword arguments."""
+    """A method that is named for an operator draws that operator's keyword arguments."""
 
     def __init__(self, draw):
         seed = draw(st.integers(0, 255))
-        assume(seed)  # Hypothesis starts with the least of everything, which would waste one of a GPU's few examples.
+        assume(seed)  # Hypothesis starts with the smallest example, which would waste one of a GPU's few.
         self.draw, self._generator = draw, torch.Generator().manual_seed(seed)
 
     def pick(self, *options):
@@ -155,16 +155,16 @@ class Arguments:
 
 
 def expanded(draw, tensor):
-    """The tensor or, now and then, one slice of it over and over."""
+    """Return the tensor or, sometimes, one slice of it broadcast with a stride of 0."""
     if tensor.ndim == 0 or tensor.numel() == 0 or draw(st.integers(0, 5)) < 5:
         return tensor
     return tensor.narrow(draw(st.integers(0, tensor.ndim - 1)), 0, 1).expand_as(tensor)
 
 
 def laid_out(draw, tensor, device):
-    """A copy on the device, at times with its dimensions in any order, gaps in each, and a start off any boundary.
+    """Copy a tensor to the device, sometimes with permuted and padded strides and a misaligned start.
 
-    What lies between its elements would spoil a result. An expanded tensor stays so.
+    The memory between its elements is poisoned, and an expanded tensor stays expanded.
     """
     if tensor.numel() and 0 in tensor.stride():
         once = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
@@ -174,5 +174,5 @@ def laid_out(draw, tensor, device):
     strides, span, start = [0] * tensor.ndim, draw(st.sampled_from([1, 1, 2, 3])), draw(st.sampled_from([0, 1, 4, 16]))
     for dim in draw(st.permutations(range(tensor.ndim)[::-1])):
         strides[dim], span = span, span * max(tensor.shape[dim], 1) + draw(st.sampled_from([0, 0, 1, 16]))
-    room = torch.full((start + span,), torch.nan if tensor.is_floating_point() else 111).to(device, tensor.dtype)
-    return room.as_strided(tensor.shape, strides, start).copy_(tensor)
+    storage = torch.full((start + span,), torch.nan if tensor.is_floating_point() else 111).to(device, tensor.dtype)
+    return storage.as_strided(tensor.shape, strides, start).copy_(tensor)

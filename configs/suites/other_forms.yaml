@@ -4,6 +4,12 @@
   n: 4096
   k: 4096
 
+# With no `scheme`, this runs every one.
+- workloads: linear
+  m: [1, 16, 256, 4096]
+  n: 4096
+  k: 4096
+
 - workloads: [grouped_int8, grouped_fp8_block]
   m: [128, 8192]
   shapes:

@@ -4,6 +4,12 @@
   n: 2048
   k: 1024
 
+# With no `scheme`, this runs every one.
+- workloads: linear
+  m: 1
+  n: 2048
+  k: 1024
+
 - workloads: grouped_fp8
   groups: 4
   m: [4, 32]

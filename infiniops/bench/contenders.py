@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..conformance import implements
 from ..device import describe_device
 from ..runtime.discovery import installed_backends, load_backend
 from ..runtime.dispatch import choose, forced_backend, use_backend
@@ -113,7 +114,7 @@ def _backend_declines(name: str, workload: str, device: torch.device) -> str | N
     registry, operator = load_backend(name, describe_device(device)), WORKLOADS[workload].operator
     if isinstance(registry, str):
         return registry
-    return None if operator in registry.implementations else f"does not implement {operator}"
+    return None if implements(registry, operator) else f"does not implement {operator}"
 
 
 def _enter_library(name: str, problem: Problem) -> Entry:

@@ -23,7 +23,7 @@ from ..bench.results.tables import reason_lines, summary_lines, table_header, ta
 from ..bench.runner import run_case
 from ..device import describe_device, resolve_device
 from ..runtime.dispatch import forced_backend
-from .cases import Names, Sizes, chosen_cases, split
+from .cases import Names, Schemes, Sizes, chosen_cases, split
 from .options import DeviceName
 
 
@@ -38,6 +38,7 @@ def bench(
         list[str] | None,
         typer.Option(metavar="NAME,...", help="Time only these. By default all run, except reference on a GPU."),
     ] = None,
+    scheme: Schemes = None,
     m: Sizes = None,
     n: Sizes = None,
     k: Sizes = None,
@@ -57,7 +58,9 @@ def bench(
     where = resolve_device(device)
     forced_backend()  # Raises for a name that does not exist.
     suite = ("quick" if where.type == "cpu" else "llama3_8b") if suite is None else suite
-    cases = chosen_cases(suite, workloads, operators, groups=groups, n=n, k=k, context=context, head_dim=head_dim, m=m)
+    cases = chosen_cases(
+        suite, workloads, operators, scheme=scheme, groups=groups, n=n, k=k, context=context, head_dim=head_dim, m=m
+    )
     timed = select_contenders(split(contenders), where)
     if floor and not (0 <= floor[0] < math.inf and 0 < floor[1] < math.inf):
         raise ValueError(f"--floor takes a latency in µs from 0 up and a bandwidth in GB/s above 0, got {floor}")

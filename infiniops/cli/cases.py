@@ -14,6 +14,9 @@ Names = Annotated[
     list[str] | None, typer.Option(metavar="NAME,...", help="Run only these. By default, all in the suite run.")
 ]
 Sizes = Annotated[list[str] | None, typer.Option(metavar="SIZE,...", help="Use these sizes in place of the suite's.")]
+Schemes = Annotated[
+    list[str] | None, typer.Option(metavar="NAME,...", help="Use these schemes for the linear workload.")
+]
 
 
 def chosen_cases(suite: str, workloads: Flag, operators: Flag, **dimensions: Flag) -> list[Case]:

@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from ..conformance import OPERATORS, SEEDS, ConformanceError, check_case
+from ..conformance import OPERATORS, SEEDS, ConformanceError, check_case, implements
 from ..device import describe_device, resolve_device
 from ..runtime.discovery import available_backends, load_backend, load_backends
 from ..runtime.dispatch import BackendError, check_installed, forced_backend
@@ -52,7 +52,7 @@ def _targets(backend: str | None, device: str | None) -> list[tuple[str, torch.d
 
 def _check_operator(backend: str, device: torch.device, operator: str, seeds: list[int]) -> int:
     label, console = f"{backend} on {device}: {operator}", Console(stderr=True)
-    if operator in OPERATORS and operator not in load_backends(describe_device(device))[backend].implementations:
+    if operator in OPERATORS and not implements(load_backends(describe_device(device))[backend], operator):
         print(f"{label}: not implemented")
         return 0
     failures: list[ConformanceError] = []

@@ -9,13 +9,14 @@ import yaml
 from ..backend.tuning import Table, read_table, table_path
 from ..bench.tuner import tune_case
 from ..device import describe_device, resolve_device
-from .cases import Names, Sizes, chosen_cases
+from .cases import Names, Schemes, Sizes, chosen_cases
 from .options import DeviceName
 
 
 def tune(
     suite: Annotated[str, typer.Option(help="A built-in suite or a file, which gives the shapes.")] = "llama3_8b",
     workloads: Names = None,
+    scheme: Schemes = None,
     m: Sizes = None,
     n: Sizes = None,
     k: Sizes = None,
@@ -23,7 +24,8 @@ def tune(
     device: DeviceName = None,
 ) -> None:
     """Time each tiling of these shapes, and write those that beat the built-in rules to the GPU's tuning table."""
-    where, cases = resolve_device(device), chosen_cases(suite, workloads, None, groups=groups, n=n, k=k, m=m)
+    where = resolve_device(device)
+    cases = chosen_cases(suite, workloads, None, scheme=scheme, groups=groups, n=n, k=k, m=m)
     if where.type == "cpu":
         raise ValueError("tune needs a GPU: the kernels for a CPU have no tiles to choose")
     gpu = describe_device(where)

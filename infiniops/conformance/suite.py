@@ -6,6 +6,7 @@ from itertools import count
 import torch
 
 from ..device import DeviceLike, resolve_device
+from ..nn import functional
 from ..runtime.capture import capture
 from ..runtime.dispatch import BackendError, choose, use_backend
 from ..runtime.operator import describe_call
@@ -15,7 +16,7 @@ from .case import Case, Expected, LayoutError
 from .draw import Draw
 from .generator import GENERATORS
 
-OPERATORS = tuple(GENERATORS)
+OPERATORS = tuple(sorted(functional.__all__))
 SEEDS = range(200)
 FAR_SEEDS = SEEDS[-8:]
 """These cases spread one operand's rows too far apart for 32-bit offsets. Each takes 4.5 GiB of a GPU's memory."""
@@ -26,8 +27,12 @@ class ConformanceError(AssertionError):
 
 
 def make_case(operator: str, seed: int, device: DeviceLike) -> Case:
-    if operator not in GENERATORS:
+    if operator not in OPERATORS:
         raise ValueError(unknown("operator", operator, OPERATORS))
+    if operator not in GENERATORS:
+        raise NotImplementedError(
+            f"{operator} has no cases: it needs a `@case_generator` in infiniops.conformance.cases"
+        )
     (draw_case, large), where = GENERATORS[operator], resolve_device(device)
     far = large[seed % len(large)] if seed in FAR_SEEDS else None
     # Only an operand with a few rows of narrow elements can be spread, so redraw until the case has one.

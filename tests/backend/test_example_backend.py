@@ -4,6 +4,7 @@ Each test also runs on the example as version 0.1.0 released it, because vendors
 """
 
 import csv
+import re
 import shutil
 import subprocess
 import sys
@@ -99,6 +100,7 @@ def test_info_lists_it():
 def test_it_passes_the_check():
     printed = printed_by("check --backend acme")
     assert "acme on cpu: linear_w4: 200 of 200 passed\n" in printed
+    assert re.search(r"acme on cpu: linear: [1-9]\d+ of 200 passed, \d+ declined \(.*does not implement", printed)
     assert "acme on cpu: scaled_mm: not implemented\n" in printed
 
 

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from operator_targets import runs
 from support import A100, CPU, H100, relative_error
 
 from infiniops.bench import WORKLOADS, ColdCopies, Entry, adapters, contenders, make_problem, time_calls
@@ -24,16 +25,27 @@ from infiniops.bench.results.row import Row, Status
 from infiniops.bench.results.tables import reason_lines, summary_lines, table_lines
 from infiniops.bench.runner import run_case
 from infiniops.cli import main
+from infiniops.conformance import OPERATORS, implements
+from infiniops.conformance.schemes import linear_call
 from infiniops.formats.block_scales import spread
+from infiniops.formats.schemes import FORMATS
 from infiniops.runtime import discovery, dispatch
-from infiniops.runtime.operator import _operators, describe_call
+from infiniops.runtime.operator import describe_call
 
 HOST = torch.device("cpu")
 FLOOR = Floor(1.0, 10.0)
 SMALL = {"groups": 3, "m": 5, "n": 192, "k": 256, "context": 20, "head_dim": 16}
-SMALL |= {"heads": 6, "kv_heads": 2, "page_size": 3}
+SMALL |= {"heads": 6, "kv_heads": 2, "page_size": 3, "scheme": "w4a16"}
 INT8 = Case.of("int8", SMALL)
 SMALL_RUN = ["--device=cpu", "--workloads=int8", "--n=32", "--k=64", "--rounds=1", "--floor", "1", "10"]
+EVERY_WORKLOAD = pytest.mark.parametrize(
+    ("workload", "scheme"),
+    [
+        (name, scheme)
+        for name, each in WORKLOADS.items()
+        for scheme in (FORMATS if "scheme" in each.dimensions else [None])
+    ],
+)
 
 VENDOR = """
 from infiniops.backend import BASELINE, Backend, Implementation, Registry
@@ -80,15 +92,11 @@ def read_csv(path):
     return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
 
 
-def test_every_operator_has_a_workload_and_no_workload_names_another():
-    assert {each.operator for each in WORKLOADS.values()} == {each.name for each in _operators.values()}
-
-
 @pytest.mark.parametrize("hardware", [CPU, H100, A100], ids=str)
 def test_every_implementation_is_a_contender_and_no_contender_claims_another(hardware, monkeypatch):
     monkeypatch.setattr(contenders, "describe_device", lambda device: hardware)
     backends = discovery.load_backends(hardware)
-    in_dispatcher = {(name, operator) for name in backends for operator in backends[name].implementations}
+    in_dispatcher = {(name, each) for name in backends for each in OPERATORS if implements(backends[name], each)}
     in_benchmark = {
         (each.name, workload.operator)
         for each in all_contenders().values()
@@ -103,11 +111,12 @@ def test_every_adapter_is_registered_for_workloads_that_exist():
     assert {name for library in LIBRARIES.values() for name in library.workloads} <= set(WORKLOADS)
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_a_workload_calls_its_operator_and_agrees_with_its_reference(workload):
-    case = Case.of(workload, SMALL)
+@EVERY_WORKLOAD
+def test_a_workload_calls_its_operator_and_agrees_with_its_reference(workload, scheme):
+    case = Case.of(workload, SMALL | {"scheme": scheme})
     entry = case.make("cpu").entry()
-    assert describe_call(lambda: entry.function(*entry.operands)).operator == WORKLOADS[workload].operator
+    called = describe_call(lambda: entry.function(*entry.operands)).operator
+    assert called == (linear_call(scheme).operator if scheme else WORKLOADS[workload].operator)
     ours, *others = run(case, ["infiniops", "pytorch", "bf16"])
     assert (ours.status, ours.note) == (Status.OK, "on reference")
     assert ours.error < 0.003
@@ -116,11 +125,11 @@ def test_a_workload_calls_its_operator_and_agrees_with_its_reference(workload):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_our_contenders_are_right_in_a_graph(workload, monkeypatch):
+@EVERY_WORKLOAD
+def test_our_contenders_are_right_in_a_graph(workload, scheme, monkeypatch):
     monkeypatch.delenv("INFINIOPS_BACKEND")
-    case = Case.of(workload, SMALL | {"head_dim": 64})
-    names = ["infiniops", "cupy"] + ["nvidia"] * (workload not in ("add_rms_norm", "silu_mul", "rotate_and_cache"))
+    case = Case.of(workload, SMALL | {"head_dim": 64, "scheme": scheme})
+    names = ["infiniops", *(name for name in ("cupy", "nvidia") if runs((name, "cuda"), WORKLOADS[workload].operator))]
     rows = run(case, names, torch.device("cuda", 0))
     assert [row.status for row in rows] == [Status.OK] * len(names), rows
 
@@ -270,7 +279,7 @@ def test_deepgemm_gets_equivalent_operands(deepgemm, workload, m):
 def test_the_built_in_suites_cover_every_workload():
     suites = {name: load_suite(name) for name in built_in_suites()}
     assert {case.workload for name in suites.keys() - {"quick"} for case in suites[name]} == set(WORKLOADS)
-    assert {WORKLOADS[case.workload].operator for case in suites["quick"]} == {w.operator for w in WORKLOADS.values()}
+    assert {case.sizes["scheme"] for case in suites["quick"] if case.workload == "linear"} == set(FORMATS)
     assert all(case.sizes["m"] <= 16 and case.sizes["n"] * case.sizes["k"] >= 16e6 for case in suites["models"])
 
 
@@ -288,6 +297,8 @@ def test_the_documented_suite_loads(tmp_path):
         (["fp8"], [], {"m": [3], "k": [64]}, [f"fp8 3x{n}x64" for n in (6144, 4096, 28672)]),
         ([], ["scaled_mm"], {"m": [1], "n": [8], "k": [8]}, ["int8 1x8x8", "fp8 1x8x8"]),
         (["grouped_int8"], [], {"m": [2]}, ["grouped_int8 8x2x14336x4096", "grouped_int8 128x2x1536x2048"]),
+        (["linear"], [], {"m": [1], "n": [8], "k": [16]}, [f"linear {scheme} 1x8x16" for scheme in FORMATS]),
+        (["linear", "w4"], [], {"scheme": ["fp8"], "m": [1], "n": [8], "k": [8]}, ["linear fp8 1x8x8", "w4 1x8x8"]),
         ([], ["quantize_fp8"], {"m": [1]}, ["quantize_fp8 1x4096", "quantize_fp8 1x14336"]),
     ],
 )
@@ -309,6 +320,8 @@ def test_flags_choose_the_cases(workloads, operators, sizes, expected):
         ("- {workloads: int8, m: 1, m: 2}", "'m' appears twice"),
         ("- {workloads: int8, m: 1, shapes: [{m: 2}]}", "m is given both"),
         ("- {workloads: int8, groups: 1}", "groups is not a dimension of int8"),
+        ("- {workloads: linear, scheme: [fp8, w4a17], m: 1, n: 8, k: 8}", "did you mean 'w4a16'"),
+        ("- {workloads: linear, scheme: 4, m: 1, n: 8, k: 8}", "unknown scheme 4"),
         ("- {workloads: [", "while parsing"),
     ],
 )
@@ -327,6 +340,8 @@ def test_a_mistake_in_a_suite_names_the_file_and_the_cause(tmp_path, text, says)
         (["--workloads=fp8_blok"], "did you mean 'fp8_block'"),
         (["--operators=scaledmm"], "did you mean 'scaled_mm'"),
         (["--contenders=infiniops,deep_gemm"], "did you mean 'deepgemm'"),
+        (["--scheme=w4a17"], "did you mean 'w4a16'"),
+        (["--workloads=int8", "--scheme=fp8"], "scheme is not a dimension of int8"),
         (["--m=1,0"], "m must be a whole number from 1 up, got 0"),
         (["--k=4k"], "k must be a whole number from 1 up, got '4k'"),
         (["--workloads=int8", "--groups=4"], "groups is not a dimension of int8"),
@@ -362,6 +377,15 @@ def test_a_run_gives_a_table_a_csv_and_a_plot(tmp_path, capsys):
     assert "- cupy (every case): runs only on an NVIDIA GPU" in printed
     assert re.search(r"\| int8 +\| infiniops +\| +2 of 2", printed)
     assert ">pytorch</text>" in (tmp_path / "times.svg").read_text(encoding="utf-8")
+
+
+def test_a_scheme_is_part_of_the_shape_in_the_csv_and_the_plot(tmp_path):
+    outputs = "--csv", tmp_path / "times.csv", "--plot", tmp_path / "times.svg"
+    chosen = "--workloads=linear", "--scheme=w4a8,fp8", "--m=2", "--contenders=infiniops"
+    assert bench(SMALL_RUN[0], *SMALL_RUN[2:], *chosen, *outputs) == 0
+    rows = [(row["shape"], row["status"]) for row in read_csv(tmp_path / "times.csv")]
+    assert rows == [("w4a8 2x32x64", "ok"), ("fp8 2x32x64", "ok")]
+    assert "scheme w4a8, n 32, k 64" in (tmp_path / "times.svg").read_text(encoding="utf-8")
 
 
 def test_an_interrupt_keeps_what_was_measured(tmp_path):

@@ -1,53 +1,57 @@
 import re
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 
 import pytest
 import torch
-from support import ALL_TARGETS, COMPILED_TARGETS, target
+from operator_targets import operators_on
+from support import ALL_TARGETS, COMPILED_TARGETS
 
-from infiniops.conformance import FAR_SEEDS, OPERATORS, SEEDS, check_case, make_case
+from infiniops.conformance import FAR_SEEDS, OPERATORS, SEEDS, check_case, implements, make_case
 from infiniops.device import describe_device, resolve_device
+from infiniops.formats.schemes import FORMATS
 from infiniops.runtime.discovery import load_backend
 
 SLICES = 8
 NEAR_SEEDS = [seed for seed in SEEDS if seed not in FAR_SEEDS]
-FUSED = ("add_rms_norm", "silu_mul", "rotate_and_cache")
 
 
 def suits_the_interpreter(operator, seed):
-    """Triton's interpreter has no bfloat16 arithmetic, and takes minutes over the thousands of programs that quantize a
-    large batch by blocks. It gets a sample of the rest; a GPU runs every case."""
+    """Whether Triton's interpreter can run a case. It gets a sample of those, and a GPU runs every case.
+
+    It has no bfloat16 arithmetic, and takes minutes over the thousands of programs that block-quantize a large batch.
+    """
     description = make_case(operator, seed, "cpu").description
-    many_blocks = operator.endswith("fp8") and "blocks" in description and re.search(r"\bM=\d\d", description)
+    blocked = (operator.endswith("fp8") and "blocks" in description) or "scheme=fp8_block" in description
+    many_blocks = blocked and re.search(r"\bM=\d\d", description)
     return "bfloat16" not in description and not many_blocks
 
 
 @pytest.mark.parametrize("part", range(SLICES))
-@pytest.mark.parametrize("operator", [each for each in OPERATORS if each not in FUSED])
-@pytest.mark.parametrize("target", ALL_TARGETS)
-def test_backend_conforms(target, operator, part):
-    backend, device = target
+@operators_on(ALL_TARGETS)
+def test_backend_conforms(operator, where, part):
+    backend, device = where
     seeds = NEAR_SEEDS[part::SLICES]
-    if target == ("nvidia", "cpu"):
-        seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), 5))
+    if where == ("nvidia", "cpu"):
+        count = 1 if operator == "linear" else 5  # Its kernels also get the cases of the operators that it forwards to.
+        seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
     assert seeds
     for seed in seeds:
         check_case(operator, seed, backend, device)
 
 
-@pytest.mark.parametrize("operator", FUSED)
-@pytest.mark.parametrize("where", [target("reference", "cpu"), target("reference", "cuda"), target("cupy", "cuda")])
-def test_fused_operator_conforms(where, operator):
-    for seed in NEAR_SEEDS:
-        check_case(operator, seed, *where)
+def test_linear_draws_every_scheme_with_every_dtype():
+    descriptions = [make_case("linear", seed, "cpu").description for seed in NEAR_SEEDS]
+    drawn = {re.search(r"scheme=(\w+).* dtype=(\w+)", each).groups() for each in descriptions}
+    assert drawn == set(product(FORMATS, ("float16", "bfloat16", "float32")))
 
 
 @pytest.mark.parametrize("target", COMPILED_TARGETS)
 def test_offsets_past_32_bits(target):
-    """One test for all operators, so that few processes hold this much of a GPU at once."""
+    """This is one test for all operators, so that few processes hold this much of a GPU at once."""
     backend, device = target
-    for operator in load_backend(backend, describe_device(resolve_device(device))).implementations:
+    registry = load_backend(backend, describe_device(resolve_device(device)))
+    for operator in (each for each in OPERATORS if implements(registry, each)):
         for seed in FAR_SEEDS:
             check_case(operator, seed, backend, device)
             torch.cuda.empty_cache()

@@ -6,13 +6,16 @@ from dataclasses import fields, is_dataclass, replace
 import pytest
 import torch
 
+import infiniops
 from infiniops.backend import Layout
 from infiniops.conformance import FAR_SEEDS, OPERATORS, SEEDS, ConformanceError, check_case, make_case
+from infiniops.conformance.schemes import reached_operators
+from infiniops.formats.schemes import FORMATS
 from infiniops.runtime import dispatch
 from infiniops.utils.arithmetic import ceil_div
 from infiniops_backends.cpu import reference
 
-GEMMS = ("scaled_mm", "grouped_scaled_mm", "linear_w8a8i8", "linear_fp8", "linear_w4")
+GEMMS = ("scaled_mm", "grouped_scaled_mm", "linear_w8a8i8", "linear_fp8", "linear_w4", "linear")
 TILE = 16
 
 
@@ -20,13 +23,17 @@ TILE = 16
 def seed_fault(monkeypatch):
     """`fault(run, operands, *outputs)` replaces an operator. `run(operands, *outputs)` is the correct one."""
 
-    def install(operator, fault, **changes):
+    def spoil(operator, fault, changes):
         right = reference.REGISTRY.implementations[operator]
 
         def run(call, *arguments):
             fault(lambda *changed: right.run(call, *changed), *arguments)
 
         monkeypatch.setitem(reference.REGISTRY.implementations, operator, replace(right, run=run, **changes))
+
+    def install(operator, fault, **changes):
+        for each in reached_operators(operator):
+            spoil(each, fault, changes)
         dispatch.choose.cache_clear()
 
     yield install
@@ -123,6 +130,15 @@ def test_a_fault_is_caught(seed_fault, fault, operator):
     assert "elements are off" in first_failure(operator)
 
 
+@pytest.mark.parametrize("scheme", FORMATS)
+def test_linear_catches_an_error_of_two_percent_in_any_one_scheme(monkeypatch, scheme):
+    def spoiled(input, weight, bias, out):
+        return infiniops.linear(input, weight, bias, out).mul_(1.02 if weight.scheme == scheme else 1)
+
+    monkeypatch.setattr("infiniops.nn.functional.linear", spoiled)
+    assert re.search(f"scheme={scheme},.*elements are off", first_failure("linear"))
+
+
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_a_32_bit_offset_is_caught_in_each_large_operand(seed_fault, operator):
     seed_fault(operator, offsets_in_32_bits)
@@ -153,11 +169,12 @@ def unchanged(weight):
         (flipped, lambda weight: weight.codes.view(-1, 3), "raised "),
     ],
 )
-def test_a_layout_that_loses_its_weight_is_caught(monkeypatch, pack, unpack, message):
+@pytest.mark.parametrize("operator", ["linear_w4", "linear"])
+def test_a_layout_that_loses_its_weight_is_caught(monkeypatch, operator, pack, unpack, message):
     broken = Layout("broken", pack, unpack)
     monkeypatch.setattr("infiniops.formats.packable.choose_layout", lambda call, forced: broken)
     monkeypatch.setattr("infiniops.formats.packable.find_layout", lambda name, device: broken)
-    assert re.search(f"its layout.*{message}.*\nrerun: ", first_failure("linear_w4"))
+    assert re.search(f"its layout.*{message}.*\nrerun: ", first_failure(operator))
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,27 @@
 """Whatever the shapes, strides, dtypes and options, a backend gives what the reference gives for plain tensors."""
 
 import inspect
+from unittest.mock import patch
 
-import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
+from operator_targets import operators_on
 from strategies import Arguments, expanded, laid_out
-from support import CPU_TARGETS, GPU_TARGETS, target
+from support import CPU_TARGETS, GPU_TARGETS
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import infiniops
-from infiniops import W4Weight, use_backend
+from infiniops import QuantizedWeight, use_backend
+from infiniops.conformance import FAR_SEEDS, OPERATORS, SEEDS, check_case
+from infiniops.conformance.draw import Draw
 
-FUSED = ("add_rms_norm", "silu_mul", "rotate_and_cache")
-CASES = [
-    pytest.param(name, *where.values, id=f"{name}-{where.id}", marks=where.marks)
-    for name in infiniops.nn.functional.__all__
-    for where in ([CPU_TARGETS[0], target("cupy", "cuda")] if name in FUSED else [*CPU_TARGETS, *GPU_TARGETS])
-]
+TARGETS = [*CPU_TARGETS, *GPU_TARGETS]
+WITH_STRATEGY = [name for name in OPERATORS if hasattr(Arguments, name)]
 # These sum nothing but small integers and their halves, so they must agree to the bit.
 EXACT = ("quantize_int8", "quantize_fp8", "scaled_mm", "grouped_scaled_mm", "write_kv_cache")
-# Expanded, these would be written twice over, or be out of range.
+# These arguments are never expanded, because an element would be written twice or an index would be out of range.
 DISTINCT = ("key_cache", "value_cache", "k_scale", "v_scale", "slots", "m_sizes")
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 # On a GPU nearly every example builds a kernel, which also rules out shrinking.
@@ -30,7 +29,7 @@ SETTINGS = {"cpu": settings(SEEDED, max_examples=20), "cuda": settings(SEEDED, m
 
 
 def place(draw, value, device):
-    if isinstance(value, W4Weight):
+    if isinstance(value, QuantizedWeight):
         return value.to(device).prepack() if draw(st.booleans()) else value.to(device)
     return laid_out(draw, value, device) if isinstance(value, Tensor) else value
 
@@ -56,29 +55,47 @@ def tensors(arguments):
     return [value for name, value in arguments.items() if isinstance(value, Tensor) and name != "out"]
 
 
-@pytest.mark.parametrize(("name", "where"), CASES)
-def test_any_call_agrees_with_the_reference_and_changes_only_what_it_should(name, where):
-    (backend, device), operator = where, getattr(infiniops, name)
+@operators_on(TARGETS, WITH_STRATEGY)
+def test_any_call_agrees_with_the_reference_and_changes_only_what_it_should(operator, where):
+    (backend, device), function = where, getattr(infiniops, operator)
 
     @SETTINGS[device]
     @given(st.data())
     def check(data):
-        plain = getattr(Arguments(data.draw), name)()
+        plain = getattr(Arguments(data.draw), operator)()
         for key, value in plain.items():
-            if isinstance(value, Tensor) and (key not in DISTINCT or name == "attention_decode"):
+            if isinstance(value, Tensor) and (key not in DISTINCT or operator == "attention_decode"):
                 plain[key] = expanded(data.draw, value)
         with use_backend(backend):
             placed = {key: place(data.draw, value, device) for key, value in plain.items()}
         plain = tree_map_only(Tensor, Tensor.contiguous, plain)
         with use_backend("reference"):
-            expected = operator(**plain)
-        if "out" in inspect.signature(operator).parameters and data.draw(st.booleans()):
+            expected = function(**plain)
+        if "out" in inspect.signature(function).parameters and data.draw(st.booleans()):
             placed["out"] = laid_out(data.draw, torch.full_like(tree_leaves(expected)[0], torch.nan), device)
-        note(f"{name}: { ({key: describe(value) for key, value in placed.items()}) }")
+        note(f"{operator}: { ({key: describe(value) for key, value in placed.items()}) }")
         with use_backend(backend):
-            results = operator(**placed)
-        assert_agree(results, expected, exact=name in EXACT)
+            results = function(**placed)
+        assert_agree(results, expected, exact=operator in EXACT)
         assert_agree(tensors(placed), tensors(plain), exact=True)
         assert "out" not in placed or tree_leaves(results)[0] is placed["out"]
+
+    check()
+
+
+@operators_on(TARGETS, [name for name in OPERATORS if name not in WITH_STRATEGY])
+def test_a_conformance_case_passes_in_any_layout(operator, where):
+    """An operator needs no strategy. Without one, Hypothesis draws the layouts of its conformance cases' operands."""
+    backend, device = where
+
+    @SETTINGS[device]
+    @given(st.data())
+    def check(data):
+        def place(self, name, tensor, chance=None):
+            return laid_out(data.draw, tensor, self.device)
+
+        seed = data.draw(st.sampled_from(SEEDS[: -len(FAR_SEEDS)]))
+        with patch.object(Draw, "place", place):
+            check_case(operator, seed, backend, device)
 
     check()

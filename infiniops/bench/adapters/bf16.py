@@ -7,27 +7,24 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from ...formats.eight_bit import eight_bit_weight
 from ..problems.attention import Decode
 from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm
-from ..problems.gemm_w4 import GemmW4
+from ..problems.linear import Linear
 from ..problems.problem import Entry
 
 _FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 
-def enter(problem: GemmW4 | Gemm8Bit | Decode) -> Entry:
+def enter(problem: Linear | Gemm8Bit | Decode) -> Entry:
     if isinstance(problem, Decode):
         return _decode(problem)
-    if isinstance(problem, GemmW4):
+    if isinstance(problem, Linear):
         return Entry(partial(linear, problem.exact_tokens().bfloat16()), (problem.weight.dequantize(torch.bfloat16),))
-    x = problem.tokens.dequantize().bfloat16()
+    x, weight = problem.tokens.dequantize().bfloat16(), problem.quantized.dequantize(torch.bfloat16)
     if isinstance(problem, GroupedGemm):
-        groups = zip(problem.weight, problem.weight_scale, strict=True)
-        weights = torch.stack([eight_bit_weight(*group).dequantize().bfloat16() for group in groups])
         ends = problem.m_sizes.cumsum(dim=0).int()
-        return Entry(lambda weights: torch._grouped_mm(x, weights.mT, ends), (weights,))
-    return Entry(partial(linear, x), (eight_bit_weight(problem.weight, problem.weight_scale).dequantize().bfloat16(),))
+        return Entry(lambda weights: torch._grouped_mm(x, weights.mT, ends), (weight,))
+    return Entry(partial(linear, x), (weight,))
 
 
 def _decode(problem: Decode) -> Entry:

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from ...utils.messages import unknown
 from .suite import crossed
-from .workloads import WORKLOADS, Case, find_workload
+from .workloads import WORKLOADS, Case, Size, find_workload
 
 
 def select_cases(
-    suite: Sequence[Case], workloads: Sequence[str], operators: Sequence[str], sizes: Mapping[str, list[int]]
+    suite: Sequence[Case], workloads: Sequence[str], operators: Sequence[str], sizes: Mapping[str, list[Size]]
 ) -> list[Case]:
     """Return the cases of the named workloads and operators, or else all. `sizes` replace the suite's."""
     in_suite = list(dict.fromkeys(case.workload for case in suite))
@@ -17,10 +17,10 @@ def select_cases(
     if unused := [name for name in sizes if name not in dimensions]:
         raise ValueError(f"{unused[0]} is not a dimension of {' or '.join(chosen)}")
     cases = (
-        Case.of(workload, shape | given)
+        case
         for workload in chosen
         for shape in _shapes_for(workload, suite)
-        for given in crossed(sizes)
+        for case in crossed(workload, {name: size for name, size in shape.items() if name not in sizes} | dict(sizes))
     )
     return list(dict.fromkeys(cases))
 
@@ -33,7 +33,7 @@ def _workloads_of(operator: str, in_suite: Sequence[str]) -> list[str]:
     return [name for name in in_suite if name in names] or names
 
 
-def _shapes_for(workload: str, suite: Sequence[Case]) -> list[dict[str, int]]:
+def _shapes_for(workload: str, suite: Sequence[Case]) -> list[dict[str, Size]]:
     """Return a workload's shapes. If the suite lacks it, use those of the workloads with the closest dimensions."""
     dimensions = set(WORKLOADS[workload].dimensions)
 

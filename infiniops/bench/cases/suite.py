@@ -7,6 +7,7 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
+from ...formats.schemes import FORMATS
 from ...utils.messages import brief, unknown
 from ...utils.settings_file import read_settings_file
 from .workloads import DIMENSIONS, Case, find_workload
@@ -36,10 +37,12 @@ def load_suite(source: str) -> list[Case]:
     return list(dict.fromkeys(cases))
 
 
-def crossed(sizes: Mapping[str, Any]) -> Iterator[dict[str, int]]:
-    """Yield every combination of the sizes, each of which is a number or a list."""
+def crossed(workload: str, sizes: Mapping[str, Any]) -> Iterator[Case]:
+    """Yield a case for each combination of the sizes, which may be lists. A `scheme` that is left out means all."""
+    if "scheme" in find_workload(workload).dimensions:
+        sizes = {"scheme": list(FORMATS), **sizes}
     for combination in product(*(_listed(name, each) for name, each in sizes.items())):
-        yield dict(zip(sizes, combination, strict=True))
+        yield Case.of(workload, dict(zip(sizes, combination, strict=True)))
 
 
 def _cases(section: object) -> Iterator[Case]:
@@ -52,7 +55,7 @@ def _cases(section: object) -> Iterator[Case]:
             raise ValueError(f"{twice[0]} is given both in shapes and beside it")
         if unused := sorted({*shape, *common} - used):
             raise ValueError(f"{unused[0]} is not a dimension of {' or '.join(workloads)}")
-        yield from (Case.of(workload, sizes) for sizes in crossed(shape | common))
+        yield from crossed(workload, shape | common)
 
 
 def _keys(value: object, valid: tuple[str, ...]) -> dict[str, Any]:

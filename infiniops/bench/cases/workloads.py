@@ -7,14 +7,19 @@ from typing import NamedTuple
 import torch
 
 from ...device import DeviceLike, resolve_device
+from ...formats.schemes import FORMATS
 from ...utils.checks import FP8
 from ...utils.messages import unknown
 from ..problems.attention import CacheWrite, Decode
 from ..problems.elementwise import AddRMSNorm, RotateAndCache, SiluMul
 from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm, Linear8Bit
 from ..problems.gemm_w4 import GemmW4
+from ..problems.linear import Linear
 from ..problems.problem import Problem
 from ..problems.quantize import Quantization
+
+Size = int | str
+"""The value of a dimension. That of `scheme` is a name, and every other is a number."""
 
 
 class Workload(NamedTuple):
@@ -29,6 +34,7 @@ _DECODE = ("m", "context", "head_dim")
 _SHAPED = (*_DECODE, "heads", "kv_heads", "page_size")
 
 WORKLOADS = {
+    "linear": Workload("linear", ("scheme", *_DENSE), Linear),
     "w4": Workload("linear_w4", _DENSE, GemmW4),
     "w4_fp16": Workload("linear_w4", _DENSE, partial(GemmW4, dtype=torch.float16)),
     "w4_act_order": Workload("linear_w4", _DENSE, partial(GemmW4, act_order=True)),
@@ -64,18 +70,18 @@ WORKLOADS = {
     "silu_mul": Workload("silu_mul", ("m", "k"), SiluMul),
     "rotate_and_cache": Workload("rotate_and_cache", ("m", "head_dim"), RotateAndCache),
 }
-DIMENSIONS = ("groups", "m", "n", "k", "context", "head_dim", "heads", "kv_heads", "page_size")
+DIMENSIONS = tuple(dict.fromkeys(name for workload in WORKLOADS.values() for name in workload.dimensions))
 
 
 class Case(NamedTuple):
     """A workload at one shape."""
 
     workload: str
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     """The sizes, in the order of the workload's dimensions."""
 
     @classmethod
-    def of(cls, workload: str, sizes: Mapping[str, int]) -> "Case":
+    def of(cls, workload: str, sizes: Mapping[str, Size]) -> "Case":
         """Make a case from those of `sizes` that are dimensions of the workload."""
         dimensions = find_workload(workload).dimensions
         if missing := [name for name in dimensions if name not in sizes]:
@@ -83,18 +89,20 @@ class Case(NamedTuple):
         return cls(workload, tuple(check_size(name, sizes[name]) for name in dimensions))
 
     @property
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, Size]:
         return dict(zip(WORKLOADS[self.workload].dimensions, self.shape, strict=True))
 
     @property
     def label(self) -> str:
-        return "x".join(map(str, self.shape))
+        """The shape as text, such as `16x4096x4096` or `w4a16 16x4096x4096`."""
+        names = [size for size in self.shape if isinstance(size, str)]
+        return " ".join([*names, "x".join(str(size) for size in self.shape if isinstance(size, int))])
 
     def make(self, device: DeviceLike | None = None) -> Problem:
         return WORKLOADS[self.workload].make(resolve_device(device), *self.shape)
 
 
-def make_problem(workload: str, device: DeviceLike | None = None, **sizes: int) -> Problem:
+def make_problem(workload: str, device: DeviceLike | None = None, **sizes: Size) -> Problem:
     """Make seeded operands, as in `make_problem("fp8", "cuda", m=16, n=4096, k=4096)`."""
     dimensions = find_workload(workload).dimensions
     for name in sizes:
@@ -109,7 +117,11 @@ def find_workload(name: object) -> Workload:
     return WORKLOADS[name]
 
 
-def check_size(dimension: str, size: object) -> int:
+def check_size(dimension: str, size: object) -> Size:
+    if dimension == "scheme":
+        if not isinstance(size, str) or size not in FORMATS:
+            raise ValueError(unknown("scheme", size, FORMATS))
+        return size
     if type(size) is not int or size < 1:
         raise ValueError(f"{dimension} must be a whole number from 1 up, got {size!r}")
     return size

@@ -5,18 +5,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...formats.eight_bit import eight_bit_weight
-from ...formats.schemes import FORMATS
+from ...backend import QuantizedWeight
 from ...ops.grouped_scaled_mm import grouped_scaled_mm
 from ...ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ...ops.scaled_mm import scaled_mm
+from ...quantization.weights import quantize_weight
 from ...runtime.dispatch import use_backend
 from .problem import Entry, Problem
 from .quantize import quantize_tokens
 
 
 class Gemm8Bit(Problem):
-    """`tokens` are the bfloat16 `x` quantized. `weight` is [N, K], and `weight_scale` [N] or [N/128, K/128]."""
+    """`tokens` are the bfloat16 `x` quantized. `weight` and `weight_scale` are the codes and scales of `quantized`."""
 
     def __init__(
         self,
@@ -34,7 +34,8 @@ class Gemm8Bit(Problem):
         self.x = self._normal(m, k)
         with use_backend("reference"):
             self.tokens = quantize_tokens(self.x, scheme, symmetric)
-        self.weight, self.weight_scale = self._quantized_weight()
+        self.quantized = self._quantized_weight()
+        self.weight, self.weight_scale = self.quantized.tensors.values()
         self.flops = 2 * m * n * k
         self.nbytes = self._input_bytes() + self._weight_bytes() + m * n * self.x.itemsize
 
@@ -51,18 +52,16 @@ class Gemm8Bit(Problem):
         return Entry(multiply, (self.weight, self.weight_scale))
 
     def reference(self) -> Tensor:
-        return self.tokens.dequantize() @ eight_bit_weight(self.weight, self.weight_scale).dequantize().T
+        return self.tokens.dequantize() @ self.quantized.dequantize().T
 
-    def _quantized_weight(self) -> tuple[Tensor, Tensor]:
-        weight = FORMATS[self.scheme].quantize(self._normal(self.n, self.k, dtype=torch.float32) / self.k**0.5)
-        packed, scale = weight.tensors.values()
-        return packed, scale
+    def _quantized_weight(self) -> QuantizedWeight:
+        return quantize_weight(self._normal(self.n, self.k, dtype=torch.float32) / self.k**0.5, self.scheme)
 
     def _input_bytes(self) -> int:
         return self.tokens.nbytes
 
     def _weight_bytes(self) -> int:
-        return self.weight.nbytes + self.weight_scale.nbytes
+        return self.quantized.nbytes
 
 
 class Linear8Bit(Gemm8Bit):
@@ -96,13 +95,13 @@ class GroupedGemm(Gemm8Bit):
         return Entry(multiply, (self.weight, self.weight_scale))
 
     def reference(self) -> Tensor:
-        groups = zip(self.tokens.dequantize().split(self.sizes), self.weight, self.weight_scale, strict=True)
-        return torch.cat([rows @ eight_bit_weight(weight, scale).dequantize().T for rows, weight, scale in groups])
+        groups = enumerate(self.tokens.dequantize().split(self.sizes))
+        return torch.cat([rows @ self.quantized.expert(group).dequantize().T for group, rows in groups])
 
-    def _quantized_weight(self) -> tuple[Tensor, Tensor]:
+    def _quantized_weight(self) -> QuantizedWeight:
         one_group = super()._quantized_weight
-        weights, scales = zip(*(one_group() for _ in self.sizes), strict=True)
-        return torch.stack(weights), torch.stack(scales)
+        stack: QuantizedWeight = QuantizedWeight.stack([one_group() for _ in self.sizes])
+        return stack
 
     def _weight_bytes(self) -> int:
         return super()._weight_bytes() // len(self.sizes) * sum(size > 0 for size in self.sizes)

@@ -1,4 +1,4 @@
-"""The product with a 4-bit weight."""
+"""The GEMM with a 4-bit weight, and its operands in the forms that other libraries take."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,14 +9,15 @@ from torch import Tensor
 from ...formats.nibbles import unpack_nibbles
 from ...formats.w4 import W4Weight
 from ...ops.linear_w4 import linear_w4
-from ...runtime.dispatch import use_backend
 from ...utils.arithmetic import ceil_div
-from .problem import Entry, Problem
-from .quantize import quantize_tokens
+from .linear import Linear
+from .problem import Entry
 
 
-class GemmW4(Problem):
-    """Tokens `x`, and a plain `weight` with zero points, in groups of 128."""
+class GemmW4(Linear):
+    """The weight has zero points and groups of 128, and the call goes straight to `linear_w4`."""
+
+    weight: W4Weight
 
     def __init__(
         self,
@@ -29,31 +30,23 @@ class GemmW4(Problem):
         act_order: bool = False,
         activation: str | None = None,
     ) -> None:
-        super().__init__(device)
-        self.m, self.n, self.k, self.activation = m, n, k, activation
-        self.x = self._normal(m, k, dtype=dtype)
-        weight = W4Weight.quantize(self._normal(n, k, dtype=torch.float32) / k**0.5, group_size=128)
-        self.weight = replace(weight, order=self._shuffled(k)) if act_order else weight
-        self.flops = 2 * m * n * k
-        # The least that any library stores: the codes, and a 16-bit scale for each group.
-        self.nbytes = ceil_div(n * k, 2) + 2 * self.weight.scales.numel() + m * (k + n) * self.x.itemsize
+        super().__init__(device, "w4a8" if activation else "w4a16", m, n, k, dtype=dtype)
+        self.activation = activation
+        if act_order:
+            self.weight = replace(self.weight, order=self._shuffled(k))
 
     def entry(self) -> Entry:
         return Entry(partial(linear_w4, self.x, activation=self.activation), (self.weight.prepack(),))
 
-    def reference(self) -> Tensor:
-        return self.exact_tokens() @ self.weight.dequantize().T
-
-    def exact_tokens(self) -> Tensor:
-        """float32 [M, K]: `x`, or what is left of it after quantizing."""
-        with use_backend("reference"):
-            return quantize_tokens(self.x, "w8a8").dequantize() if self.activation else self.x.float()
-
     def codes(self) -> Tensor:
-        """uint8 [N, K]."""
+        """Return the codes as uint8 [N, K]."""
         return unpack_nibbles(self.weight.codes)[:, : self.k].contiguous()
 
     def scales_and_offsets(self) -> tuple[Tensor, Tensor]:
-        """bfloat16 [groups, N], for kernels that compute a weight as `(code - 8) * scale + offset`."""
+        """Return both as bfloat16 [groups, N], for kernels that compute a weight as `(code - 8) * scale + offset`."""
         scales, offsets = self.weight.scales, (8 - self.weight.zeros.float()) * self.weight.scales
         return scales.T.bfloat16().contiguous(), offsets.T.bfloat16().contiguous()
+
+    def _weight_bytes(self) -> int:
+        """Count the least that any library stores: the codes, and a 16-bit scale for each group."""
+        return ceil_div(self.n * self.k, 2) + 2 * self.weight.scales.numel()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...conformance.schemes import QUANTIZED_ACTIVATIONS
 from ...formats.block_scales import BLOCK, spread
 from ...ops.quantize import quantize_fp8, quantize_int8
 from ...runtime.dispatch import use_backend
@@ -28,9 +29,10 @@ class Tokens(NamedTuple):
 
 
 def quantize_tokens(x: Tensor, scheme: str, symmetric: bool = True) -> Tokens:
-    if scheme == "w8a8":
+    code, blocked = QUANTIZED_ACTIVATIONS[scheme]
+    if code == torch.int8:
         return Tokens(*quantize_int8(x, symmetric=symmetric))
-    return Tokens(*quantize_fp8(x, block=BLOCK if scheme == "fp8_block" else None))
+    return Tokens(*quantize_fp8(x, block=BLOCK if blocked else None))
 
 
 class Quantization(Problem):

@@ -50,7 +50,7 @@ def _draw(axes: "Axes", title: str, rows: Sequence[Row]) -> None:
     for contender in dict.fromkeys(row.contender for row in rows):
         points = sorted((row.case.sizes["m"], row.us) for row in rows if row.contender == contender)
         axes.loglog(*zip(*points, strict=True), label=contender, **_style(contender))
-    batches = sorted({row.case.sizes["m"] for row in rows})
+    batches = sorted({int(row.case.sizes["m"]) for row in rows})
     ticks = batches if len(batches) <= _MOST_TICKS else [8**i for i in range((batches[-1].bit_length() + 2) // 3)]
     axes.set_xticks(ticks, map(str, ticks))
     axes.set_xticks([], minor=True)

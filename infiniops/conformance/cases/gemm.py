@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from ...backend import QuantizedWeight
 from ...formats.block_scales import count_blocks, spread
 from ...formats.casts import LARGEST_CODE, SMALLEST_SCALE
+from ...formats.schemes import FORMATS
 from ...formats.w4 import W4Weight
 from ...nn import functional
 from ...utils.arithmetic import ceil_div
@@ -15,7 +18,10 @@ from ...utils.checks import FP8, INDICES
 from ..case import OPERAND_ROUNDING, Case, Expected, LayoutError
 from ..draw import Draw
 from ..generator import case_generator
+from ..schemes import QUANTIZED_ACTIVATIONS
 from .quantize import absmax
+
+Weight = TypeVar("Weight", bound=QuantizedWeight)
 
 # The error allowed in a sum, as a fraction of the L2 norm of its terms.
 _FLOAT32_SUM = 2.0**-17
@@ -94,7 +100,7 @@ def linear_fp8(draw: Draw) -> Case:
     return _linear_8bit(draw, FP8, partial(functional.linear_fp8, fast_accum=fast), sum_error)
 
 
-def _linear_8bit(draw: Draw, code: torch.dtype, linear: Callable[..., Tensor], sum_error: float) -> Case:
+def _linear_8bit(draw: Draw, code: torch.dtype, operator: Callable[..., Tensor], sum_error: float) -> Case:
     m, n, k = _sizes(draw)
     dtype, largest, blocked = draw.dtype(), LARGEST_CODE[code], code == FP8 and draw.sometimes("blocks", 0.35)
     x, weight = draw.activations(dtype, m, k), _codes(draw, code, n, k)
@@ -106,22 +112,18 @@ def _linear_8bit(draw: Draw, code: torch.dtype, linear: Callable[..., Tensor], s
         exact_weight = _scaled(weight, weight_scale)
     bias, placed_bias = _bias(draw, n, dtype)
     given = draw.scales(4 / largest, 1) if draw.sometimes("input_scale", 0.2) else None
-    scale = (absmax(x.float(), blocked) / largest).clamp(min=SMALLEST_SCALE) if given is None else given
-    scale = spread(scale, k) if blocked and given is None else scale
-    steps = x.float() / scale
-    codes = steps.clamp(-largest, largest).to(FP8) if code == FP8 else steps.round().clamp(-128, 127)
-    lead = _leading_sizes(draw, m)
-    expected = _expected_gemm((codes.double() * scale).view(*lead, k), exact_weight, bias, dtype, sum_error)
+    exact_x, lead = _fake_quantize(x, code, blocked, given), _leading_sizes(draw, m)
+    expected = _expected_gemm(exact_x.view(*lead, k), exact_weight, bias, dtype, sum_error)
     operands = draw.place("x", x.view(*lead, k)), draw.place("weight", weight), draw.place("scale", weight_scale)
     input_scale = None if given is None else given.to(draw.device)
-    run = draw.into(lambda out: linear(*operands, placed_bias, out, input_scale=input_scale), expected)
+    run = draw.into(lambda out: operator(*operands, placed_bias, out, input_scale=input_scale), expected)
     return draw.case(run, expected)
 
 
 @case_generator(large=("x",))
 def linear_w4(draw: Draw) -> Case:
     m, n, k = _sizes(draw)
-    dtype, group_size = draw.dtype(), draw.size("group_size", (128, 128, 64, 32), (-1, 16, 48, 96, 256, 384, 2048))
+    dtype, group_size = draw.dtype(), _group_size(draw)
     group_of = torch.zeros(k, dtype=torch.int64) if group_size == -1 else torch.arange(k) // group_size
     groups, g_idx = 1 if group_size == -1 else ceil_div(k, group_size), None
     if draw.sometimes("act_order", 0.35):
@@ -135,8 +137,7 @@ def linear_w4(draw: Draw) -> Case:
     x = draw.activations(dtype, m, k)
     exact_x, sum_error, activation = x.double(), 3 * OPERAND_ROUNDING[dtype], None
     if draw.sometimes("int8_activations", 0.35):
-        scale = (absmax(x.float(), False) / 127).clamp(min=SMALLEST_SCALE)
-        exact_x, sum_error, activation = (x.float() / scale).round().double() * scale, _FLOAT32_SUM, "int8"
+        exact_x, sum_error, activation = _fake_quantize(x, torch.int8), _FLOAT32_SUM, "int8"
     shape = (*_leading_sizes(draw, m), k)
     bias, placed_bias = _bias(draw, n, dtype)
     expected = _expected_gemm(exact_x.view(shape), exact_weight, bias, dtype, sum_error)
@@ -148,16 +149,49 @@ def linear_w4(draw: Draw) -> Case:
     return draw.case(run, expected)
 
 
-def _prepacked(plain: W4Weight) -> W4Weight:
+@case_generator(large=("x",))
+def linear(draw: Draw) -> Case:
+    """Draw any scheme of the formats table. The weight's exact values are those of its own `dequantize`."""
+    scheme, (m, n, k), dtype = draw.pick("scheme", *FORMATS), _sizes(draw), draw.dtype()
+    floats = draw.normal(n, k) * spread(draw.scales(0.05, n, count_blocks(k)), k)
+    weight = FORMATS[scheme].quantize(floats, _group_size(draw), draw.sometimes("symmetric", 0.3))
+    # A kernel may round scales to the activations' dtype, so the case has scales that this rounding leaves alone.
+    weight = weight.map_tensors(lambda each: each.to(dtype).float() if each.dtype == torch.float32 else each)
+    x = draw.activations(dtype, m, k)
+    exact_x, sum_error = x.double(), 3 * OPERAND_ROUNDING[dtype]
+    if scheme in QUANTIZED_ACTIVATIONS:
+        code, blocked = QUANTIZED_ACTIVATIONS[scheme]
+        exact_x, sum_error = _fake_quantize(x, code, blocked), _FP8_SUM if code == FP8 else _FLOAT32_SUM
+    shape = (*_leading_sizes(draw, m), k)
+    bias, placed_bias = _bias(draw, n, dtype)
+    expected = _expected_gemm(exact_x.view(shape), weight.dequantize(torch.float64), bias, dtype, sum_error)
+    x, weight = draw.place("x", x.view(shape)), weight.to(draw.device)
+    if draw.sometimes("prepacked", 0.6):
+        weight = _prepacked(weight)
+    return draw.case(draw.into(lambda out: functional.linear(x, weight, placed_bias, out), expected), expected)
+
+
+def _fake_quantize(x: Tensor, code: torch.dtype, blocked: bool = False, scale: Tensor | None = None) -> Tensor:
+    """Quantize activations in float32, as the operators do, and dequantize them in float64."""
+    largest = LARGEST_CODE[code]
+    if scale is None:
+        scale = (absmax(x.float(), blocked) / largest).clamp(min=SMALLEST_SCALE)
+        scale = spread(scale, x.shape[1]) if blocked else scale
+    steps = x.float() / scale
+    codes = steps.clamp(-largest, largest).to(FP8) if code == FP8 else steps.round().clamp(-128, 127)
+    return codes.double() * scale
+
+
+def _prepacked(plain: Weight) -> Weight:
     """Prepack a weight and check the round trip. No GEMM runs `unpack`, but state dicts and other backends do."""
     try:
         packed = plain.prepack()
         back = packed.unpack()
     except Exception as error:
         raise LayoutError(f"packing or unpacking {plain} raised {type(error).__name__}: {error}") from error
-    for name in ("codes", "scales", "zeros"):
-        before, after = getattr(plain, name), getattr(back, name)
-        if before.dtype != after.dtype or not torch.equal(before, after):
+    for name, before in plain.tensors.items():
+        after = getattr(back, name)
+        if before.dtype != after.dtype or not torch.equal(before.double(), after.double()):  # `equal` takes no fp8.
             raise LayoutError(f"unpack does not give back the {name} of {packed}")
     return packed
 
@@ -168,6 +202,10 @@ def _sizes(draw: Draw) -> tuple[int, int, int]:
         draw.size("N", (16, 64, 192, 576), (0, 1, 7, 17, 100, 257, 1001)),
         draw.size("K", (64, 128, 576, 1536, 4096), (0, 1, 15, 33, 100, 250, 1031, 3420)),
     )
+
+
+def _group_size(draw: Draw) -> int:
+    return draw.size("group_size", (128, 128, 64, 32), (-1, 16, 48, 96, 256, 384, 2048))
 
 
 def _codes(draw: Draw, code: torch.dtype, *shape: int) -> Tensor:

@@ -1,0 +1,35 @@
+"""What `linear` does with each scheme: how it quantizes the activations, and which operator a backend is asked for."""
+
+from functools import partial
+
+import torch
+
+from ..backend import Call, Registry
+from ..formats.schemes import FORMATS
+from ..ops.linear import linear
+from ..runtime.operator import describe_call
+from ..utils.checks import FP8
+
+QUANTIZED_ACTIVATIONS = {
+    "w8a8": (torch.int8, False),
+    "w4a8": (torch.int8, False),
+    "fp8": (FP8, False),
+    "fp8_block": (FP8, True),
+}
+"""The activations' dtype, and whether they have block scales. Any other scheme leaves them in floating point."""
+
+
+def linear_call(scheme: str) -> Call:
+    """Describe a call of `linear` on a CPU. For a scheme with an operator of its own, the `Call` names that one."""
+    zeros = torch.zeros(128, 128, dtype=torch.bfloat16, device="cpu")
+    return describe_call(partial(linear, zeros, FORMATS[scheme].quantize(zeros)))
+
+
+def reached_operators(operator: str) -> set[str]:
+    """Return the operators that backends are asked for when `operator` is called. Only `linear` reaches others."""
+    return {linear_call(scheme).operator for scheme in FORMATS} if operator == "linear" else {operator}
+
+
+def implements(registry: Registry, operator: str) -> bool:
+    """Whether a backend has an implementation for any call of `operator`."""
+    return not reached_operators(operator).isdisjoint(registry.implementations)

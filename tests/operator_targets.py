@@ -1,0 +1,28 @@
+"""Pairs each operator with the backends that implement it, so that tests keep no list of either."""
+
+import pytest
+from support import HAS_GPU
+
+from infiniops.conformance import OPERATORS, implements
+from infiniops.device import describe_device, resolve_device
+from infiniops.runtime.discovery import load_backend
+
+
+def runs(target, operator):
+    """Whether to test an operator on a (backend, device). A backend that fails to load is kept, so its tests fail."""
+    backend, device = target
+    if device == "cuda" and not HAS_GPU:
+        return True
+    registry = load_backend(backend, describe_device(resolve_device(device)))
+    return isinstance(registry, str) or implements(registry, operator)
+
+
+def operators_on(targets, operators=OPERATORS):
+    """Parametrize a test's `operator` and `where` with each operator, on each of the targets that implements it."""
+    cases = [
+        pytest.param(operator, *each.values, id=f"{operator}-{each.id}", marks=each.marks)
+        for operator in operators
+        for each in targets
+        if runs(*each.values, operator)
+    ]
+    return pytest.mark.parametrize(("operator", "where"), cases)
