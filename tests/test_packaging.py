@@ -41,7 +41,7 @@ def run(*command, cwd):
 
 
 def build_wheel(folder):
-    """From a copy, as setuptools would ship whatever an earlier build left in the checkout."""
+    """Build from a copy, because setuptools would ship whatever an earlier build left in the checkout."""
     for each in PACKAGES.values():
         shutil.copytree(ROOT / each, folder / each, ignore=shutil.ignore_patterns("__pycache__"))
     for each in ("pyproject.toml", "README.md"):
@@ -53,7 +53,7 @@ def build_wheel(folder):
 
 
 def borrow(requirements, site):
-    """Link these installed packages and all that they require, but Triton, which PyTorch may ask for."""
+    """Link these installed packages and all that they require, except Triton, which PyTorch may ask for."""
     for requirement in map(Requirement, requirements):
         if requirement.name == "triton" or (requirement.marker and not requirement.marker.evaluate({"extra": ""})):
             continue

@@ -1,6 +1,6 @@
-"""Numba's cache, made to rebuild what is damaged and to do without what cannot be written.
+"""A disk cache for Numba's kernels that recompiles a damaged entry and tolerates a read-only folder.
 
-Numba's own raises in both cases, and has no public hook for either.
+Numba's own cache raises in both cases, and has no public hook for either.
 """
 
 import pickle
@@ -15,7 +15,7 @@ from ..kernel_files import checksum
 
 
 def keep_on_disk(kernel: Any, variant: str) -> Any:
-    """In place of `cache=True`. Numba's keys omit the options, so each `variant` of a function has its own files."""
+    """Use this in place of `cache=True`. Numba's keys omit the compile options, so each `variant` has its own files."""
     with suppress(RuntimeError):  # Numba has found no folder that it can write.
         kernel._cache = _Cache(kernel.py_func, variant)
     return kernel
@@ -33,9 +33,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
 
 class _CheckedFiles(IndexDataCacheFile):  # type: ignore[misc]
-    """An entry holds its key too, as processes that save at once may give two signatures the same file.
+    """Stores each entry with a checksum and its key, as concurrent processes may give two signatures the same file.
 
-    Unpickling damaged bytes can raise any exception.
+    Loading suppresses every exception, because unpickling damaged bytes can raise any.
     """
 
     def save(self, key: Any, data: Any) -> None:

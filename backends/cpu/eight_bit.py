@@ -1,4 +1,8 @@
-"""The quantizers and the 8-bit products."""
+"""Per-token int8 quantization, and the 8-bit GEMMs.
+
+A small int8 batch runs a register-blocked kernel with int32 accumulators. Larger batches and fp8 convert the weight to
+float32 a panel at a time, and use PyTorch's GEMM.
+"""
 
 from dataclasses import replace
 
@@ -23,9 +27,9 @@ from .jit import Floats, dense, float32_result, serial, threaded
 Codes = NDArray[np.int8]
 
 _MOST_INTEGER_ROWS = 32
-"""With more tokens, widening the weights for PyTorch's float32 product pays."""
+"""With more tokens, it is faster to convert the weights for PyTorch's float32 GEMM."""
 _PANEL = 512
-"""How many outputs are widened at once."""
+"""How many outputs' weights are converted at once."""
 
 
 def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> None:
@@ -41,7 +45,7 @@ def scaled_mm(call: Call, operands: ScaledMM, out: Tensor) -> None:
     a, weight = operands.a, operands.b.T
     if a.dtype == torch.int8 and operands.zero_point_a is None and _suits_integers(len(a), weight):
         result, scales = float32_result(out), (dense(operands.scale_a), dense(operands.scale_b))
-        _multiply(a.contiguous(), weight, *scales, _bias(operands.bias), result)
+        _gemm(a.contiguous(), weight, *scales, _bias(operands.bias), result)
         out.copy_(result)
         return
     operands = replace(operands, a=a.float())
@@ -65,7 +69,7 @@ linear_8bit = quantize_then_multiply(quantize, scaled_mm)
 
 
 def linear_w8a8i8(call: Call, operands: Linear8Bit, out: Tensor) -> None:
-    """A small model's decoding step is mostly the cost of calls, so the usual case takes only one."""
+    """Fuse quantization and the GEMM in one kernel, because call overhead dominates a small model's decoding step."""
     if operands.input_scale is not None or not _suits_integers(call.rows, operands.weight):
         linear_8bit(call, operands, out)
         return
@@ -88,7 +92,7 @@ def _bias(bias: Tensor | None) -> Tensor | Floats:
 
 @serial
 def _row_scale(x: Floats) -> np.float32:
-    """Magnitudes are compared as integers, which keeps their order and puts NaN on top: it must reach the scale."""
+    """Compute absmax / 127. Comparing the bits as integers keeps the order and lets a NaN reach the scale."""
     bits, maximum = x.view(np.int32), np.int32(0)
     for k in range(len(bits)):
         maximum = max(maximum, np.int32(bits[k] & 0x7FFFFFFF))
@@ -107,7 +111,7 @@ def _round_row(x: Floats, scale: np.float32, codes: Codes) -> None:
 def _four_outputs(
     a: Codes, weight: Codes, first: int, scale_a: Floats, scale_b: Floats, bias: Floats, out: Floats
 ) -> None:
-    """Four rows share each load of `a`. Casting back to int32 at each step keeps the vectors' lanes narrow."""
+    """Four weight rows share each load of `a`. Casting to int32 at each step stops Numba widening the SIMD lanes."""
     last = len(weight) - 1
     w0, w1, w2, w3 = (
         weight[first],
@@ -123,7 +127,7 @@ def _four_outputs(
             s0, s1 = np.int32(s0 + x * w0[k]), np.int32(s1 + x * w1[k])
             s2, s3 = np.int32(s2 + x * w2[k]), np.int32(s3 + x * w3[k])
         for n in range(first, min(first + 3, last) + 1):
-            # In float64, so that the order of the three factors cannot matter.
+            # The epilogue is in float64, so that fast-math reordering of the three factors cannot change the result.
             out[m, n] = np.float64((s0, s1, s2, s3)[n - first]) * scale_a[m] * scale_b[n] + (
                 bias[n] if len(bias) else 0
             )
@@ -139,7 +143,7 @@ def _quantize(x: Floats, dynamic: bool, codes: Codes, scales: Floats) -> None:
 
 
 @threaded
-def _multiply(a: Codes, weight: Codes, scale_a: Floats, scale_b: Floats, bias: Floats, out: Floats) -> None:
+def _gemm(a: Codes, weight: Codes, scale_a: Floats, scale_b: Floats, bias: Floats, out: Floats) -> None:
     for block in prange((len(weight) + 3) // 4):
         _four_outputs(a, weight, 4 * block, scale_a, scale_b, bias, out)
 

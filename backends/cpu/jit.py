@@ -18,7 +18,7 @@ from .cache import keep_on_disk
 Floats = NDArray[np.float32]
 
 BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
-"""By item size. NumPy has neither bfloat16 nor fp8, and Numba no float16, so those travel as their bits."""
+"""An integer dtype for each item size. NumPy lacks bfloat16 and fp8, and Numba float16, so those are passed as bits."""
 
 # Sums may be reordered, which lets them vectorize. NaN, infinity and division keep their exact meaning.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
@@ -27,7 +27,7 @@ _threads_are_lost = False
 
 
 def _after_fork_in_child() -> None:
-    """Numba ends a child that enters the OpenMP pool which its parent started."""
+    """Fall back to serial kernels, because Numba terminates a child that enters its parent's OpenMP pool."""
     global _threads_are_lost
     _launch_lock.release()
     with suppress(ValueError):  # No pool has started.
@@ -45,7 +45,7 @@ def serial(function: Callable[..., Any]) -> Any:
 
 
 def threaded(function: Callable[..., None]) -> Callable[..., None]:
-    """A kernel whose `prange` loops follow `torch.get_num_threads()`. It is called with tensors and sees arrays."""
+    """Compile a kernel whose `prange` loops follow `torch.get_num_threads()`. Tensors are passed to it as arrays."""
     on_one_thread = serial(function)
     on_threads = keep_on_disk(numba.njit(parallel=True, **_OPTIONS)(function), "threaded")
 
@@ -63,10 +63,10 @@ def threaded(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """Contiguous float32, so that each kernel is compiled for one signature."""
+    """Convert to contiguous float32, so that each kernel is compiled for one signature."""
     return tensor.float().contiguous()
 
 
 def float32_result(out: Tensor) -> Tensor:
-    """Where a kernel writes. `out.copy_` of it rounds once, and costs nothing if it is `out` itself."""
+    """Return the float32 buffer that a kernel writes. Copying it to `out` rounds once, or is free if it is `out`."""
     return out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)

@@ -1,4 +1,7 @@
-"""The product of tokens and 4-bit weights."""
+"""The 4-bit GEMM in float32, vectorized across a panel of 64 outputs.
+
+A small batch dequantizes the codes in registers. A larger one dequantizes a few panels at a time for PyTorch's GEMM.
+"""
 
 import numpy as np
 import torch
@@ -18,7 +21,7 @@ Words = NDArray[np.int32]
 Zeros = NDArray[np.uint8]
 
 _MOST_DIRECT_ROWS = 8
-"""With more tokens, expanding a few panels at a time for PyTorch's float32 product pays."""
+"""With more tokens, it is faster to dequantize the weights for PyTorch's float32 GEMM."""
 _PANELS_AT_ONCE = 8
 
 
@@ -28,24 +31,22 @@ def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
     (n, k), words_per_group = weight.shape, weight.group_width // 8
     result = float32_result(out)
     if call.rows <= _MOST_DIRECT_ROWS:
-        _multiply(
-            pad(x, (0, -k % 8)) if k % 8 else x, weight.codes, weight.scales, weight.zeros, words_per_group, result
-        )
+        _gemm(pad(x, (0, -k % 8)) if k % 8 else x, weight.codes, weight.scales, weight.zeros, words_per_group, result)
     else:
-        expanded = x.new_empty(k, _PANELS_AT_ONCE * PANEL)
+        dequantized = x.new_empty(k, _PANELS_AT_ONCE * PANEL)
         for first in range(0, len(weight.codes), _PANELS_AT_ONCE):
             panels = slice(first, first + _PANELS_AT_ONCE)
-            _expand(weight.codes[panels], weight.scales[panels], weight.zeros[panels], words_per_group, expanded)
+            _dequantize(weight.codes[panels], weight.scales[panels], weight.zeros[panels], words_per_group, dequantized)
             start, stop = first * PANEL, min((first + _PANELS_AT_ONCE) * PANEL, n)
-            torch.mm(x, expanded[:, : stop - start], out=result[:, start:stop])
+            torch.mm(x, dequantized[:, : stop - start], out=result[:, start:stop])
     if token_scales is not None:
         result.mul_(token_scales[:, None])
     out.copy_(result if operands.bias is None else result.add_(operands.bias))
 
 
 @threaded
-def _multiply(x: Floats, codes: Words, scales: Floats, zeros: Zeros, words_per_group: int, out: Floats) -> None:
-    """`x` has whole words of columns."""
+def _gemm(x: Floats, codes: Words, scales: Floats, zeros: Zeros, words_per_group: int, out: Floats) -> None:
+    """`x` is padded to a multiple of 8 columns, as a word holds 8 codes."""
     for panel in prange(len(codes)):
         sums, group_sums = np.empty(PANEL, np.float32), np.empty(PANEL, np.float32)
         for m in range(len(x)):
@@ -62,9 +63,10 @@ def _multiply(x: Floats, codes: Words, scales: Floats, zeros: Zeros, words_per_g
 
 @serial
 def _sum_group(words: Words, zeros: Zeros, x: Floats, sums: Floats) -> None:
-    """The zero is taken from each code, exactly. Taking it from the sum would cancel digits where x has a mean.
+    """Accumulate one group's dot products for a panel.
 
-    The inner loop is short, so its length is a constant and no call or view comes between one word and the next.
+    The zero point is subtracted from each code, which is exact. Subtracting it from the sum would cause cancellation
+    where x has a mean. The inner loop is short, so it has a constant length and no call or view between words.
     """
     sums[:] = 0
     for word in range(len(words)):
@@ -79,12 +81,12 @@ def _sum_group(words: Words, zeros: Zeros, x: Floats, sums: Floats) -> None:
 
 @serial
 def _step(word: int, shift: int, zero: int) -> np.float32:
-    """code - zero, through int32: Numba widens integers to 64 bits, whose conversion does not vectorize."""
+    """Compute `code - zero` in int32. Numba would widen it to int64, whose conversion to float does not vectorize."""
     return np.float32(np.int32((np.int32(word >> shift) & 15) - zero))
 
 
 @threaded
-def _expand(codes: Words, scales: Floats, zeros: Zeros, words_per_group: int, out: Floats) -> None:
+def _dequantize(codes: Words, scales: Floats, zeros: Zeros, words_per_group: int, out: Floats) -> None:
     for k in prange(len(out)):
         word, shift = np.int64(k) // 8, k % 8 * 4 & 31
         for panel in range(len(codes)):

@@ -1,4 +1,4 @@
-"""4-bit weights in panels of 64 outputs, which are the last dimension so that a vector runs across them.
+"""The CPU's 4-bit layout: panels of 64 outputs, which are innermost so that the SIMD lanes run across them.
 
 codes   int32   [panel, word, output]     words as in the plain layout
 scales  float32 [panel, group, output]

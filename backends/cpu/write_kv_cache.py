@@ -1,4 +1,4 @@
-"""The cache write, through NumPy, whose indexing costs least for a few tokens. The front end has checked the slots."""
+"""The KV cache write, as a NumPy scatter, which has the least overhead for a few tokens. Slots are already checked."""
 
 from infiniops.backend import Call
 from infiniops.ops.write_kv_cache import WriteKVCache

@@ -6,7 +6,7 @@ from itertools import count
 import torch
 
 from ..device import DeviceLike, resolve_device
-from ..nn import functional
+from ..runtime import catalog
 from ..runtime.capture import capture
 from ..runtime.dispatch import BackendError, choose, use_backend
 from ..runtime.operator import describe_call
@@ -16,7 +16,7 @@ from .case import Case, Expected, LayoutError
 from .draw import Draw
 from .generator import GENERATORS
 
-OPERATORS = tuple(sorted(functional.__all__))
+OPERATORS = tuple(sorted(catalog.OPERATORS))
 SEEDS = range(200)
 FAR_SEEDS = SEEDS[-8:]
 """These cases spread one operand's rows too far apart for 32-bit offsets. Each takes 4.5 GiB of a GPU's memory."""

@@ -1,11 +1,10 @@
-"""What the entry point names. This is imported on every machine, so it must not import the kernels or their runtime."""
+"""The entry point's module. It is imported on every machine, so it must not import the kernels or their runtime."""
 
-from infiniops.backend import Backend
-from infiniops.device import Device
+from infiniops.backend import Backend, Device
 
 
 def _declines(device: Device) -> str | None:
-    """A vendor names its own kind of device. The CPU is here so that anyone can run the example."""
+    """A vendor accepts its own kind of device. This example also accepts the CPU, so that anyone can run it."""
     return None if device.kind in ("xpu", "cpu") else "runs only on an XPU or a CPU"
 
 

@@ -10,7 +10,7 @@ from infiniops_backends.cpu.reference import quantize
 
 
 def transpose(weight: W4Weight) -> tuple[Tensor, Tensor, Tensor]:
-    """From the plain layout to codes [K / 8, N], with scales and zeros [groups, N]; and likewise back."""
+    """Pack the plain layout as codes [K / 8, N], with scales and zeros [groups, N]. Transposing again unpacks it."""
     return weight.codes.T, weight.scales.T, weight.zeros.T
 
 
@@ -18,7 +18,7 @@ K_MAJOR = Layout("acme_k_major", pack=transpose, unpack=transpose)
 
 
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
-    # `tokens` puts the input in an act-order weight's order and, for W4A8, quantizes it: here with the reference.
+    # `tokens` permutes the input for an act-order weight. For W4A8 it also quantizes it, here with the reference.
     (x, token_scales), weight = operands.tokens(call, quantize), operands.weight.stored
     words, scales, zeros = transpose(weight) if weight.layout == PLAIN else (weight.codes, weight.scales, weight.zeros)
 
@@ -31,8 +31,10 @@ def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
     out.copy_(sums if operands.bias is None else sums + operands.bias)
 
 
-REGISTRY = Registry(
-    {"linear_w4": Implementation(linear_w4, rank=lambda call: TUNED, layouts=(K_MAJOR.name, PLAIN))},
-    layouts=(K_MAJOR,),
-    options=ACT_ORDER | INT8_ACTIVATIONS,
+LINEAR_W4 = Implementation(
+    linear_w4,
+    rank=lambda call: TUNED,
+    layouts=(K_MAJOR.name, PLAIN),
+    options=ACT_ORDER | INT8_ACTIVATIONS,  # A call with any other option goes to the next backend.
 )
+REGISTRY = Registry({"linear_w4": LINEAR_W4}, layouts=(K_MAJOR,))
