@@ -19,6 +19,7 @@ from .options import (
     SOFTCAP,
     WINDOW,
     ZERO_POINTS,
+    scheme_options,
 )
 from .plan import Launch, Plan
 from .registry import BASELINE, GENERAL, TUNED, Backend, Implementation, Registry, needs_a_block_a_row, needs_ampere
@@ -62,4 +63,5 @@ __all__ = [
     "Tunable",
     "needs_a_block_a_row",
     "needs_ampere",
+    "scheme_options",
 ]

@@ -1,6 +1,6 @@
 """A backend's own arrangement of a weight in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +8,25 @@ from torch import Tensor
 
 from ..device import Device
 
+W4_SCHEMES = ("w4a16", "w4a8")
+
 
 @dataclass(frozen=True)
 class Layout:
-    """A lossless arrangement of a 4-bit weight. Both directions take one with no order, and return (codes, scales,
-    zeros)."""
+    """A lossless arrangement of a weight's tensors, with its inverse.
+
+    `pack` and `unpack` each take one [N, K] weight, and return its tensors in the order of its fields, without those in
+    its `shared_fields`. For a `W4Weight`, which comes with no order, they are (codes, scales, zeros).
+    """
 
     name: str
-    pack: Callable[[Any], tuple[Tensor, Tensor, Tensor]]
-    unpack: Callable[[Any], tuple[Tensor, Tensor, Tensor]]
+    pack: Callable[[Any], Sequence[Tensor]]
+    unpack: Callable[[Any], Sequence[Tensor]]
     suits: Callable[[Device], bool] = lambda device: True
+    schemes: tuple[str, ...] = W4_SCHEMES
+    """The schemes whose weights it packs."""
+
+    @property
+    def readers(self) -> set[str]:
+        """The operators that will be given weights in this layout."""
+        return {"linear_w4" if scheme in W4_SCHEMES else "linear" for scheme in self.schemes}

@@ -18,3 +18,8 @@ SINKS = frozenset({"sinks"})
 ALIBI = frozenset({"ALiBi"})
 LOG_SUM_EXP = frozenset({"return_lse"})
 ATTENTION_OPTIONS = CACHE_OPTIONS | SEVERAL_TOKENS | WINDOW | SOFTCAP | SINKS | ALIBI | LOG_SUM_EXP
+
+
+def scheme_options(*schemes: str) -> frozenset[str]:
+    """The options by which an implementation of `linear` claims the weights of these schemes."""
+    return frozenset(f"{scheme} weights" for scheme in schemes)

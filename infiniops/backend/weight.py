@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, ClassVar, Self, get_type_hints
+from typing import Any, ClassVar, Self, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
@@ -30,6 +30,9 @@ class QuantizedWeight(ABC):
     leading dimension E.
     """
 
+    MOST_TENSORS: ClassVar[int] = 4
+    """The number of a weight's tensors that an operator's schema has room for."""
+
     scheme: ClassVar[str]
     block: ClassVar[tuple[int, int]] = (1, 1)
     """The outputs and inputs that share a scale and cannot be regrouped. A shard must respect their edges."""
@@ -44,9 +47,15 @@ class QuantizedWeight(ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        hints = get_type_hints(cls)
+        hints = {name: hint for name, hint in get_type_hints(cls).items() if get_origin(hint) is not ClassVar}
         cls.tensor_fields = tuple(name for name, hint in hints.items() if hint in (Tensor, Tensor | None))
         cls.setting_fields = tuple(name for name, hint in hints.items() if hint in (int, bool))
+        others = hints.keys() - {*cls.tensor_fields, *cls.setting_fields, "shape", "layout"}
+        if others or len(cls.tensor_fields) > cls.MOST_TENSORS:
+            raise TypeError(
+                f"{cls.__name__}: besides shape and layout, a format's fields must be integers and at most "
+                f"{cls.MOST_TENSORS} tensors, got {', '.join(sorted(others) or cls.tensor_fields)}"
+            )
         # `multiprocessing` shares a tensor by a file descriptor, which a plain copy would close before it is used.
         ForkingPickler.register(cls, cls._reduce_as_it_is)
 
@@ -167,6 +176,11 @@ class QuantizedWeight(ABC):
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def stored(self) -> Self:
+        """The weight that layouts and kernels see. It differs where a format reorders or pads its inputs."""
+        return self
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weight in floating point, of its `shape`."""

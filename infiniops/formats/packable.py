@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from ..backend import PLAIN, Call, QuantizedWeight
+from ..backend import PLAIN, Call, Gemm, QuantizedWeight, scheme_options
 from ..device import Device, describe_device
 from ..runtime.dispatch import choose_layout, find_layout, forced_backend
 from ..utils.slices import own
@@ -17,13 +17,8 @@ class PackableWeight(QuantizedWeight):
     A layout rearranges one matrix at a time, and leaves the `shared_fields` alone.
     """
 
-    @property
-    def stored(self) -> Self:
-        """The weight that layouts and kernels see. It differs where a format reorders or pads its inputs."""
-        return self
-
     def prepack(self) -> Self:
-        layout = choose_layout(self._decode_call(describe_device(self.device)), forced_backend())
+        layout = choose_layout(self._decode_call(describe_device(self.device)), forced_backend(), self.scheme)
         return self.repack(PLAIN if layout is None else layout.name)
 
     def repack(self, layout: str) -> Self:
@@ -31,13 +26,17 @@ class PackableWeight(QuantizedWeight):
 
     def _decode_call(self, device: Device) -> Call:
         """The GEMM of one token by the plain weight. The backend that would serve it chooses the layout."""
-        return Call("linear", device, torch.bfloat16, 1, self.stored.shape[-2:])
+        return Call(
+            "linear", device, torch.bfloat16, 1, Gemm(*self.stored.shape[-2:]), PLAIN, scheme_options(self.scheme)
+        )
 
     def _repack(self, layout: str) -> Self:
         device = describe_device(self.device)
         if layout == PLAIN:
             tensors = find_layout(self.layout, device).unpack(self.stored)
+        elif self.scheme in (found := find_layout(layout, device)).schemes:
+            tensors = found.pack(self.stored.unpack())
         else:
-            tensors = find_layout(layout, device).pack(self.stored.unpack())
+            raise ValueError(f"the layout {layout!r} is for {' and '.join(found.schemes)} weights, not {self.scheme}")
         names = [name for name in self.tensors if name not in self.shared_fields]
         return self._with(layout=layout, **dict(zip(names, map(own, tensors), strict=True)))

@@ -1,14 +1,23 @@
-"""The linear layer for a weight of any format."""
+"""The linear layer for a weight of any format.
+
+A scheme that has an operator of its own, such as `linear_w4`, runs as that operator, on its kernels and layouts. Any
+other scheme runs as `torch.ops.infiniops.linear`, which leaves the activations in floating point. A backend claims a
+scheme for that operator with `options=scheme_options(scheme)`, and the reference serves them all by dequantizing.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from torch import Tensor
 
-from ..backend import QuantizedWeight
-from ..formats.eight_bit import EightBitWeight
-from ..formats.w4 import W4Weight
-from ..runtime.operator import operator
+from ..backend import Gemm, QuantizedWeight, scheme_options
+from ..formats.schemes import FORMATS
+from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import Checks
-from .linear_8bit import linear_fp8, linear_w8a8i8
-from .linear_w4 import linear_w4
+from ..utils.weight_checks import check_linear
+from .linear_8bit import lower_8bit
+from .linear_w4 import lower_w4
 
 
 @operator
@@ -24,14 +33,66 @@ def linear(input: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, o
     check = Checks("linear")
     if not isinstance(weight, QuantizedWeight):
         raise TypeError(check.wrong("weight", "a QuantizedWeight, as from quantize_weight", type(weight).__name__))
-    if len(weight.shape) != 2:
-        raise ValueError(check.wrong("weight", "of shape [N, K], such as one `expert` of a stack", list(weight.shape)))
-    n, k = weight.shape
-    check.rows("input", input, k)
-    check.on_device("weight", weight.device)
-    check.bias(bias, n)
-    check.out(out, input.dtype, (*input.shape[:-1], n))
-    if isinstance(weight, W4Weight):
-        return linear_w4(input, weight, bias, out, activation="int8" if weight.scheme == "w4a8" else None)
-    assert isinstance(weight, EightBitWeight)
-    return (linear_w8a8i8 if weight.scheme == "w8a8" else linear_fp8)(input, weight.packed, weight.scale, bias, out)
+    rows, bias, shape = check_linear(check, input, weight.shape, weight.device, bias, out)
+    custom_op, arguments = _LOWERINGS.get(weight.scheme, _lower_generic)(weight, bias)
+    result: Tensor = custom_op.result(rows, *arguments, shape=shape, flat=(rows.shape[0], shape[-1]), out=out)
+    return result
+
+
+@dataclass(slots=True)
+class Linear(Operands):
+    input: Tensor
+    """[M, K]."""
+    weight: QuantizedWeight
+    """[N, K], of a scheme that the implementation claims."""
+    bias: Tensor | None
+
+    def describe(self) -> tuple[Tensor, Gemm, str]:
+        return self.input, Gemm(*self.weight.stored.shape), self.weight.layout
+
+    def options(self) -> frozenset[str]:
+        return scheme_options(self.weight.scheme)
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        return (self.input.new_empty((self.input.shape[0], self.weight.shape[0])),)
+
+    def unpacked(self) -> Self:
+        return replace(self, weight=self.weight.unpack())
+
+
+def _lower_generic(weight: QuantizedWeight, bias: Tensor | None) -> tuple[Operator, tuple[Any, ...]]:
+    """A schema cannot hold a weight, so it travels as its fields."""
+    tensors = [getattr(weight, name) for name in weight.tensor_fields]
+    settings = [int(getattr(weight, name)) for name in weight.setting_fields]
+    unused = [None] * (QuantizedWeight.MOST_TENSORS - len(tensors))
+    return _OPERATOR, (weight.scheme, weight.shape[0], weight.layout, settings, bias, *tensors, *unused)
+
+
+def _gather(
+    input: Tensor,
+    scheme: str,
+    n: int,
+    layout: str,
+    settings: Sequence[int],
+    bias: Tensor | None,
+    *tensors: Tensor | None,
+) -> Linear:
+    kind = FORMATS[scheme]
+    weight = kind.from_fields((n, input.shape[1]), layout, tensors[: len(kind.tensor_fields)], settings)
+    return Linear(input, weight, bias)
+
+
+# Each tensor is a parameter of its own, because the checks for aliasing and gradients do not look inside a list.
+_TENSORS = ", ".join(f"Tensor? tensor{index}" for index in range(QuantizedWeight.MOST_TENSORS))
+_OPERATOR = Operator(
+    "linear", _gather, f"Tensor input, str scheme, SymInt n, str layout, SymInt[] settings, Tensor? bias, {_TENSORS}"
+)
+
+_LOWERINGS: dict[str, Callable[[Any, Tensor | None], tuple[Operator, tuple[Any, ...]]]] = {
+    "w8a8": lower_8bit,
+    "fp8": lower_8bit,
+    "fp8_block": lower_8bit,
+    "w4a16": lambda weight, bias: lower_w4(weight, bias, None),
+    "w4a8": lambda weight, bias: lower_w4(weight, bias, "int8"),
+}
+"""For each scheme with an operator of its own, that operator and its arguments after the input."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, Call, Gemm
 from ..formats.block_scales import BLOCK, count_blocks
+from ..formats.eight_bit import EightBitWeight
 from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import FP8, SCALES, Checks, fits
 from .quantize import Quantize, Quantizer
@@ -88,6 +90,14 @@ def _linear(
     bias = check.bias(bias, n)
     check.out(out, input.dtype, shape)
     return custom_op.result(rows, weight, scale, bias, input_scale, fast_accum, shape=shape, flat=(m, n), out=out)
+
+
+def lower_8bit(weight: EightBitWeight, bias: Tensor | None) -> tuple[Operator, tuple[Any, ...]]:
+    """The registered operator for a weight, and its arguments after the input."""
+    scale = weight.scale
+    if scale.shape == (1, 1):  # As in `linear_fp8`, the scale of a lone block serves as the scale of each output.
+        scale = scale[0].expand(weight.shape[0])
+    return _INT8 if weight.code_dtype == torch.int8 else _FP8, (weight.packed, scale, bias, None, False)
 
 
 @dataclass(slots=True)

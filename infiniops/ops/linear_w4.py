@@ -1,7 +1,7 @@
 """The linear layer with 4-bit weights."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from ..formats.w4 import W4Weight
 from ..formats.w4.act_order import take_columns
 from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import Checks
+from ..utils.weight_checks import check_linear
 from .quantize import Quantize, Quantizer
 
 
@@ -35,14 +36,15 @@ def linear_w4(
     if not isinstance(weight, W4Weight):
         raise TypeError(check.wrong("weight", "a W4Weight", type(weight).__name__))
     check_activation(check.operator, activation)
-    n, k = weight.shape
-    rows = check.rows("input", input, k)
-    check.on_device("weight", weight.device)
-    bias = check.bias(bias, n)
-    shape = (*input.shape[:-1], n)
-    check.out(out, input.dtype, shape)
-    parts = (weight.codes, weight.scales, weight.zeros, n, weight.group_size, weight.layout)
-    return _OPERATOR.result(rows, *parts, bias, weight.order, activation, shape=shape, flat=(rows.shape[0], n), out=out)
+    rows, bias, shape = check_linear(check, input, weight.shape, weight.device, bias, out)
+    custom_op, arguments = lower_w4(weight, bias, activation)
+    return custom_op.result(rows, *arguments, shape=shape, flat=(rows.shape[0], shape[-1]), out=out)
+
+
+def lower_w4(weight: W4Weight, bias: Tensor | None, activation: str | None) -> tuple[Operator, tuple[Any, ...]]:
+    """The registered operator, and its arguments after the input."""
+    parts = (weight.codes, weight.scales, weight.zeros, weight.shape[0], weight.group_size, weight.layout)
+    return _OPERATOR, (*parts, bias, weight.order, activation)
 
 
 def check_activation(caller: str, activation: str | None) -> None:

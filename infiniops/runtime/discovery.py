@@ -76,9 +76,13 @@ def _faults(registry: Registry) -> Iterator[str]:
     names = (*(layout.name for layout in registry.layouts), PLAIN)
     if len(set(names)) < len(names):
         yield f"each layout needs a name of its own, and not {PLAIN!r}, got {names[:-1]}"
-    reader = registry.implementations.get("linear_w4")
-    if (reader or registry.layouts) and not (reader and set(names[:-1]) <= set(reader.layouts)):
-        yield f"it needs an Implementation of linear_w4 with layouts={names}"
+    for layout in registry.layouts:
+        if isinstance(layout.schemes, str):
+            yield f"the schemes of the layout {layout.name!r} must be a tuple, got {layout.schemes!r}"
+        for operator in sorted(layout.readers):
+            if layout.name not in set(getattr(registry.implementations.get(operator), "layouts", ())):
+                read = (*(each.name for each in registry.layouts if operator in each.readers), PLAIN)
+                yield f"it needs an Implementation of {operator} with layouts={read}"
 
 
 def _layouts_taken(registry: Registry, entry: EntryPoint, device: Device) -> Iterator[str]:

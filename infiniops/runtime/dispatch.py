@@ -72,12 +72,12 @@ def choose(call: Call, forced: str | None) -> Candidate:
     return accepted[0]
 
 
-def choose_layout(call: Call, forced: str | None) -> Layout | None:
-    """The layout preferred by the backend that would serve `call` with a plain weight."""
+def choose_layout(call: Call, forced: str | None, scheme: str) -> Layout | None:
+    """The layout for a scheme that is preferred by the backend that would serve `call` with a plain weight."""
     for name in [forced] if forced else [candidate.backend for candidate in survey(call)[0][:1]]:
         registry = load_backend(name, call.device)
         if not isinstance(registry, str):
-            return next((layout for layout in registry.layouts if layout.suits(call.device)), None)
+            return next((each for each in registry.layouts if scheme in each.schemes and each.suits(call.device)), None)
     return None
 
 

@@ -1,5 +1,6 @@
-"""Checks of what is given to a quantizer: a float weight and a group size."""
+"""Argument checks that concern a weight: what a quantizer is given, and what a linear operator is given."""
 
+import torch
 from torch import Tensor
 
 from .checks import FLOATS, Checks, Shape
@@ -30,3 +31,17 @@ def check_float_weight(caller: str, weight: Tensor, *shapes: Shape, name: str = 
     values = weight.detach()
     if not (values.amin().isfinite() and values.amax().isfinite()):
         raise ValueError(f"{caller}: {name} must be finite, got one that holds NaN or infinity")
+
+
+def check_linear(
+    check: Checks, input: Tensor, shape: tuple[int, ...], device: torch.device, bias: Tensor | None, out: Tensor | None
+) -> tuple[Tensor, Tensor | None, tuple[int, ...]]:
+    """Check a GEMM by a weight of this shape and device. Return the input as [M, K], the bias and the out shape."""
+    if len(shape) != 2:
+        raise ValueError(check.wrong("weight", "of shape [N, K], such as one `expert` of a stack", list(shape)))
+    n, k = shape
+    rows = check.rows("input", input, k)
+    check.on_device("weight", device)
+    bias, result_shape = check.bias(bias, n), (*input.shape[:-1], n)
+    check.out(out, input.dtype, result_shape)
+    return rows, bias, result_shape

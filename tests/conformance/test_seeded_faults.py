@@ -172,7 +172,7 @@ def unchanged(weight):
 @pytest.mark.parametrize("operator", ["linear_w4", "linear"])
 def test_a_layout_that_loses_its_weight_is_caught(monkeypatch, operator, pack, unpack, message):
     broken = Layout("broken", pack, unpack)
-    monkeypatch.setattr("infiniops.formats.packable.choose_layout", lambda call, forced: broken)
+    monkeypatch.setattr("infiniops.formats.packable.choose_layout", lambda call, forced, scheme: broken)
     monkeypatch.setattr("infiniops.formats.packable.find_layout", lambda name, device: broken)
     assert re.search(f"its layout.*{message}.*\nrerun: ", first_failure(operator))
 

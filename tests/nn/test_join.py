@@ -162,6 +162,6 @@ def test_a_layout_in_chunks_of_columns_is_left_alone(monkeypatch, words):
 
     monkeypatch.setattr("infiniops.formats.packable.find_layout", lambda name, device: Layout(name, pack, unpack=None))
     monkeypatch.setattr(
-        "infiniops.formats.packable.choose_layout", lambda call, forced: Layout(f"chunks_{words}", None, None)
+        "infiniops.formats.packable.choose_layout", lambda call, forced, scheme: Layout(f"chunks_{words}", None, None)
     )
     assert join_linears([LinearW4(1024, 64), LinearW4(1024, 64)]) is None

@@ -61,8 +61,9 @@ def _allclose_takes_fp8(monkeypatch):
 
 
 @DEFAULT_DISPATCH
-@pytest.mark.parametrize("name", PUBLIC_OVERLOADS)
+@pytest.mark.parametrize("name", [name for name in PUBLIC_OVERLOADS if name.partition(".")[0] != "linear"])
 def test_opcheck(device, name):
+    """No built-in scheme runs as `torch.ops.infiniops.linear`, so formats/test_new_format.py checks that one."""
     torch.library.opcheck(find_overload(name), sample_arguments(name, device))
 
 

@@ -66,7 +66,7 @@ def test_choice_on_a_gpu(gpu):
     ],
 )
 def test_choice_of_layout(hardware, forced, layout):
-    found = dispatch.choose_layout(Call("linear_w4", hardware, torch.bfloat16, 1, Gemm(4096, 4096)), forced)
+    found = dispatch.choose_layout(Call("linear_w4", hardware, torch.bfloat16, 1, Gemm(4096, 4096)), forced, "w4a16")
     assert (found and found.name) == layout
 
 

@@ -19,10 +19,13 @@ from infiniops.backend import (
     Call,
     Implementation,
     Registry,
+    scheme_options,
 )
 from infiniops.formats.block_scales import BLOCK, spread
 from infiniops.formats.casts import LARGEST_CODE, SMALLEST_SCALE, saturate
+from infiniops.formats.schemes import FORMATS
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
+from infiniops.ops.linear import Linear
 from infiniops.ops.linear_8bit import quantize_then_multiply
 from infiniops.ops.linear_w4 import LinearW4A16
 from infiniops.ops.quantize import Quantize
@@ -73,6 +76,10 @@ def grouped_scaled_mm(call: Call, operands: GroupedScaledMM, out: Tensor) -> Non
         out.copy_(product.where(group_of_row == group, out))
 
 
+def linear(call: Call, operands: Linear, out: Tensor) -> None:
+    out.copy_(_biased(_matmul(operands.input, operands.weight.dequantize().T), operands.bias))
+
+
 def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
     x, scale = operands.tokens(call, quantize)
     result = _matmul(x, operands.weight.stored.dequantize().T)
@@ -99,6 +106,7 @@ _DEFINITIONS: dict[str, Callable[..., None]] = {
     "linear_fp8": quantize_then_multiply(quantize, scaled_mm),
     "grouped_scaled_mm": grouped_scaled_mm,
     "linear_w4": linear_w4,
+    "linear": linear,
     "attention_decode": attention_decode,
     "write_kv_cache": write_kv_cache,
     "add_rms_norm": add_rms_norm,
@@ -107,5 +115,5 @@ _DEFINITIONS: dict[str, Callable[..., None]] = {
 }
 REGISTRY = Registry(
     {name: Implementation(run, rank=lambda call: BASELINE) for name, run in _DEFINITIONS.items()},
-    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS,
+    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS | scheme_options(*FORMATS),
 )
