@@ -11,7 +11,7 @@ from torch import Tensor
 from ..backend import ALIBI, LOG_SUM_EXP, PLAIN, SEVERAL_TOKENS, SINKS, SOFTCAP, WINDOW, Attention
 from ..runtime.operator import Operands, Operator, fill, operator
 from ..utils.checks import ACTIVATIONS, FLOATS, FP8, INDICES, Checks
-from .kv_cache import CacheScale, cache_options, check_caches, split_scale
+from .kv_cache.checks import CacheScale, cache_options, check_caches, split_scale
 
 LARGEST_HEAD_DIM = 256
 _FARTHEST_CAP = 2.0**50

@@ -10,8 +10,9 @@ from ..backend import PLAIN, Attention
 from ..runtime.operator import Operands, Operator, operator
 from ..utils.checks import ACTIVATIONS, Checks
 from .add_rms_norm import check_eps, rms_norm
-from .kv_cache import CacheScale
-from .write_kv_cache import WriteKVCache, check_slots, check_write, run_write
+from .kv_cache.checks import CacheScale
+from .kv_cache.compiled_write import run_write
+from .kv_cache.write import WriteKVCache, check_slots, check_write
 
 
 @operator

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...formats.casts import LARGEST_CODE, SMALLEST_SCALE, saturate
 from ...nn import functional
-from ...ops.kv_cache import CacheScale
+from ...ops.kv_cache.checks import CacheScale
 from ...utils.arithmetic import ceil_div
 from ...utils.checks import FLOATS, FP8, INDICES
 from ..case import Case, Expected

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...ops.kv_cache import CacheScale
+from ...ops.kv_cache.checks import CacheScale
 from ..case import OPERAND_ROUNDING, Expected
 
 _FLOAT16_STEP = 2.0**-24

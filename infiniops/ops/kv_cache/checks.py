@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..backend import CACHE_SCALES, EIGHT_BIT_CACHE, NO_OPTIONS
-from ..utils.checks import ACTIVATIONS, FP8, SCALES, Checks, fits
+from ...backend import CACHE_SCALES, EIGHT_BIT_CACHE, NO_OPTIONS
+from ...utils.checks import ACTIVATIONS, FP8, SCALES, Checks, fits
 
 CacheScale = Tensor | float | None
 

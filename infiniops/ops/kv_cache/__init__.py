@@ -1,0 +1,1 @@
+"""What the operators that read and write a KV cache share."""
