@@ -71,14 +71,15 @@ class Operator:
         self.name, self._operands = name.partition(".")[0], operands
         returns, optional = ", ".join(["Tensor"] * results), optional and f", {optional}"
         self._out_place = parameters.count(",") + 1
-        self._default = define(f"{name}({parameters}{optional}) -> ({returns})", self._run, self._fake)
+        # The custom ops have plan caches of their own, for compiled graphs and for calls that convert an argument.
+        self._default = define(f"{name}({parameters}{optional}) -> ({returns})", with_plan_cache(self._run), self._fake)
         _operators[self._default] = self
         if "!" in parameters:  # PyTorch takes no backward for one that mutates, so it is called under `no_grad`.
             return
         torch.library.register_autograd(self._default, self._backward, setup_context=_remember, lib=_library)
         if results == 1:
             schema = f"{name}.out({parameters}, Tensor(a!) out{optional}) -> ()"
-            self._out = define(schema, self._run_into, lambda *args: None)
+            self._out = define(schema, with_plan_cache(self._run_into), lambda *args: None)
 
     def __call__(self, *args: Any) -> Any:
         return self._default(*args)

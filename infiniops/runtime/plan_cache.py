@@ -19,6 +19,7 @@ from ..utils.torch_internals import (
     current_gpu,
     has_only_a_default_device,
     is_profiling,
+    is_tracing,
     is_transforming,
     without_top_function_mode,
 )
@@ -28,50 +29,51 @@ from .planner import CachedPlan, plan_call
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_MOST_PLANS = 4096
+_MOST_PLANS = 16384
 _TENSORS = frozenset({Tensor, nn.Parameter})
 _CONSTANTS = frozenset({bool, int, float, str, torch.dtype})
 _WEIGHT_CONSTANTS = frozenset({bool, int, str, tuple, torch.Size})
 
+_plans: dict[tuple[Any, ...], CachedPlan | None] = {}
+"""None marks a call whose plan cannot be cached."""
+
 
 def with_plan_cache(operator: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Wrap a public operator. If it returns one of its arguments alone, that is its `out`."""
-    plans: dict[tuple[Any, ...], CachedPlan | None] = {}
-
-    def cached(args: Any, kwargs: Any) -> Any:
-        if not (found := _signature(args, kwargs)):
-            return operator(*args, **kwargs)
-        key, tensors, addresses = found
-        if (plan := plans.get(key)) is None and key not in plans:
-            if len(plans) >= _MOST_PLANS:
-                plans.clear()
-            on_one_device = len({tensor.device for tensor in tensors}) == 1  # If not, the operator's checks say so.
-            plan = plans[key] = plan_call(operator, args, kwargs) if on_one_device else None
-        if plan is None or (plan.out is not None and _shares_storage(tensors[plan.out], tensors)):
-            return operator(*args, **kwargs)
-        return plan.run(tensors, addresses)
+    """Wrap a function that calls operators. If it returns one of its arguments alone, that is its `out`."""
 
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
         if torch.compiler.is_compiling():
             return operator(*args, **kwargs)
-        if not has_torch_function_unary(None):  # None overrides nothing, so this asks only about modes.
-            return cached(args, kwargs)
-        if not has_only_a_default_device():
+        if has_torch_function_unary(None):  # None overrides nothing, so this asks only about modes.
+            if not has_only_a_default_device():
+                return operator(*args, **kwargs)
+            with without_top_function_mode():  # A default device means nothing to an operator, and slows it down.
+                return call(*args, **kwargs)
+        if not (found := _signature(operator, args, kwargs)):
             return operator(*args, **kwargs)
-        with without_top_function_mode():  # A default device means nothing to an operator, and slows it down.
-            return cached(args, kwargs)
+        key, tensors, addresses = found
+        if (plan := _plans.get(key)) is None and key not in _plans:
+            if len(_plans) >= _MOST_PLANS:
+                _plans.clear()
+            on_one_device = len({tensor.device for tensor in tensors}) == 1  # If not, the operator's checks say so.
+            plan = _plans[key] = plan_call(operator, args, kwargs) if on_one_device else None
+        if plan is None or (plan.out is not None and _shares_storage(tensors[plan.out], tensors)):
+            return operator(*args, **kwargs)
+        return plan.run(tensors, addresses)
 
     # torch.compile limits how often it compiles one code object, so each operator needs its own.
     call.__code__ = call.__code__.replace(co_name=operator.__name__)
     return wraps(operator)(call)
 
 
-def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor], list[int]] | None:
+def _signature(
+    operator: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], list[Tensor], list[int]] | None:
     """The call's key, its tensors and their addresses; or None if it must take the slow path."""
     values, tensors, addresses = [*args, *kwargs.values()], [], []
     if not values or not _on_current_gpu(values[0]) or _is_observed():
         return None
-    key: list[Any] = [forced_backend(), *kwargs]
+    key: list[Any] = [operator, forced_backend(), *kwargs]
     tracks_gradients = torch.is_grad_enabled()
     for value in values:
         kind = type(value)
@@ -101,11 +103,7 @@ def _on_current_gpu(value: Any) -> bool:
 def _is_observed() -> bool:
     """Whether a mode, a tracer, a transform, the profiler or one of our own tools has to see the call."""
     return bool(
-        count_dispatch_modes()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        or is_transforming()
-        or is_profiling()
-        or not caching_plans.get()
+        count_dispatch_modes() or is_tracing() or is_transforming() or is_profiling() or not caching_plans.get()
     )
 
 

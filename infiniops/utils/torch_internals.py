@@ -31,6 +31,7 @@ empty_on_current_gpu = _private(
 )
 
 count_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
+is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 is_transforming = _private("_C._are_functorch_transforms_active", lambda: True)
 is_profiling = _private("_C._autograd._profiler_enabled", lambda: True)
 
@@ -40,4 +41,5 @@ without_top_function_mode = _private("overrides._pop_mode_temporarily", nullcont
 
 def has_only_a_default_device() -> bool:
     """Whether the only torch function mode is that of `torch.set_default_device` or `with torch.device(...)`."""
-    return [type(mode).__name__ for mode in function_modes()] == ["DeviceContext"]
+    can_leave_it = without_top_function_mode is not nullcontext
+    return can_leave_it and [type(mode).__name__ for mode in function_modes()] == ["DeviceContext"]

@@ -1,17 +1,21 @@
 """A call like an earlier one runs its cached plan. That must make the launches that the slow path would have made."""
 
+import ctypes
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 from support import FP8, GPU_TARGETS, H100, on
-from torch.overrides import BaseTorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import infiniops
+from infiniops import quantize_int8, silu_mul
 from infiniops.backend import Implementation, Plan
 from infiniops.backend.plan import without_plan_cache
 from infiniops.conformance import make_case
@@ -31,6 +35,7 @@ def allocated(monkeypatch):
         live[block.data_ptr()] = size
         return block.data_ptr()
 
+    monkeypatch.setattr(plan_cache, "_plans", {})
     monkeypatch.setattr(plan_cache, "_on_current_gpu", lambda value: True)
     monkeypatch.setattr(planner, "empty_on_current_gpu", lambda *form: torch.empty_strided(*form[:2], dtype=form[2]))
     monkeypatch.setattr(planner, "allocate_bytes", allocate)
@@ -42,7 +47,7 @@ def allocated(monkeypatch):
 
 @pytest.fixture
 def spy(allocated, monkeypatch):
-    """`silu_mul` with an empty cache, on a backend that counts its plans and lists each launch's addresses."""
+    """A backend for every operator, which counts its plans and lists each launch's addresses."""
     spy = SimpleNamespace(
         plans=0, launches=[], pointers=lambda plan, operands, out: [(operands.gate, operands.up, out)]
     )
@@ -53,7 +58,6 @@ def spy(allocated, monkeypatch):
             plan.launch(tensors, spy.launches.append)
 
     spy.implementation = Implementation(plan=launcher)
-    spy.operator = plan_cache.with_plan_cache(infiniops.silu_mul.__wrapped__)
     monkeypatch.setattr("infiniops.runtime.operator.choose", lambda call, forced: Candidate("spy", spy.implementation))
     return spy
 
@@ -63,8 +67,8 @@ def addresses(*tensors):
 
 
 def test_a_like_call_is_the_same_launch_with_its_own_addresses(spy):
-    first, (x, y) = spy.operator(torch.ones(2, 2, 4), torch.ones(2, 2, 4)), torch.ones(2, 2, 2, 4)
-    second = spy.operator(x, y)
+    first, (x, y) = silu_mul(torch.ones(2, 2, 4), torch.ones(2, 2, 4)), torch.ones(2, 2, 2, 4)
+    second = silu_mul(x, y)
     assert (spy.plans, len(spy.launches), spy.launches[-1]) == (1, 2, addresses(x, y, second))
     assert second.shape == first.shape == (2, 2, 4) and second.data_ptr() != first.data_ptr()
 
@@ -72,8 +76,8 @@ def test_a_like_call_is_the_same_launch_with_its_own_addresses(spy):
 @pytest.mark.parametrize("first", [lambda x: (x[:4], x[:4]), lambda x: (x[:4], x[4:])], ids=["same", "adjacent"])
 def test_pointers_follow_their_own_argument_however_the_first_call_overlapped(spy, first):
     spy.pointers = lambda plan, operands, out: [(operands.gate[:, 4:].view(-1), operands.gate[0, 2:], operands.up)]
-    spy.operator(*first(torch.ones(8)))
-    spy.operator(x := torch.ones(12)[4:8], y := torch.ones(4))
+    silu_mul(*first(torch.ones(8)))
+    silu_mul(x := torch.ones(12)[4:8], y := torch.ones(4))
     assert (spy.plans, spy.launches[-1]) == (1, [x.data_ptr() + 16, x.data_ptr() + 8, y.data_ptr()])
 
 
@@ -84,15 +88,24 @@ def test_pointers_follow_their_own_argument_however_the_first_call_overlapped(sp
         lambda x: (torch.ones(5)[1:], x),
         lambda x: (x.half(), x.half()),
         lambda x: (x[:3], x[:3]),
-        lambda x: (torch.ones(4, requires_grad=True), x),
-        lambda x: (torch.ones(4)._neg_view(), x),
         lambda x: (x, x, torch.ones(4)),
     ],
 )
 def test_any_other_call_is_planned_anew(spy, unlike):
-    spy.operator(torch.ones(4), torch.ones(4))
-    spy.operator(*unlike(torch.ones(4)))
+    silu_mul(torch.ones(4), torch.ones(4))
+    silu_mul(*unlike(torch.ones(4)))
     assert (spy.plans, len(spy.launches)) == (2, 2)
+
+
+def test_an_input_that_needs_gradients_reaches_autograd(spy):
+    silu_mul(torch.ones(4), torch.ones(4))
+    assert silu_mul(torch.ones(4, requires_grad=True), torch.ones(4)).requires_grad
+
+
+def test_a_negated_view_is_resolved_before_the_launch(spy):
+    silu_mul(torch.ones(4), torch.ones(4))
+    silu_mul(negated := torch.ones(4)._neg_view(), torch.ones(4))
+    assert spy.launches[-1][0] != negated.data_ptr()
 
 
 def test_a_wrong_call_raises_the_operators_own_error_each_time(spy):
@@ -101,29 +114,44 @@ def test_a_wrong_call_raises_the_operators_own_error_each_time(spy):
         (torch.ones(4, device="meta"), "up must be on cpu"),
     ] * 2:
         with pytest.raises(ValueError, match=message):
-            spy.operator(torch.ones(4), up)
+            silu_mul(torch.ones(4), up)
     assert spy.launches == []
 
 
-@pytest.mark.parametrize(
-    "observer",
-    [torch.profiler.profile, BaseTorchFunctionMode, lambda: FlopCounterMode(display=False), without_plan_cache],
-)
-def test_an_observer_sees_every_call(spy, observer):
-    x, y = torch.ones(2, 4)
-    spy.operator(x, y)
-    with observer():
-        spy.operator(x, y)
+def test_an_observer_sees_every_call(spy):
+    x, y, seen = torch.ones(4), torch.ones(4), []
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    class Operators(TorchDispatchMode):
+        __torch_dispatch__ = Functions.__torch_function__
+
+    silu_mul(x, y)
+    for mode in (Functions, Operators):
+        seen.clear()
+        with mode():
+            silu_mul(x, y)
+        assert torch.ops.infiniops.silu_mul.default in seen
+    with torch.profiler.profile() as profile:
+        silu_mul(x, y)
+    assert "infiniops::silu_mul" in [event.name for event in profile.events()]
+
+
+def test_without_the_cache_every_call_is_planned(spy):
+    silu_mul(x := torch.ones(4), x)
+    with without_plan_cache():
+        silu_mul(x, x)
     assert (spy.plans, len(spy.launches)) == (2, 2)
 
 
 def test_a_default_device_is_no_obstacle_and_stays(spy):
     x, y = torch.ones(2, 4)
     with torch.device("meta"):
-        assert spy.operator(x, y).is_cpu and spy.operator(x, y).is_cpu and torch.ones(1).is_meta
-        with BaseTorchFunctionMode():
-            spy.operator(x, y)
-    assert (spy.plans, len(spy.launches)) == (2, 3)
+        assert silu_mul(x, y).is_cpu and silu_mul(x, y).is_cpu and torch.ones(1).is_meta
+    assert (spy.plans, len(spy.launches)) == (1, 2)
 
 
 def test_each_run_has_its_own_workspaces_and_frees_them(spy, allocated):
@@ -132,7 +160,7 @@ def test_each_run_has_its_own_workspaces_and_frees_them(spy, allocated):
         return [(operands.gate, small, large), (large[1], out)]
 
     spy.pointers = pointers
-    results = [spy.operator(x := torch.ones(4), x) for _ in range(2)]
+    results = [silu_mul(x := torch.ones(4), x) for _ in range(2)]
     (_, earlier, _), _, (gate, small, large), last = spy.launches
     assert (spy.plans, gate, large - small, last) == (1, x.data_ptr(), 512, [large + 800, results[1].data_ptr()])
     assert small != earlier and not allocated
@@ -142,7 +170,7 @@ def test_a_launch_that_fails_frees_the_workspace(spy, allocated):
     spy.pointers = lambda plan, operands, out: [(plan.workspace(torch.empty(7)),)]
     spy.launches = SimpleNamespace(append=lambda addresses: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        spy.operator(torch.ones(4), torch.ones(4))
+        silu_mul(torch.ones(4), torch.ones(4))
     assert not allocated
 
 
@@ -158,48 +186,56 @@ def _uncacheable(plan, operands, out):
 )
 def test_a_plan_that_cannot_be_cached_is_made_and_run_once_a_call(spy, pointers):
     spy.pointers = pointers
-    results = [spy.operator(torch.ones(4), torch.ones(4)) for _ in range(3)]
+    results = [silu_mul(torch.ones(4), torch.ones(4)) for _ in range(3)]
     assert [launch[-1] for launch in spy.launches] == addresses(*results)
-    assert spy.plans == 1 + 3
+    plans = spy.plans
+    silu_mul(torch.ones(4), torch.ones(4))
+    assert spy.plans == plans + 1
+
+
+def test_a_call_that_converts_an_argument_still_skips_the_planning(spy):
+    spy.pointers = lambda plan, operands, q, scale: [(operands.x, operands.scale, q)]
+    quantize_int8(torch.ones(2, 4), torch.ones(1).half())
+    plans, (q, _, _) = spy.plans, quantize_int8(x := torch.ones(2, 4), torch.ones(1).half())
+    assert (spy.plans, spy.launches[-1][::2]) == (plans, addresses(x, q))
 
 
 def test_a_backend_with_no_plan_runs_once_a_call(spy):
     spy.implementation = Implementation(lambda call, operands, out: spy.launches.append(out.copy_(operands.up)))
-    assert [spy.operator(torch.ones(1), torch.full((1,), value)).item() for value in (2.0, 3.0)] == [2, 3]
+    assert [silu_mul(torch.ones(1), torch.full((1,), value)).item() for value in (2.0, 3.0)] == [2, 3]
     assert len(spy.launches) == 2
 
 
 def test_a_result_that_pytorch_computes_is_never_cached(spy):
-    operator = plan_cache.with_plan_cache(lambda x: (spy.operator(x, x), x.clone()))
+    operator = plan_cache.with_plan_cache(lambda x: (silu_mul(x, x), x.clone()))
     for value in (1.0, 2.0):
         assert operator(torch.full((2, 2), value))[1].eq(value).all()
 
 
 def test_a_given_scale_is_returned_as_it_is(spy):
     spy.pointers = lambda plan, operands, q, scale: [(operands.scale, q, scale)]
-    operator = plan_cache.with_plan_cache(infiniops.quantize_int8.__wrapped__)
     for _ in range(2):
-        q, scale, zero_point = operator(torch.ones(2, 3, 4), given := torch.ones(1))
+        q, scale, zero_point = quantize_int8(torch.ones(2, 3, 4), given := torch.ones(1))
     assert (spy.plans, spy.launches[-1][:2]) == (1, addresses(given, q))
     assert (q.shape, q.dtype, given._version) == ((2, 3, 4), torch.int8, 0) and scale is given and zero_point is None
 
 
 def test_out_is_written_directly_only_apart_from_the_operands(spy):
     x, y, out, both = torch.ones(4), torch.ones(4), torch.ones(4), torch.ones(8)
-    spy.operator(both[:4], y, out=both[4:])
+    silu_mul(both[:4], y, out=both[4:])
     assert spy.launches[-1][-1] != both[4:].data_ptr()
     plans = spy.plans
-    assert spy.operator(x, y, out=out) is spy.operator(x, y, out=out) is out
+    assert silu_mul(x, y, out=out) is silu_mul(x, y, out=out) is out
     assert (spy.plans, spy.launches[-1], out._version) == (plans, addresses(x, y, out), 2)
 
 
 def test_an_out_that_is_filled_through_a_copy_gets_each_calls_result(spy):
     def launcher(plan, call, operands, out):
-        plan.launch((), lambda addresses: out.copy_(operands.up))
+        plan.launch((out, operands.up), lambda addresses: ctypes.memmove(*addresses, 16))
 
     spy.implementation = Implementation(plan=launcher)
     for value in (2.0, 3.0):
-        assert spy.operator(torch.ones(4), torch.full((4,), value), out=torch.zeros(8)[::2]).eq(value).all()
+        assert silu_mul(torch.ones(4), torch.full((4,), value), out=torch.zeros(8)[::2]).eq(value).all()
 
 
 def test_compiling_one_operator_does_not_count_against_the_others():
@@ -314,3 +350,15 @@ def test_a_cached_plan_hides_nothing():
         infiniops.linear_w4(x, weight)
     with pytest.raises(RuntimeError, match="inference only"):
         infiniops.linear_w4(x.requires_grad_(), weight).sum().backward()
+
+
+@on(GPU_TARGETS)
+@pytest.mark.parametrize("rows", [1, 300])
+def test_a_thread_with_no_cuda_context_yet_runs_a_cached_plan(device, rows):
+    weight = infiniops.quantize_weight(torch.randn(64, 2048, device=device), "w4a16").prepack()
+    first, x = torch.randn(2, rows, 2048, device=device).half()
+    expected = infiniops.linear(first.copy_(x), weight)
+    out = infiniops.linear(first, weight, out=torch.empty_like(expected)).zero_()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(copy_context().run, infiniops.linear, x, weight, out=out).result()
+    assert torch.equal(out, expected)

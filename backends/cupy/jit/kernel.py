@@ -54,35 +54,51 @@ class Kernel:
         workspace: Tensor | None = None,
     ) -> None:
         """Add a launch to a plan. The struct holds the fields, then the floats as doubles, then any workspace."""
-        head = (*(each.tensor for each in maps), *fields)
-        slots = {slot: field for slot, field in enumerate(head) if isinstance(field, Tensor)}
-        integers = [0 if field is None or slot in slots else field for slot, field in enumerate(head)]
-        words = array("q", struct.pack(f"{len(head)}q{len(floats)}d", *integers, *floats))
+        # One array holds the table of parameter addresses that the driver takes, and then the struct.
+        head: list[Any] = [*(each.tensor for each in maps), 0, *fields]
+        slots, tensors = [], []
+        for slot in [slot for slot, field in enumerate(head) if type(field) is not int]:
+            if isinstance(field := head[slot], Tensor):
+                slots.append(slot)
+                tensors.append(field)
+                head[slot] = 0
+            elif field is None:
+                head[slot] = 0
+        words = array("q", struct.pack(f"{len(head)}q{len(floats)}d", *head, *floats))
         if workspace is not None:
-            slots[len(words)] = workspace
+            slots.append(len(words))
+            tensors.append(workspace)
             words.append(0)
-        plan.launch([*slots.values()], partial(self._launch, blocks, words, [*slots], [each.geometry for each in maps]))
+        plan.launch(tensors, partial(self._launch, blocks, words, slots, [each.geometry for each in maps]))
 
     def _launch(
         self,
         blocks: int,
-        words: "array[int]",
+        template: "array[int]",
         slots: list[int],
         geometries: list[Geometry | None],
         addresses: Sequence[int],
     ) -> None:
-        """Launch on the current device. `words` holds the tensor maps' addresses, and then the struct."""
-        index, words = current_gpu(), words[:]
+        """Launch on the current device and stream."""
+        index, words, count = current_gpu(), template[:], len(geometries)
         loaded = self._loaded.get(index) or self._load(index)
         for slot, address in zip(slots, addresses):  # noqa: B905 (the check would cost host time)
             words[slot] = address
-        if not int(driver.cuCtxGetCurrent()[1]):  # A new thread has none until PyTorch has launched something in it.
-            driver.cuCtxSetCurrent(loaded.context)
-        config = _launch_config(self, blocks, current_stream(index))
-        maps = [*map(encode, words, geometries)] if geometries else ()
-        parameters = array("Q", [*map(driver.CUtensorMap.getPtr, maps), words.buffer_info()[0] + 8 * len(maps)])
-        # A RawKernel's own call cannot pass launch attributes.
-        checked(driver.cuLaunchKernelEx(config, loaded.function, parameters.buffer_info()[0], 0))
+        table = words.buffer_info()[0]
+        words[count] = table + 8 * (count + 1)
+        try:
+            if geometries:
+                descriptors = [*map(encode, words, geometries)]  # They must outlive the launch call.
+                words[:count] = array("q", map(driver.CUtensorMap.getPtr, descriptors))
+            # A RawKernel's own call cannot pass launch attributes.
+            config = _launch_config(self, blocks, current_stream(index))
+            checked(driver.cuLaunchKernelEx(config, loaded.function, table, 0))
+        except RuntimeError:
+            if int(driver.cuCtxGetCurrent()[1]):
+                raise
+            # A new thread has no context until PyTorch has launched something in it. Asking first would cost more.
+            checked(driver.cuCtxSetCurrent(loaded.context))
+            self._launch(blocks, template, slots, geometries, addresses)
 
     def _load(self, index: int) -> _Loaded:
         (context,) = checked(driver.cuDevicePrimaryCtxRetain(*checked(driver.cuDeviceGet(index))))
