@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, ClassVar, Self, get_origin, get_type_hints
+from typing import Any, ClassVar, Self, TypeVar, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ PLAIN = "plain"
 
 _CHUNK = 2**24
 """How many weights are quantized at once, as each takes several float32 temporaries."""
+_Weight = TypeVar("_Weight", bound="QuantizedWeight")
 
 
 class QuantizedWeight(ABC):
@@ -115,7 +116,7 @@ class QuantizedWeight(ABC):
         return cls._stack((cls._quantize_matrix(each, group_size, symmetric, device) for each in matrices), len(weight))
 
     @classmethod
-    def concat(cls, weights: Sequence["QuantizedWeight"]) -> Any:
+    def concat(cls, weights: Sequence[Self]) -> Self:
         """The plain weight whose outputs are those of `weights` in turn, with every value unchanged."""
         plain = _alike("concat", weights)
         first, dim = plain[0], len(plain[0].shape) - 2
@@ -136,15 +137,15 @@ class QuantizedWeight(ABC):
         return first._with(shape=shape, **tensors)
 
     @classmethod
-    def stack(cls, weights: Sequence["QuantizedWeight"]) -> Any:
+    def stack(cls, weights: Sequence[Self]) -> Self:
         """The plain [E, N, K] weight whose experts are these [N, K] weights."""
         plain = _alike("stack", weights)
         if len(plain[0].shape) != 2:
             raise ValueError(Checks("stack").wrong("weights", "of shape [N, K]", list(plain[0].shape)))
-        return QuantizedWeight._stack(plain, len(plain))
+        return cls._stack(plain, len(plain))
 
-    @staticmethod
-    def _stack(matrices: Iterable[Any], count: int) -> Any:
+    @classmethod
+    def _stack(cls, matrices: Iterable[Self], count: int) -> Self:
         """Copy each matrix as it comes, so that only one exists outside the stack. The first gives the shapes."""
         for index, matrix in enumerate(matrices):
             sizes = matrix.shape, matrix.settings, {name: each.shape for name, each in matrix.tensors.items()}
@@ -241,8 +242,7 @@ class QuantizedWeight(ABC):
         experts: Iterable[Self] = map(self.expert, range(self.shape[0]))
         if not self.shape[0]:  # A matrix of zeros shows what shapes the result has.
             experts = [self.map_tensors(lambda each: each.new_zeros(each.shape[1:]))._with(shape=self.shape[1:])]
-        stack: Self = self._stack(map(change, experts), self.shape[0])
-        return stack
+        return self._stack(map(change, experts), self.shape[0])
 
     def _with(self, **changes: Any) -> Self:
         return replace(self, **changes)  # type: ignore[type-var]
@@ -270,7 +270,7 @@ def is_fp8(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize == 1
 
 
-def _alike(caller: str, weights: Sequence[QuantizedWeight]) -> list[QuantizedWeight]:
+def _alike(caller: str, weights: Sequence[_Weight]) -> list[_Weight]:
     """The weights in the plain layout, once it is checked that they differ only in their sizes and values."""
     check = Checks(caller)
     if not isinstance(weights, Sequence) or not all(isinstance(each, QuantizedWeight) for each in weights):

@@ -17,7 +17,7 @@ from ..device import DeviceLike, resolve_device
 from ..formats.schemes import FORMATS
 from ..nn import QuantizedLinear
 from ..nn.parallel.row_parallel import sum_over_
-from ..nn.parallel.slices import shard_float
+from ..nn.shards import shard_float
 from ..utils.checks import Checks
 from ..utils.slices import can_cut, sizes_that_work
 from .registry import SHARDING_PLANS

@@ -22,8 +22,8 @@ from ..backend import PLAIN
 from ..formats.packable import PackableWeight
 from ..formats.schemes import FORMATS
 from ..utils.arithmetic import ceil_div
-from .parallel.slices import hollow_copy, settings_of
 from .quantized_linear import QuantizedLinear, layer_class
+from .shards import hollow_copy, settings_of
 from .weight_module import buffer_name
 
 QKV, GATE_AND_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
@@ -121,21 +121,22 @@ def _packs_end_to_end(
     kind: type[PackableWeight], group_size: int, layout: str, device: torch.device, sizes: tuple[int, ...], k: int
 ) -> bool:
     """A layout may pad or mix rows in any way, so it is tried on random weights of these heights and this width."""
-    seeded = torch.Generator(device).manual_seed(0)
+    seeded, rows = torch.Generator(device).manual_seed(0), kind.block[0]
+    # One block of rows gives the shapes. The meta device would give them too, but importing its kernels takes seconds.
+    like = kind.quantize(torch.zeros(rows, k, device=device), group_size)
+    by_output = {name: tensor for name, tensor in like.tensors.items() if name not in kind.shared_fields}
 
-    def random(like: Tensor) -> Tensor:
-        end = 2**31 if like.dtype == torch.int32 else 16  # A word holds several codes.
-        return torch.randint(1, end, like.shape, generator=seeded, device=device).to(like.dtype)
+    def random(n: int, tensor: Tensor) -> Tensor:
+        end = 2**31 if tensor.dtype == torch.int32 else 16  # A word holds several codes.
+        shape = (ceil_div(n * len(tensor), rows), *tensor.shape[1:])
+        return torch.randint(1, end, shape, generator=seeded, device=device).to(tensor.dtype)
 
-    plain = [kind.quantize(torch.empty(n, k, device="meta"), group_size).map_tensors(random) for n in sizes]
-    shared = {name: tensor for name, tensor in plain[0].tensors.items() if name in kind.shared_fields}
-    plain = [replace(each, **shared) for each in plain]  # type: ignore[type-var]
+    plain = [
+        replace(like, shape=(n, k), **{name: random(n, each) for name, each in by_output.items()})  # type: ignore[type-var]
+        for n in sizes
+    ]
     whole, *parts = (each.repack(layout).tensors for each in (kind.concat(plain), *plain))
-    return all(
-        torch.equal(tensor, torch.cat([part[name] for part in parts]))
-        for name, tensor in whole.items()
-        if name not in shared
-    )
+    return all(torch.equal(whole[name], torch.cat([part[name] for part in parts])) for name in by_output)
 
 
 def _shared(layer: nn.Module) -> dict[str, Tensor]:

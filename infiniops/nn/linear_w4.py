@@ -1,5 +1,6 @@
 """The 4-bit linear layer."""
 
+from dataclasses import replace
 from types import EllipsisType
 from typing import Any, Self
 
@@ -10,11 +11,12 @@ from ..backend import QuantizedWeight
 from ..config import QuantizationConfig
 from ..device import DeviceLike
 from ..formats.w4 import W4A8Weight, W4Weight
+from ..formats.w4.act_order import is_order
 from ..ops.linear_w4 import check_activation, linear_w4
-from ..utils.checks import Checks
+from ..utils.checks import INTEGERS, Checks
+from ..utils.weight_checks import is_group_size
 from .quantized_linear import QuantizedLinear
 from .stored_settings import Settings
-from .w4_state import blank, group_size_fault, misfit, order_fault
 from .weight_module import buffers_of
 
 
@@ -75,10 +77,11 @@ class LinearW4(QuantizedLinear):
 
     @property
     def quantized_weight(self) -> W4Weight:
-        """This is spelled out for speed, as every forward builds it."""
+        """Every forward builds this, so it reads the buffers directly: `Module.__getattr__` takes a microsecond."""
         kind, shape = W4A8Weight if self.activation else W4Weight, (self.out_features, self.in_features)
-        codes, scales, zeros = self.weight_codes, self.weight_scales, self.weight_zeros
-        return kind(codes, scales, zeros, shape, self.group_size, self.layout, self.weight_order)
+        buffers: dict[str, Any] = self._buffers
+        codes, scales, zeros = buffers["weight_codes"], buffers["weight_scales"], buffers["weight_zeros"]
+        return kind(codes, scales, zeros, shape, self.group_size, self.layout, buffers["weight_order"])
 
     def forward(self, input: Tensor) -> Tensor:
         return linear_w4(input, self.quantized_weight, self.bias, activation=self.activation)
@@ -104,10 +107,53 @@ class LinearW4(QuantizedLinear):
         resident, order = self.quantized_weight, state_dict.get(prefix + "weight_order")
         if (stored := state_dict.pop(prefix + "group_size", None)) is None:
             missing.append(prefix + "group_size")
-        if fault := group_size_fault(stored) or order_fault(order, self.in_features):
+        if fault := _group_size_fault(stored) or _order_fault(order, self.in_features):
             return fault
         group_size = self.group_size if stored is None or stored.is_meta else int(stored)
         whole = all(prefix + name in state_dict for name in buffers_of(resident.stored))
         if assign and whole:
-            return blank(resident.shape, group_size, order)
-        return misfit(resident, group_size, order, whole) or resident.unpack()
+            return _blank(resident.shape, group_size, order)
+        return _misfit(resident, group_size, order, whole) or resident.unpack()
+
+
+def _blank(shape: tuple[int, ...], group_size: int, order: Tensor | None) -> W4Weight:
+    """Make a weight on the meta device, whose tensors have the shapes that a state must have."""
+    stored = torch.empty(shape[0], shape[1] if order is None else len(order), device="meta")
+    return replace(W4Weight.quantize(stored, group_size), shape=shape, order=order)
+
+
+def _group_size_fault(stored: Tensor | None) -> str | None:
+    if stored is None:
+        return None
+    if not isinstance(stored, Tensor) or stored.dtype not in INTEGERS or stored.numel() != 1:
+        return "group_size must be a tensor of one integer"
+    if stored.is_meta or is_group_size(int(stored)):
+        return None
+    return f"group_size must be a multiple of 16, or -1, got {int(stored)}"
+
+
+def _order_fault(order: Tensor | None, k: int) -> str | None:
+    if order is None:
+        return None
+    if not isinstance(order, Tensor) or order.dtype != torch.int32 or order.ndim != 1:
+        return "weight_order must be a torch.int32 tensor of one dimension"
+    if order.is_meta or is_order(order, k):
+        return None
+    return f"weight_order must hold each of 0 to {k - 1} once, and otherwise only -1"
+
+
+def _misfit(resident: W4Weight, group_size: int, order: Tensor | None, whole: bool) -> str | None:
+    """Why a state cannot go into the `resident` tensors. A state that is not `whole` may lack its order."""
+    or_assign = "or load all its tensors with assign=True"
+    if group_size != resident.group_size:
+        return (
+            f"group_size must be the layer's {resident.group_size}, got {group_size}: "
+            f"build the layer with group_size={group_size}, {or_assign}"
+        )
+    if order is None:
+        lacking = whole and resident.order is not None
+        return f"weight_order is missing: build the layer without act_order, {or_assign}" if lacking else None
+    if resident.order is not None and order.shape == resident.order.shape:
+        return None
+    how = "with act_order=True" if len(order) == resident.shape[1] else "by from_weight"
+    return f"weight_order of {len(order)} columns does not fit the layer: build it {how}, {or_assign}"

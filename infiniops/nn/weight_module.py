@@ -12,8 +12,8 @@ from ..config import ConfigLike, QuantizationConfig
 from ..formats.packable import PackableWeight
 from ..formats.schemes import FORMATS
 from ..utils.slices import own
-from .parallel.slices import begin_shard
 from .quantized_module import QuantizedModule
+from .shards import begin_shard
 
 
 def buffer_name(field: str) -> str:
@@ -74,7 +74,9 @@ class WeightModule(QuantizedModule):
 
     @classmethod
     def _load_config(cls, caller: str, config: ConfigLike | None) -> QuantizationConfig:
-        config = QuantizationConfig(*cls.schemes[:1]) if config is None else QuantizationConfig.load(config)
+        if config is None:
+            return QuantizationConfig(cls.schemes[0]) if cls.schemes else QuantizationConfig()
+        config = QuantizationConfig.load(config)
         if cls.schemes and config.scheme not in cls.schemes:
             raise ValueError(f"{caller}: the config's scheme must be {' or '.join(cls.schemes)}, got {config.scheme}")
         return config

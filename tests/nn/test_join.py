@@ -3,6 +3,8 @@
 import gc
 import io
 import pickle
+import subprocess
+import sys
 import weakref
 from copy import deepcopy
 
@@ -165,3 +167,15 @@ def test_a_layout_in_chunks_of_columns_is_left_alone(monkeypatch, words):
         "infiniops.formats.packable.choose_layout", lambda call, forced, scheme: Layout(f"chunks_{words}", None, None)
     )
     assert join_linears([LinearW4(1024, 64), LinearW4(1024, 64)]) is None
+
+
+def test_joining_imports_no_compiler():
+    """An operator on the meta device would import it, which adds seconds to the first `quantize_`."""
+    code = """
+import sys, torch, infiniops
+layers = torch.nn.ModuleDict({name: torch.nn.Linear(128, 64) for name in ("gate_proj", "up_proj")})
+joined = infiniops.nn.join.find_joined(list(infiniops.quantize_(layers, "w4a16").values()))
+print(joined.out_features, "torch._dynamo" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.split() == ["128", "False"], done.stderr

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ...utils.slices import FEATURES, own, slice_of_rank, take
+from ..utils.slices import FEATURES, own, slice_of_rank, take
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
