@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..backend import ALIBI, LOG_SUM_EXP, PLAIN, SEVERAL_TOKENS, SINKS, SOFTCAP, WINDOW, Attention
-from ..runtime.operator import Operands, Operator, fill, operator
+from ..runtime.operands import Operands
+from ..runtime.operator import Operator, fill, operator
 from ..utils.checks import ACTIVATIONS, FLOATS, FP8, INDICES, Checks
 from .kv_cache.checks import CacheScale, cache_options, check_caches, split_scale
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, Gemm
 from ..formats.block_scales import count_blocks
-from ..runtime.operator import Operands, Operator, operator
+from ..runtime.operands import Operands
+from ..runtime.operator import Operator, operator
 from ..utils.checks import ACTIVATIONS, FP8, INDICES, SCALES, Checks
 from .scaled_mm import ScaledMM
 

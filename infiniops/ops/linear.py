@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..backend import Gemm, QuantizedWeight, scheme_options
 from ..formats.schemes import FORMATS
-from ..runtime.operator import Operands, Operator, operator
+from ..runtime.operands import Operands
+from ..runtime.operator import Operator, operator
 from ..utils.checks import Checks
 from ..utils.weight_checks import check_linear
 from .linear_8bit import lower_8bit

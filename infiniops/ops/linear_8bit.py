@@ -10,7 +10,8 @@ from torch import Tensor
 from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, Call, Gemm
 from ..formats.block_scales import BLOCK, count_blocks
 from ..formats.eight_bit import EightBitWeight
-from ..runtime.operator import Operands, Operator, operator
+from ..runtime.operands import Operands
+from ..runtime.operator import Operator, operator
 from ..utils.checks import FP8, SCALES, Checks, fits
 from .quantize import Quantize, Quantizer
 from .scaled_mm import ScaledMM

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..backend import ACT_ORDER, INT8_ACTIVATIONS, NO_OPTIONS, Call, Gemm
 from ..formats.w4 import W4Weight
 from ..formats.w4.act_order import take_columns
-from ..runtime.operator import Operands, Operator, operator
+from ..runtime.operands import Operands
+from ..runtime.operator import Operator, operator
 from ..utils.checks import Checks
 from ..utils.weight_checks import check_linear
 from .quantize import Quantize, Quantizer

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..backend import BLOCK_SCALES, NO_OPTIONS, PLAIN, ZERO_POINTS, Call, Elementwise, Plan
 from ..formats.block_scales import BLOCK, count_blocks
-from ..runtime.operator import Operands, Operator, operator
+from ..runtime.operands import Operands
+from ..runtime.operator import Operator, operator
 from ..utils.checks import FP8, Checks
 
 Quantizer = Callable[[Call, "Quantize", Tensor, Tensor], None]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..backend import PLAIN, Attention
-from ..runtime.operator import Operands, Operator, operator
+from ..runtime.operands import Operands
+from ..runtime.operator import Operator, operator
 from ..utils.checks import ACTIVATIONS, Checks
 from .add_rms_norm import check_eps, rms_norm
 from .kv_cache.checks import CacheScale

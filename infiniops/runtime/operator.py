@@ -1,24 +1,24 @@
-"""The path from `torch.library` to a backend, which every operator shares."""
+"""Declaring an operator, and the path from its custom op to a backend."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backend import NO_OPTIONS, PLAIN, Call, Implementation, Plan, Problem
+from ..backend import PLAIN, Call, Implementation, Plan
 from ..backend.plan import without_plan_cache
 from ..device import describe_device
 from ..utils.arithmetic import next_power_of_two
-from ..utils.checks import ACTIVATIONS
 from .catalog import OPERATORS as OPERATORS
 from .dispatch import choose, forced_backend
+from .library import define, forbid_backward
+from .operands import Operands
 from .plan_cache import Parameters, Result, with_plan_cache
 from .planner import Uncacheable, plan_in_progress
 
-_library = torch.library.Library("infiniops", "DEF")
 _operators: dict[Any, "Operator"] = {}
 _describing: ContextVar[bool] = ContextVar("describing", default=False)
 
@@ -31,32 +31,6 @@ def operator(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
     """
     OPERATORS[function.__name__] = declared = with_plan_cache(function)
     return declared
-
-
-class Operands:
-    """An operator's checked arguments, as backends receive them: a dataclass in the order of the schema."""
-
-    def describe(self) -> tuple[Tensor, Problem, str]:
-        """The first operand, whose first dimension is the batch; then a `Call`'s problem and layout."""
-        raise NotImplementedError
-
-    def options(self) -> frozenset[str]:
-        return NO_OPTIONS
-
-    def allocate(self) -> tuple[Tensor, ...]:
-        """New, contiguous outputs."""
-        return ()
-
-    def check_indices(self) -> None:
-        """Raise for an index out of range. Called on the CPU alone, where looking stalls nothing."""
-
-    def unpacked(self) -> Self:
-        """The same operands with a plain copy of the weight."""
-        return self
-
-    def without_kernels(self) -> Callable[[], None] | None:
-        """For operands that no backend is asked to take, the call in plain PyTorch."""
-        return None
 
 
 class Operator:
@@ -76,7 +50,7 @@ class Operator:
         _operators[self._default] = self
         if "!" in parameters:  # PyTorch takes no backward for one that mutates, so it is called under `no_grad`.
             return
-        torch.library.register_autograd(self._default, self._backward, setup_context=_remember, lib=_library)
+        forbid_backward(self._default, self.name)
         if results == 1:
             schema = f"{name}.out({parameters}, Tensor(a!) out{optional}) -> ()"
             self._out = define(schema, with_plan_cache(self._run_into), lambda *args: None)
@@ -129,10 +103,6 @@ class Operator:
         return first, Call(
             self.name, describe_device(first.device), first.dtype, rows, problem, layout, operands.options()
         )
-
-    def _backward(self, context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = next(each for each in gradients if each is not None and each.dtype in ACTIVATIONS)
-        return tuple(like and _refuse_backward(gradient, self.name, *like) for like in context.differentiable)
 
 
 def bind_call(overload: Any, args: Sequence[Any], outputs: tuple[Tensor, ...]) -> Callable[[], None] | None:
@@ -211,16 +181,6 @@ def _needs_plain_copy(call: Call, implementation: Implementation) -> bool:
     return call.layout != PLAIN and call.layout not in implementation.layouts
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Register an overload of `torch.ops.infiniops` for every device."""
-    name = schema.partition("(")[0]
-    _library.define(schema)
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"infiniops::{name}", fake, lib=_library)
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.infiniops, packet), overload or "default")
-
-
 def _as_returned(outputs: tuple[Tensor, ...]) -> Any:
     return outputs[0] if len(outputs) == 1 else outputs or None
 
@@ -233,19 +193,3 @@ def _can_write_directly(out: Tensor, args: tuple[Any, ...]) -> bool:
         return False
     storage = out.untyped_storage()
     return all(tensor.untyped_storage() is not storage for tensor in tensors)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.differentiable = [(x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
-
-
-def _raise_inference_only(gradient: Tensor, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
-    raise RuntimeError(f"{name} is for inference only: it has no backward")
-
-
-# An operator and not a plain `raise`, because torch.compile traces the backward pass even if it never runs.
-_refuse_backward = define(
-    "_refuse_backward(Tensor gradient, str name, SymInt[] shape, ScalarType dtype) -> Tensor",
-    _raise_inference_only,
-    lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype),
-)

@@ -20,7 +20,7 @@ def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Te
 
     query = operands.query.float().reshape(batch, operands.tokens, kv_heads, -1, head_dim)
     keys = _read(operands, operands.key_cache, operands.k_scale, key_positions)
-    logits = operands.scale * _product("btgrd,bkgd->btgrk", query, keys).flatten(2, 3)  # h is KV head g's r-th head.
+    logits = operands.scale * _einsum("btgrd,bkgd->btgrk", query, keys).flatten(2, 3)  # h is KV head g's r-th head.
     if operands.softcap is not None:
         logits = operands.softcap * torch.tanh(logits / operands.softcap)
     if operands.alibi_slopes is not None:
@@ -30,7 +30,7 @@ def attention_decode(call: Call, operands: AttentionDecode, out: Tensor, lse: Te
 
     weights = logits.softmax(dim=-1)[..., :-1].where(visible, 0).unflatten(2, query.shape[2:4])
     values = _read(operands, operands.value_cache, operands.v_scale, key_positions)
-    out.copy_(operands.v_factor * _product("btgrk,bkgd->btgrd", weights, values).reshape(out.shape))
+    out.copy_(operands.v_factor * _einsum("btgrk,bkgd->btgrd", weights, values).reshape(out.shape))
     if lse is not None:
         lse.copy_(logits.logsumexp(dim=-1).reshape(lse.shape))
 
@@ -47,6 +47,6 @@ def _read(operands: AttentionDecode, cache: Tensor, scale: Tensor | None, positi
     return rows.where(positions[:, :, None, None] >= 0, 0)
 
 
-def _product(equation: str, a: Tensor, b: Tensor) -> Tensor:
+def _einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
         return torch.einsum(equation, a, b)

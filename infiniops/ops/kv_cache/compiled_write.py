@@ -7,7 +7,7 @@ rounds quotients its own way. So a backend quantizes the tokens into a new page,
 import torch
 from torch import Tensor
 
-from ...runtime.operator import define
+from ...runtime.library import define
 from .write import WRITE, WriteKVCache, check_slots
 
 

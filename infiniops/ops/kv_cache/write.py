@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...backend import PLAIN, CacheWrite
 from ...formats.casts import divide_and_store
-from ...runtime.operator import Operands, Operator, to_be_written
+from ...runtime.operands import Operands
+from ...runtime.operator import Operator, to_be_written
 from ...utils.checks import ACTIVATIONS, INDICES, Checks
 from .checks import CacheScale, cache_options, check_caches, split_scale
 
