@@ -5,9 +5,6 @@ It runs on any device and never waits for one. Other backends may call these fun
 
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
 
 from infiniops.backend import (
     ACT_ORDER,
@@ -16,21 +13,12 @@ from infiniops.backend import (
     BLOCK_SCALES,
     INT8_ACTIVATIONS,
     ZERO_POINTS,
-    Call,
     Implementation,
     Registry,
     scheme_options,
 )
-from infiniops.formats.block_scales import BLOCK, spread
-from infiniops.formats.casts import LARGEST_CODE, SMALLEST_SCALE, saturate
 from infiniops.formats.schemes import FORMATS
-from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
-from infiniops.ops.linear import Linear
 from infiniops.ops.linear_8bit import quantize_then_multiply
-from infiniops.ops.linear_w4 import LinearW4A16
-from infiniops.ops.quantize import Quantize
-from infiniops.ops.scaled_mm import ScaledMM
-from infiniops.ops.write_kv_cache import WriteKVCache
 
 from .attention import attention_decode as attention_decode
 from .elementwise import add_rms_norm as add_rms_norm
