@@ -3,8 +3,8 @@
 // A row is one head of one query token. A crew, CREW warps of a block, takes up to ROWS rows that share a KV head, so
 // that the cache is read once. A team has enough crews for all the rows of a sequence.
 #pragma once
-#include "convert.cuh"
-#include "memory.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/cp_async.cuh"
 
 constexpr int WIDTH = 32 * ceil_div(HEAD_DIM, 32), ROWS = 8 * ROW_TILES;
 

@@ -1,7 +1,7 @@
 // Decode attention in one launch. shares.cuh says which keys of which sequences each team takes. A crew's warps take
 // turns at the chunks, each through a ring of its own, and meet only when a stretch ends: see merge.cuh.
 #include "attention/online_softmax.cuh"
-#include "attention/shares.cuh"
+#include "attention/stream_k.cuh"
 
 struct WarpMemory {
   union {

@@ -2,8 +2,8 @@
 //
 // A lane holds two rows of each tile, 2 member and 2 member + 1; of their logits, those of keys quad + 8 i.
 #pragma once
-#include "attention/merge.cuh"
-#include "attention/operands.cuh"
+#include "attention/combine.cuh"
+#include "attention/fragments.cuh"
 
 class OnlineSoftmax {
  public:
