@@ -1,18 +1,20 @@
-// `AttentionDecode` of infiniops/ops/attention_decode.py, and who takes which of its rows.
+// The arguments of decode attention, which mirror infiniops/ops/attention_decode.py, and its query tiles (GQA packing).
 //
-// A row is one head of one query token. A crew, CREW warps of a block, takes up to ROWS rows that share a KV head, so
-// that the cache is read once. A team has enough crews for all the rows of a sequence.
+// A row is one head of one query token. A query tile packs up to ROWS rows that share a KV head, so that the cache is
+// read once, and TILE_WARPS warps of a block compute it. A split-KV worker is enough such groups of warps for all the
+// query tiles of a sequence.
 #pragma once
+#include "common/warp.cuh"
 #include "ptx/convert.cuh"
-#include "ptx/cp_async.cuh"
+#include "ptx/sync.cuh"
 
-constexpr int WIDTH = 32 * ceil_div(HEAD_DIM, 32), ROWS = 8 * ROW_TILES;
+constexpr int PADDED_DIM = 32 * ceil_div(HEAD_DIM, 32), ROWS = 8 * ROW_TILES;
 
-// One row's attention over some of its keys.
-struct alignas(16) Part {
-  float mean[WIDTH];
-  // log2 of the sum of exponentials. All of a row's threads read it, and merge.cuh works in place: a level has its own.
-  float log_weight[4];
+// This is one row's attention over some of its keys: the normalized output, and the log-sum-exp (LSE) in base 2.
+struct alignas(16) PartialRow {
+  float out[PADDED_DIM];
+  // Each level of combine.cuh's tree has its own LSE, as it works in place while all of a row's threads read the LSE.
+  float lse[4];
 };
 
 struct Arguments {
@@ -21,44 +23,49 @@ struct Arguments {
   View<const KeyScale, 3> key_scales;
   View<const ValueScale, 3> value_scales;
   View<const Length, 1> lengths;
-  View<const Page, 2> table;
+  View<const Page, 2> block_table;
   View<const Sink, 1> sinks;
   View<const Slope, 1> slopes;
   Out* out;
   float* lse;
-  i64 batch, tokens, kv_heads, pages, capacity, reach, window, teams, team_size;
-  i64 share_numerator, share_denominator;  // How much of all the work a team takes.
+  i64 batch, tokens, kv_heads, pages, capacity;
+  i64 visible_keys;  // A sequence's query tokens together see at most this many of its last keys.
+  i64 window, workers, tiles_per_worker;
+  i64 range_numerator, range_denominator;  // A worker's stream-K range is this fraction of all the work.
   double scale, softcap, v_factor;
-  Part* parts;  // Scratch: [team_size, 2 teams, ROWS], and then the counters.
+  PartialRow* partials;  // The workspace holds [tiles_per_worker, 2 workers, ROWS] of these, and then the counters.
 
-  // [team_size, teams].
-  __device__ u64* counters() const { return reinterpret_cast<u64*>(parts + u32(team_size) * u32(teams) * 2 * ROWS); }
+  // The arrival counters are [tiles_per_worker, workers].
+  __device__ u64* counters() const {
+    return reinterpret_cast<u64*>(partials + u32(tiles_per_worker) * u32(workers) * 2 * ROWS);
+  }
 };
 
-// A crew's place. Neighbouring crews take neighbouring heads, which lie side by side in a page.
-struct Seat {
-  u32 team, place, kv_head, first_row, rows;
+// These are the coordinates of this warp's query tile. Adjacent tiles take adjacent KV heads, which lie side by side in
+// a page.
+struct TileCoord {
+  u32 worker, tile, kv_head, first_row, rows;
 
-  __device__ explicit Seat(const Arguments& args) {
-    // The shuffle tells the compiler that a warp's lanes agree on all that follows from this.
-    const u32 crew = __shfl_sync(WHOLE_WARP, (blockIdx.x * WARPS + warp()) / CREW, 0);
-    const u32 team_size = args.team_size, kv_heads = args.kv_heads;
-    team = crew / team_size;
-    place = crew % team_size;
-    kv_head = place % kv_heads;
-    first_row = place / kv_heads * ROWS;
-    rows = smaller<u32>(args.tokens * RATIO - first_row, ROWS);
+  __device__ explicit TileCoord(const Arguments& args) {
+    // The shuffle tells the compiler that everything derived from this index is warp-uniform.
+    const u32 index = __shfl_sync(FULL_MASK, (blockIdx.x * WARPS + warp_id()) / TILE_WARPS, 0);
+    const u32 tiles_per_worker = args.tiles_per_worker, kv_heads = args.kv_heads;
+    worker = index / tiles_per_worker;
+    tile = index % tiles_per_worker;
+    kv_head = tile % kv_heads;
+    first_row = tile / kv_heads * ROWS;
+    rows = minimum<u32>(args.tokens * GQA_RATIO - first_row, ROWS);
   }
 
-  __device__ u32 token(int row) const { return (first_row + row) / RATIO; }
-  __device__ u32 head(int row) const { return kv_head * RATIO + (first_row + row) % RATIO; }
+  __device__ u32 token(int row) const { return (first_row + row) / GQA_RATIO; }
+  __device__ u32 head(int row) const { return kv_head * GQA_RATIO + (first_row + row) % GQA_RATIO; }
 };
 
-__device__ inline u32 thread_in_crew() { return threadIdx.x % (32 * CREW); }
+__device__ inline u32 thread_in_tile() { return threadIdx.x % (32 * TILE_WARPS); }
 
-__device__ inline void sync_crew() {
-  if constexpr (CREW == 1)
+__device__ inline void sync_tile_warps() {
+  if constexpr (TILE_WARPS == 1)
     __syncwarp();
   else
-    sync_threads<32 * CREW>(CREW == WARPS ? 0 : warp() / CREW);
+    named_barrier_sync<32 * TILE_WARPS>(TILE_WARPS == WARPS ? 0 : warp_id() / TILE_WARPS);
 }

@@ -1,32 +1,34 @@
-// Finding the last of several crews to arrive, with no waiting, and with a counter that nobody has cleared.
+// An atomic arrival counter, which finds the last of several splits to finish. Nobody waits on it, and it needs no
+// zeroed workspace.
 //
-// Clearing scratch would take a launch, and a counter kept between calls would be shared by graphs that run at once.
-// So a counter in use carries a mark in its upper 56 bits. Whoever finds it unmarked starts it, and the last to arrive
-// wipes it: the mark is never left in memory, where other data has one chance in 2^56 of looking like it.
+// Zeroing the workspace would take a launch, and a counter kept between calls would be shared by CUDA graphs that run
+// at once. So a counter in use carries a tag in its upper 56 bits. Whoever finds it untagged initializes it, and the
+// last to arrive clears it. The tag is thus never left in memory, where other data has one chance in 2^56 of matching.
 #pragma once
 #include "attention/arguments.cuh"
 
-class Meeting {
+class ArrivalCounter {
  public:
-  // Starts a read, so come early. The counter is null for a crew that meets nobody.
-  __device__ explicit Meeting(u64* counter) : counter(counter) {
-    if (counter && thread_in_crew() == 0) seen = *static_cast<volatile u64*>(counter);
+  // The constructor starts a load, so call it early. `counter` is null where there is nothing to combine.
+  __device__ explicit ArrivalCounter(u64* counter) : counter(counter) {
+    if (counter && thread_in_tile() == 0) seen = *static_cast<volatile u64*>(counter);
   }
 
-  // The last crew sees what every crew wrote before it arrived. `verdict` is in the crew's shared memory.
-  __device__ bool arrive_last(u32 crews, bool& verdict) const {
-    if (thread_in_crew() == 0 && seen >> 8 != MARK >> 8) atomicCAS(counter, seen, MARK);
-    sync_crew();
-    if (thread_in_crew() == 0) {
-      verdict = count_in_order(counter) == MARK + crews - 1;
-      if (verdict) *counter = 0;
+  // Returns whether this query tile's warps are the last of `arrivals`. The last see what all the others wrote before
+  // they arrived. `is_last` lies in shared memory, and broadcasts the answer to the tile's warps.
+  __device__ bool arrive(u32 arrivals, bool& is_last) const {
+    if (thread_in_tile() == 0 && seen >> 8 != TAG >> 8) atomicCAS(counter, seen, TAG);
+    sync_tile_warps();
+    if (thread_in_tile() == 0) {
+      is_last = atomic_increment_acq_rel(counter) == TAG + arrivals - 1;
+      if (is_last) *counter = 0;
     }
-    sync_crew();
-    return verdict;
+    sync_tile_warps();
+    return is_last;
   }
 
  private:
-  static constexpr u64 MARK = 0xffb3d1a67f95c200;  // Each half is a float32 NaN that no arithmetic makes.
+  static constexpr u64 TAG = 0xffb3d1a67f95c200;  // Each half is a float32 NaN that no arithmetic produces.
   u64* counter;
   u64 seen = 0;
 };

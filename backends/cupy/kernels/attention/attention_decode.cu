@@ -1,52 +1,57 @@
-// Decode attention in one launch. shares.cuh says which keys of which sequences each team takes. A crew's warps take
-// turns at the chunks, each through a ring of its own, and meet only when a stretch ends: see merge.cuh.
+// Paged decode attention with split-KV (flash-decoding), in one launch.
+//
+// stream_k.cuh gives each worker its KV splits. The warps of a query tile take a split's KV tiles round-robin, each
+// through a cp.async pipeline of its own, and synchronize only when the split ends: see combine.cuh.
 #include "attention/online_softmax.cuh"
 #include "attention/stream_k.cuh"
 
-struct WarpMemory {
+struct WarpStorage {
   union {
-    Chunk ring[STAGES];
-    Part parts[ROWS];
+    KvTile stages[STAGES];
+    PartialRow partials[ROWS];
   };
-  bool verdict;
+  bool is_last;
 };
 
-// While the previous kernel runs. Lengths and pages seldom change at the last moment; if they do, only this is lost.
-__device__ void prefetch_first_chunks(const Arguments& args, const Seat& seat) {
-  const Stretch stretch = Share<true>(args, seat.team).first();
-  if (!stretch.parts) return;
-  ChunkReader<true> reader(args, seat.kv_head, stretch);
+// Prefetches into L2 while the previous kernel runs. Lengths and pages seldom change at the last moment, and if they
+// do, only the prefetch is wasted.
+__device__ void prefetch_first_tiles(const Arguments& args, const TileCoord& coord) {
+  const KvSplit split = StreamKScheduler<true>(args, coord.worker).first();
+  if (!split.num_splits) return;
+  KvLoader<true> loader(args, coord.kv_head, split);
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES; ++stage) reader.prefetch_chunk();
+  for (int stage = 0; stage < STAGES; ++stage) loader.prefetch_next();
 }
 
-__device__ void attend(const Arguments& args, const Seat& seat, const Stretch& stretch, WarpMemory* crew) {
-  WarpMemory& mine = crew[warp() % CREW];
-  const Merger merger(args, seat, stretch);
-  ChunkReader<false> reader(args, seat.kv_head, stretch);
-  OnlineSoftmax softmax(args, seat, stretch);
+// `tile_storage` points at the storage of the query tile's first warp.
+__device__ void attend(const Arguments& args, const TileCoord& coord, const KvSplit& split, WarpStorage* tile_storage) {
+  WarpStorage& storage = tile_storage[warp_id() % TILE_WARPS];
+  const Combiner combiner(args, coord, split);
+  KvLoader<false> loader(args, coord.kv_head, split);
+  OnlineSoftmax softmax(args, coord, split);
 #pragma unroll 1
-  for (Chunk& chunk : mine.ring) reader.start_copying(chunk);
+  for (KvTile& stage : storage.stages) loader.load_next(stage);
   int stage = 0;
 #pragma unroll 1
-  for (Count key = first_key_of_warp(stretch); key < stretch.end_key; key += CREW * KEYS) {
-    if (reader.has_ended()) merger.prefetch();
-    wait_for_copies<STAGES - 1>();
+  for (Count key = first_key_of_warp(split); key < split.end_key; key += TILE_WARPS * KEYS) {
+    if (loader.done()) combiner.prefetch();
+    cp_async_wait<STAGES - 1>();
     __syncwarp();
-    softmax.add(mine.ring[stage], key);
+    softmax.update(storage.stages[stage], key);
     __syncwarp();
-    reader.start_copying(mine.ring[stage]);
+    loader.load_next(storage.stages[stage]);
     stage = (stage + 1) % STAGES;
   }
-  softmax.finish(mine.parts);
-  merger.run(crew->parts, sizeof(WarpMemory), crew->verdict);
+  softmax.finalize(storage.partials);
+  combiner.run(tile_storage->partials, sizeof(WarpStorage), tile_storage->is_last);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) attention_decode(const __grid_constant__ Arguments args) {
-  WarpMemory* crew = shared_as<WarpMemory[WARPS]>() + warp() / CREW * CREW;
-  const Seat seat(args);
-  if (PREFETCHES) prefetch_first_chunks(args, seat);
-  wait_for_previous_kernel();
-  Share<false> share(args, seat.team);
-  for (Stretch stretch = share.first(); stretch.parts; stretch = share.next()) attend(args, seat, stretch, crew);
+  WarpStorage* tile_storage = shared_storage<WarpStorage[WARPS]>() + warp_id() / TILE_WARPS * TILE_WARPS;
+  const TileCoord coord(args);
+  if (PREFETCHES) prefetch_first_tiles(args, coord);
+  pdl_wait();
+  StreamKScheduler<false> scheduler(args, coord.worker);
+  for (KvSplit split = scheduler.first(); split.num_splits; split = scheduler.next())
+    attend(args, coord, split, tile_storage);
 }

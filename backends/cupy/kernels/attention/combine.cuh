@@ -1,126 +1,131 @@
-// Joining the parts of a row: first a crew's warps', then those of the teams that share the sequence.
+// The split-KV combine, which merges a row's partial outputs by their LSE: first across a query tile's warps, and then
+// across the sequence's splits.
 //
-// Teams meet in groups of FAN. The last of a group to arrive merges it, always in the same order, and goes on to a
-// meeting of groups in the first member's name.
+// Splits are reduced in a tree with FAN_IN children to a node. The last child to arrive merges the node, always in the
+// same order, so the result is deterministic. It then goes on to the next level under the first child's index.
 #pragma once
 #include "attention/arrival_counter.cuh"
 #include "attention/kv_split.cuh"
 
 constexpr float LOG2_E = 1.44269504089f, LN_2 = 0.69314718056f;
 
-// The maximum of no logits. It is finite, so that subtracting it from itself makes no NaN.
+// This is the maximum of no logits. It is finite, so that subtracting it from itself makes no NaN.
 constexpr float LOWEST = -3e38f;
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
 
-__device__ inline float power_of_two(float x) {
+__device__ inline float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-class Merger {
+class Combiner {
  public:
-  __device__ Merger(const Arguments& args, const Seat& seat, const Stretch& stretch)
-      : args(args), seat(seat), stretch(stretch) {}
+  __device__ Combiner(const Arguments& args, const TileCoord& coord, const KvSplit& split)
+      : args(args), coord(coord), split(split) {}
 
-  // Streaming the cache has long since pushed the scratch out of L2.
+  // Prefetches the workspace, which streaming the KV cache has long since evicted from L2.
   __device__ void prefetch() const {
-    if (stretch.parts == 1 || thread_in_crew() >= seat.rows) return;
-    prefetch_line(slot(stretch.part)[lane()].log_weight);
-    prefetch_line(counter(group_of(stretch.part, 0)));
+    if (split.num_splits == 1 || thread_in_tile() >= coord.rows) return;
+    prefetch_l2(slot(split.index)[lane_id()].lse);
+    prefetch_l2(counter(node_of(split.index, 0)));
   }
 
-  // Each warp's ROWS parts lie `warp_bytes` after the one before's.
-  __device__ void run(const Part* of_warps, u32 warp_bytes, bool& verdict) const {
-    Group group = group_of(stretch.part, 0);
-    Meeting meeting(counter(group));
-    sync_crew();
-    merge<CREW>(of_warps, warp_bytes, CREW, 0, group);
-    while (group.members > 1 && meeting.arrive_last(group.members, verdict)) {
-      const Group met = group;
-      group = group_of(met.first, met.level + 1);
-      meeting = Meeting(counter(group));
-      const u32 bytes_apart = met.spacing() * ROWS * sizeof(Part);
-      if (met.members == 2)
-        merge<2>(slot(met.first), bytes_apart, 2, met.level, group);
+  // Each warp's ROWS partial rows lie `warp_bytes` after those of the warp before it.
+  __device__ void run(const PartialRow* warp_partials, u32 warp_bytes, bool& is_last) const {
+    Node node = node_of(split.index, 0);
+    ArrivalCounter arrivals(counter(node));
+    sync_tile_warps();
+    merge<TILE_WARPS>(warp_partials, warp_bytes, TILE_WARPS, 0, node);
+    while (node.children > 1 && arrivals.arrive(node.children, is_last)) {
+      const Node complete = node;
+      node = node_of(complete.first, complete.level + 1);
+      arrivals = ArrivalCounter(counter(node));
+      const u32 stride_bytes = complete.stride() * ROWS * sizeof(PartialRow);
+      if (complete.children == 2)
+        merge<2>(slot(complete.first), stride_bytes, 2, complete.level, node);
       else
-        merge<FAN>(slot(met.first), bytes_apart, met.members, met.level, group);
+        merge<FAN_IN>(slot(complete.first), stride_bytes, complete.children, complete.level, node);
     }
-    sync_crew();
+    sync_tile_warps();
   }
 
  private:
-  using Columns = Run<float, 4>;
-  static constexpr u32 FAN_BITS = 4, FAN = 1 << FAN_BITS;
+  using Columns = Vector<float, 4>;
+  static constexpr u32 LOG2_FAN_IN = 4, FAN_IN = 1 << LOG2_FAN_IN;
 
-  // Parts `first`, `first + spacing()` and so on, of which this crew brings `mine`. With one member, the row is whole.
-  struct Group {
-    u32 level, mine, first, members;
-    __device__ u32 spacing() const { return 1 << FAN_BITS * level; }
+  // A node's children are the splits `first`, `first + stride()` and so on, of which these warps supply `own`. A node
+  // with one child stands for the finished row.
+  struct Node {
+    u32 level, own, first, children;
+    __device__ u32 stride() const { return 1 << LOG2_FAN_IN * level; }
   };
 
-  // The lowest from this level up in which there is anyone to meet.
-  __device__ Group group_of(u32 mine, u32 level) const {
-    for (Group group{level, mine}; group.spacing() < stretch.parts; ++group.level) {
-      group.first = mine & -(group.spacing() * FAN);
-      group.members = smaller(((stretch.parts - 1 - group.first) >> FAN_BITS * group.level) + 1, FAN);
-      if (group.members > 1) return group;
+  // Returns the lowest node, from this level up, in which `own` has a sibling.
+  __device__ Node node_of(u32 own, u32 level) const {
+    for (Node node{level, own}; node.stride() < split.num_splits; ++node.level) {
+      node.first = own & -(node.stride() * FAN_IN);
+      node.children = minimum(((split.num_splits - 1 - node.first) >> LOG2_FAN_IN * node.level) + 1, FAN_IN);
+      if (node.children > 1) return node;
     }
     return {0, 0, 0, 1};
   }
 
-  // Two sequences have at most one team in common, so their slots are apart; and no team is second in two groups.
-  __device__ u32 first_crew() const { return seat.place * u32(args.teams) + seat.team - stretch.part; }
-  __device__ Part* slot(u32 part) const { return args.parts + (2 * first_crew() + part) * ROWS; }
-  __device__ u64* counter(const Group& group) const {
-    return group.members > 1 ? args.counters() + first_crew() + group.first + group.spacing() : nullptr;
+  // These index the workspace from the sequence's first worker. Two sequences have at most one worker in common, so
+  // their slots do not overlap. A node uses its second child's counter, as no worker is the second child of two nodes.
+  __device__ u32 base_index() const { return coord.tile * u32(args.workers) + coord.worker - split.index; }
+  __device__ PartialRow* slot(u32 index) const { return args.partials + (2 * base_index() + index) * ROWS; }
+  __device__ u64* counter(const Node& node) const {
+    return node.children > 1 ? args.counters() + base_index() + node.first + node.stride() : nullptr;
   }
 
-  // A thread takes four columns of a row. It loads every part before it uses any, so they cost one trip to L2.
-  template <int MOST>
-  __device__ void merge(const Part* parts, u32 bytes_apart, u32 count, u32 level, const Group& next) const {
+  // A thread takes four columns of a row. It loads every partial before it uses any, so they cost one round trip to L2.
+  template <int MAX_COUNT>
+  __device__ void merge(const PartialRow* partials, u32 stride_bytes, u32 count, u32 level, const Node& next) const {
 #pragma unroll 1
-    for (u32 task = thread_in_crew(); task < seat.rows * (WIDTH / 4); task += 32 * CREW) {
-      const u32 row = task / (WIDTH / 4), d = task % (WIDTH / 4) * 4;
-      float log_weights[MOST], maximum = LOWEST, total = 0;
-      Columns means[MOST], sums = {};
+    for (u32 task = thread_in_tile(); task < coord.rows * (PADDED_DIM / 4); task += 32 * TILE_WARPS) {
+      const u32 row = task / (PADDED_DIM / 4), d = task % (PADDED_DIM / 4) * 4;
+      float lses[MAX_COUNT], max_lse = LOWEST, total = 0;
+      Columns outs[MAX_COUNT], acc = {};
 #pragma unroll
-      for (int i = 0; i < MOST; ++i) {
-        const Part& part = *reinterpret_cast<const Part*>(reinterpret_cast<const u8*>(parts + row) + i * bytes_apart);
-        log_weights[i] = i < count ? part.log_weight[level] : minus_infinity();
-        means[i] = i < count ? Columns::load(part.mean, 1, d) : Columns{};
+      for (int i = 0; i < MAX_COUNT; ++i) {
+        const PartialRow& partial =
+            *reinterpret_cast<const PartialRow*>(reinterpret_cast<const u8*>(partials + row) + i * stride_bytes);
+        lses[i] = i < count ? partial.lse[level] : minus_infinity();
+        outs[i] = i < count ? Columns::load(partial.out, 1, d) : Columns{};
       }
-      for (const float each : log_weights) maximum = fmaxf(maximum, each);
+      for (const float each : lses) max_lse = fmaxf(max_lse, each);
 #pragma unroll
-      for (int i = 0; i < MOST; ++i) {
-        const float weight = power_of_two(log_weights[i] - maximum);
+      for (int i = 0; i < MAX_COUNT; ++i) {
+        const float weight = exp2_approx(lses[i] - max_lse);
         total += weight;
-        for (int j = 0; j < 4; ++j) sums.at[j] += weight * means[i].at[j];
+        for (int j = 0; j < 4; ++j) acc.at[j] += weight * outs[i].at[j];
       }
-      for (float& sum : sums.at) sum *= total == 0 ? 0 : __fdividef(1, total);
-      store(row, d, sums, maximum + __log2f(total), next);
+      for (float& each : acc.at) each *= total == 0 ? 0 : __fdividef(1, total);
+      store(row, d, acc, max_lse + __log2f(total), next);
     }
   }
 
-  __device__ void store(u32 row, u32 d, const Columns& mean, float log_weight, const Group& next) const {
-    if (next.members > 1) {
-      Part& part = slot(next.mine)[row];
-      mean.store(part.mean + d);
-      if (d == 0) part.log_weight[next.level] = log_weight;
+  // Stores to the workspace if another level follows, and otherwise to the result.
+  __device__ void store(u32 row, u32 d, const Columns& out, float lse, const Node& next) const {
+    if (next.children > 1) {
+      PartialRow& partial = slot(next.own)[row];
+      out.store(partial.out + d);
+      if (d == 0) partial.lse[next.level] = lse;
       return;
     }
-    const i64 place = (stretch.sequence * args.tokens + seat.token(row)) * args.kv_heads * RATIO + seat.head(row);
-    constexpr int RUN = OUT_ALIGNED ? 4 : 1;
+    const i64 out_row = (split.sequence * args.tokens + coord.token(row)) * args.kv_heads * GQA_RATIO + coord.head(row);
+    constexpr int VEC_SIZE = OUT_ALIGNED ? 4 : 1;
 #pragma unroll
-    for (int first = 0; first < 4; first += RUN) {
-      Run<Out, RUN> run;
-      for (int j = 0; j < RUN; ++j) run.at[j] = from_float<Out>(mean.at[first + j]);
-      if (d + first < HEAD_DIM) run.store(args.out + place * HEAD_DIM + d + first);
+    for (int first = 0; first < 4; first += VEC_SIZE) {
+      Vector<Out, VEC_SIZE> vector;
+      for (int j = 0; j < VEC_SIZE; ++j) vector.at[j] = from_float<Out>(out.at[first + j]);
+      if (d + first < HEAD_DIM) vector.store(args.out + out_row * HEAD_DIM + d + first);
     }
-    if (args.lse && d == 0) args.lse[place] = log_weight * LN_2;
+    if (args.lse && d == 0) args.lse[out_row] = lse * LN_2;
   }
 
   const Arguments& args;
-  const Seat& seat;
-  const Stretch& stretch;
+  const TileCoord& coord;
+  const KvSplit& split;
 };

@@ -1,25 +1,27 @@
-// A sequence's keys in reach, and what a team does of them.
+// A KV split: the part of one sequence's visible keys that one split-KV worker attends to.
 #pragma once
 #include "attention/arguments.cuh"
+#include "ptx/pdl.cuh"
 
-// The part numbered `part` of `parts`. One of no parts says that the team has nothing left to do.
-struct Stretch {
-  u32 sequence, part, parts;
+// This is split `index` of the sequence's `num_splits`. With `num_splits` 0, the worker has nothing left to do.
+struct KvSplit {
+  u32 sequence, index, num_splits;
   Count length, first_key, end_key;
 };
 
-// Merging costs about as much as two rounds of a crew's chunks, so a sequence of no more chunks than this is never cut.
-constexpr u32 SHORT = larger<u32>(5, 3 * CREW);
+// Combining splits costs about as much as two iterations of the mainloop, which takes TILE_WARPS KV tiles each time. So
+// a sequence of no more KV tiles than this is never split.
+constexpr u32 MAX_UNSPLIT_TILES = maximum<u32>(5, 3 * TILE_WARPS);
 
-// EARLY is for use before `wait_for_previous_kernel`: see `read_index`.
-template <bool EARLY> __device__ Count read_length(const Arguments& args, u32 sequence) {
-  return smaller<i64>(larger<Length>(read_index<EARLY>(args.lengths.at(sequence)), 0), args.capacity);
+// SPECULATIVE is for use before `pdl_wait`: see `load_index`.
+template <bool SPECULATIVE> __device__ Count load_length(const Arguments& args, u32 sequence) {
+  return minimum<i64>(maximum<Length>(load_index<SPECULATIVE>(args.lengths.at(sequence)), 0), args.capacity);
 }
 
-__device__ inline Count oldest_key(const Arguments& args, Count length) {
-  return length - smaller<Count>(length, args.reach);
+__device__ inline Count first_visible_key(const Arguments& args, Count length) {
+  return length - minimum<Count>(length, args.visible_keys);
 }
 
-__device__ inline Count count_chunks(const Arguments& args, Count length) {
-  return ceil_div<Count>(length - oldest_key(args, length), KEYS);
+__device__ inline Count count_kv_tiles(const Arguments& args, Count length) {
+  return ceil_div<Count>(length - first_visible_key(args, length), KEYS);
 }

@@ -1,35 +1,30 @@
-// One Letter from each of SENDERS blocks of the cluster, written straight into the receiver's shared memory.
+// A receive buffer in distributed shared memory (DSMEM). Each of SENDERS blocks of the cluster writes one Message into
+// it with st.async, and an mbarrier counts the bytes.
 //
-// It needs no fence, which would wait for the copies in flight. A block must `wait` before it ends.
+// This needs no fence, which would also wait for the copies in flight. A block must call `wait` before it exits, as
+// other blocks may still be writing to its shared memory.
 #pragma once
 #include "ptx/mbarrier.cuh"
 
-template <class Letter, int SENDERS = CLUSTER> struct alignas(16) Mailbox {
-  Letter from[SENDERS];
-  Barrier landed;
+template <class Message, int SENDERS = CLUSTER> struct alignas(16) DsmemBuffer {
+  Message from[SENDERS];
+  Mbarrier full;
 
-  // By one thread, before `share_barriers`.
-  __device__ void open() { landed.expect(1); }
+  // One thread calls this, before `fence_barrier_init_and_sync`.
+  __device__ void init() { full.init(1); }
 
-  __device__ Letter& mine() { return from[place_in_cluster() % SENDERS]; }
+  // Returns the slot that this block's message has in every block's buffer.
+  __device__ Message& own_slot() { return from[block_rank_in_cluster() % SENDERS]; }
 
-  // Sets a part of `mine()`, of 4 or 16 bytes, in one block's mailbox. Every part must be sent once.
-  template <class Part> __device__ void send(u32 block, const Part& part, Part value) {
-    const u32* words = reinterpret_cast<const u32*>(&value);
-#define SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
-    if constexpr (sizeof(Part) == 4)
-      asm volatile(SEND ".b32 [%0], %2, [%1];" ::"r"(address_in(block, &part)), "r"(address_in(block, &landed)),
-                   "r"(words[0]) : "memory");
-    else
-      asm volatile(SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(address_in(block, &part)),
-                   "r"(address_in(block, &landed)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                   : "memory");
-#undef SEND
+  // Writes a part of `own_slot()`, of 4 or 16 bytes, in the buffer of block `rank`. Every part must be sent once.
+  template <class Part> __device__ void send(u32 rank, const Part& part, Part value) {
+    st_async(rank, part, value, full);
   }
 
-  // Exactly one of the threads that wait `announces` the letters' bytes, which may have landed already.
-  __device__ void wait(bool announces) {
-    if (announces) landed.arrive_announcing(sizeof(from));
-    landed.wait_for_cluster();
+  // `is_leader` must be true in exactly one of the waiting threads. That one tells the barrier how many bytes to
+  // expect, which may have arrived already.
+  __device__ void wait(bool is_leader) {
+    if (is_leader) full.arrive_expect_tx(sizeof(from));
+    full.wait_acquire_cluster();
   }
 };

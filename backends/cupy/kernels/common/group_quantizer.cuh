@@ -1,103 +1,111 @@
-// The columns of a token that share a scale, as a team of threads quantizes them.
+// Dynamic quantization of one group, the columns of a token that share a scale, by several threads from registers.
 #pragma once
-#include "ptx/convert.cuh"
 #include "common/amax.cuh"
+#include "ptx/convert.cuh"
 
-// A run is 16 bytes of the input where its rows are contiguous, and start and end on 16 bytes; otherwise one element.
-constexpr int RUN = INPUT_ALIGNED ? 16 / sizeof(In) : 1;
+// A vector is 16 bytes of the input where its rows are contiguous, and start and end on 16 bytes. Otherwise it is one
+// element.
+constexpr int VEC_SIZE = INPUT_ALIGNED ? 16 / sizeof(In) : 1;
 
-// int8 has no NaN, so a span that holds one gets NaN in place of the given scale.
-constexpr bool SEEKS_NAN = GIVEN_SCALE && IS_INT8<Code>;
+// int8 has no NaN, so a group that holds one gets NaN in place of the given scale.
+constexpr bool CHECKS_NAN = GIVEN_SCALE && IS_INT8<Code>;
 
-struct alignas(RUN) CodeRun {
-  Code at[RUN];
+struct alignas(VEC_SIZE) CodeVector {
+  Code at[VEC_SIZE];
 };
 
-// Spreads a range that reaches `above` and `below` zero over `steps` steps.
+// Computes the scale that divides a range, which extends `above` and `below` zero, into `steps` quantization steps.
 struct ScaleRule {
-  double steps, smallest;
+  double steps, min_scale;
 
-  __device__ float operator()(Magnitude above, Magnitude below = 0) const {
+  __device__ float operator()(AbsBits above, AbsBits below = 0) const {
     const float scale = __uint_as_float(above) / float(steps) + (below ? __uint_as_float(below) / float(steps) : 0);
-    return scale < float(smallest) ? float(smallest) : scale;
+    return scale < float(min_scale) ? float(min_scale) : scale;
   }
 };
 
-// x / scale with the division's own rounding, and none of its branches.
-struct Divider {
+// Computes x / scale by a reciprocal and one Newton step, which rounds as a division does but has no branches.
+struct FastDivider {
   float scale, reciprocal = 1 / scale;
 
-  // NaN wherever an infinity is involved.
-  __device__ float finite(float x) const {
+  // The result is NaN wherever an infinity is involved.
+  __device__ float divide_finite(float x) const {
     const float estimate = x * reciprocal;
     return fmaf(-fmaf(estimate, scale, -x), reciprocal, estimate);
   }
 
-  __device__ float any(float x) const { return finite(x) == finite(x) ? finite(x) : x * reciprocal; }
+  __device__ float divide(float x) const {
+    return divide_finite(x) == divide_finite(x) ? divide_finite(x) : x * reciprocal;
+  }
 };
 
-// Each thread holds HELD runs in registers. A span that fits there is read once; a longer one twice, sweep by sweep.
-template <int TEAM> class Span {
+// Each of the GROUP_THREADS threads keeps VECS_PER_THREAD vectors in registers. A group that fits there is read once. A
+// longer one is read twice, a tile of that size at a time.
+template <int GROUP_THREADS> class GroupQuantizer {
  public:
-  // Starts loading.
-  __device__ Span(const In* data, i64 stride, i64 length) : data(data), stride(stride), length(length) { load(0); }
-
-  // How far this thread's values reach above and below zero.
-  __device__ uint2 reach() {
-    u32 highest = 0, lowest = 0;
-    for (i64 sweep = 0; sweep < length; sweep += SWEEP) {
-#pragma unroll
-      for (int i = 0; i < HELD * WORDS; ++i) widen_range<In>(lowest, highest, held[i / WORDS].at[i % WORDS]);
-      if (length > SWEEP) load(sweep + SWEEP < length ? sweep + SWEEP : 0);
-    }
-    return {magnitude(highest), magnitude(lowest)};
+  // The constructor starts loading the first tile.
+  __device__ GroupQuantizer(const In* data, i64 stride, i64 length) : data(data), stride(stride), length(length) {
+    load(0);
   }
 
-  // Rounds `to_steps(x)`, and calls `store(column, codes)` for each of this thread's runs.
-  template <class ToSteps, class Store> __device__ void encode(ToSteps to_steps, Store store) {
-    for (i64 sweep = 0; sweep < length; sweep += SWEEP) {
-      if (sweep) load(sweep);
-      const int live = live_columns(sweep);
+  // Returns how far this thread's values extend above and below zero, as AbsBits.
+  __device__ uint2 range() {
+    u32 highest = 0, lowest = 0;
+    for (i64 start = 0; start < length; start += TILE_SIZE) {
 #pragma unroll
-      for (int i = 0; i < HELD; ++i) {
-        float steps[RUN];
+      for (int i = 0; i < VECS_PER_THREAD * WORDS; ++i)
+        update_min_max<In>(lowest, highest, vectors[i / WORDS].at[i % WORDS]);
+      if (length > TILE_SIZE) load(start + TILE_SIZE < length ? start + TILE_SIZE : 0);
+    }
+    return {amax(highest), amax(lowest)};
+  }
+
+  // Rounds `to_steps(x)` to codes, and calls `store(column, codes)` for each of this thread's vectors.
+  template <class ToSteps, class Store> __device__ void quantize(ToSteps to_steps, Store store) {
+    for (i64 start = 0; start < length; start += TILE_SIZE) {
+      if (start) load(start);
+      const int valid = valid_columns(start);
 #pragma unroll
-        for (int j = 0; j < RUN; ++j) steps[j] = to_steps(element<In>(held[i].at[j / PER_WORD], j % PER_WORD));
-        CodeRun codes{{from_float<Code>(steps[0])}};
+      for (int i = 0; i < VECS_PER_THREAD; ++i) {
+        float steps[VEC_SIZE];
 #pragma unroll
-        for (int j = 0; j + 4 <= RUN; j += 4) reinterpret_cast<u32*>(&codes)[j / 4] = pack_four<Code>(steps + j);
-        if (column(i) < live) store(sweep + column(i), codes);
+        for (int j = 0; j < VEC_SIZE; ++j) steps[j] = to_steps(unpack<In>(vectors[i].at[j / PER_WORD], j % PER_WORD));
+        CodeVector codes{{from_float<Code>(steps[0])}};
+#pragma unroll
+        for (int j = 0; j + 4 <= VEC_SIZE; j += 4) reinterpret_cast<u32*>(&codes)[j / 4] = pack_four<Code>(steps + j);
+        if (column(i) < valid) store(start + column(i), codes);
       }
     }
   }
 
  private:
-  static constexpr int SWEEP = TEAM * HELD * RUN, PER_WORD = 4 / sizeof(In), WORDS = INPUT_ALIGNED ? 4 : 1;
+  static constexpr int TILE_SIZE = GROUP_THREADS * VECS_PER_THREAD * VEC_SIZE;
+  static constexpr int PER_WORD = 4 / sizeof(In), WORDS = INPUT_ALIGNED ? 4 : 1;
   struct alignas(4 * WORDS) Words {
     u32 at[WORDS];
   };
 
-  __device__ static int column(int run) { return (run * TEAM + threadIdx.x % TEAM) * RUN; }
-  __device__ int live_columns(i64 sweep) const { return smaller<i64>(length - sweep, SWEEP); }
+  __device__ static int column(int vector) { return (vector * GROUP_THREADS + threadIdx.x % GROUP_THREADS) * VEC_SIZE; }
+  __device__ int valid_columns(i64 start) const { return minimum<i64>(length - start, TILE_SIZE); }
 
-  __device__ static Magnitude magnitude(u32 word) {
-    return larger(magnitude_of(element<In>(word, 0)), magnitude_of(element<In>(word, PER_WORD - 1)));
+  __device__ static AbsBits amax(u32 word) {
+    return maximum(abs_bits(unpack<In>(word, 0)), abs_bits(unpack<In>(word, PER_WORD - 1)));
   }
 
-  __device__ void load(i64 sweep) {
-    const int live = live_columns(sweep);
+  __device__ void load(i64 start) {
+    const int valid = valid_columns(start);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) {
-      held[i] = {};
-      if (column(i) >= live) continue;
+    for (int i = 0; i < VECS_PER_THREAD; ++i) {
+      vectors[i] = {};
+      if (column(i) >= valid) continue;
       if constexpr (INPUT_ALIGNED)
-        held[i] = *reinterpret_cast<const Words*>(data + sweep + column(i));
+        vectors[i] = *reinterpret_cast<const Words*>(data + start + column(i));
       else
-        memcpy(&held[i], data + (sweep + column(i)) * stride, sizeof(In));
+        memcpy(&vectors[i], data + (start + column(i)) * stride, sizeof(In));
     }
   }
 
   const In* data;
   i64 stride, length;
-  Words held[HELD];
+  Words vectors[VECS_PER_THREAD];
 };

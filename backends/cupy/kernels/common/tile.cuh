@@ -1,68 +1,71 @@
-// A tile of a matrix in shared memory: copied from any strided source, and read as tensor-core fragments.
+// A swizzled tile in shared memory. It is filled by cp.async from any strided source, and read as mma fragments.
 #pragma once
 #include "ptx/cp_async.cuh"
+#include "ptx/ldmatrix.cuh"
 #include "ptx/mma.cuh"
 
-// It is copied in runs of COPY_BYTES, 16 or 4, where the source's rows are contiguous, and start and end on such a
-// boundary. For any other source COPY_BYTES is 0, and a run is one element.
-template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int FETCH_BYTES = 0> struct Tile {
+// The tile is copied in vectors of COPY_BYTES, 16 or 4, where the source's rows are contiguous, and start and end on
+// such a boundary. For any other source COPY_BYTES is 0, and a vector is one element.
+template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int L2_PREFETCH_BYTES = 0> struct Tile {
   static constexpr int PER_16_BYTES = 16 / sizeof(T);
-  static constexpr int RUN = COPY_BYTES ? COPY_BYTES / sizeof(T) : 1, RUNS_PER_ROW = COLUMNS / RUN;
+  static constexpr int VEC_SIZE = COPY_BYTES ? COPY_BYTES / sizeof(T) : 1, VECS_PER_ROW = COLUMNS / VEC_SIZE;
 
-  // Within each 128 bytes, a row's 16-byte pieces are reordered by XOR with its number, which puts 8 successive rows in
-  // different banks. Padding would too, but an asynchronous copy slows down when its line straddles two of ours.
-  static constexpr u32 PITCH = 128 * ceil_div<u32>(COLUMNS * sizeof(T), 128), REORDERED_BITS = 0x70;
+  // The 128-byte swizzle XORs the index of each 16 bytes with the row's number, which puts 8 successive rows in
+  // different banks. Padding would too, but cp.async slows down when a cache line straddles two of shared memory's.
+  static constexpr u32 PITCH = 128 * ceil_div<u32>(COLUMNS * sizeof(T), 128), SWIZZLE_MASK = 0x70;
   alignas(128) u8 bytes[ROWS * PITCH];
 
-  __device__ static constexpr u32 place(u32 row, u32 column) {
+  __device__ static constexpr u32 offset(u32 row, u32 column) {
     return row * PITCH + (column * u32(sizeof(T)) ^ row % 8 * 16);
   }
 
-  // place(r0 + r1, c0 + c1) from the places of the parts, which share no bit below 8 rows or 128 bytes. With one part
-  // fixed for a thread and the other a constant, an address costs next to nothing.
-  __device__ static constexpr u32 join(u32 varying, u32 constant) {
-    return (varying ^ (constant & REORDERED_BITS)) + (constant & ~REORDERED_BITS);
+  // Returns offset(r0 + r1, c0 + c1) from the offsets of the two parts, which must share no bit below 8 rows or 128
+  // bytes. With one part fixed for a thread and the other a constant, an address costs next to nothing.
+  __device__ static constexpr u32 add_offsets(u32 varying, u32 constant) {
+    return (varying ^ (constant & SWIZZLE_MASK)) + (constant & ~SWIZZLE_MASK);
   }
 
-  // U is at most 16 bytes, and aligned.
-  template <class U = T> __device__ const U& at(u32 place) const { return *reinterpret_cast<const U*>(bytes + place); }
+  // U must be at most 16 bytes and aligned, as the swizzle separates anything larger.
+  template <class U = T> __device__ const U& at(u32 byte) const { return *reinterpret_cast<const U*>(bytes + byte); }
 
-  // Starts copying one run. One that is not `live` becomes zero: it meets zeros in a product, and must not be NaN.
-  __device__ void copy_run(u32 place, const T* from, bool live) {
-    T* to = reinterpret_cast<T*>(bytes + place);
+  // Starts copying one vector. One that is not `valid` is zero-filled: a GEMM multiplies it by zeros, so it must not be
+  // NaN.
+  __device__ void copy_vector(u32 byte, const T* from, bool valid) {
+    T* to = reinterpret_cast<T*>(bytes + byte);
     if constexpr (COPY_BYTES > 0)
-      copy_async<COPY_BYTES, FETCH_BYTES>(to, from, live);
+      cp_async<COPY_BYTES, L2_PREFETCH_BYTES>(to, from, valid);
     else
-      *to = live ? *from : T{};
+      *to = valid ? *from : T{};
   }
 
-  // A fragment's row is a multiple of 8 and its column a multiple of its width.
+  // In the following, `row` is a multiple of 8 and `column` a multiple of the fragment's width.
 
-  // The `a` of one mma.
+  // Loads the A operand of one mma.
   __device__ Fragment<T> a_fragment(int row, int column) const { return fragment<2, false>(row, column); }
 
-  // The `b` of two mmas that follow each other along the columns. A tile of fewer than 8 rows repeats them.
+  // Loads the B operands of two mmas that follow each other along K. A tile of fewer than 8 rows repeats them.
   __device__ Fragment<T> b_fragments(int row, int column) const { return fragment<1, false>(row, column); }
 
-  // The `b` of two mmas that sum over 16 rows, for 8 columns each.
+  // Loads the B operands of two mmas that reduce over 16 rows, for 8 columns each.
   __device__ Fragment<T> transposed_b_fragments(int row, int column) const { return fragment<2, true>(row, column); }
 
  private:
-  // Four matrices, HEIGHT of them one below the other.
-  template <int HEIGHT, bool TRANSPOSED> __device__ Fragment<T> fragment(int row, int column) const {
-    constexpr int WRAP = smaller(ROWS, 8 * HEIGHT);
+  // Loads four 8-row matrices, HEIGHT of them one below the other.
+  template <int HEIGHT, bool TRANSPOSE> __device__ Fragment<T> fragment(int row, int column) const {
+    constexpr int WRAP = minimum(ROWS, 8 * HEIGHT);
     Fragment<T> f;
     if constexpr (sizeof(T) < 4) {
-      const u32 start = join(place(lane() % WRAP, lane() / (8 * HEIGHT) * PER_16_BYTES), place(row, column));
-      load_matrices<TRANSPOSED>(f.at[0].bits, f.at[1].bits, f.at[2].bits, f.at[3].bits, bytes + start);
+      const u32 lane_offset = offset(lane_id() % WRAP, lane_id() / (8 * HEIGHT) * PER_16_BYTES);
+      const u32 start = add_offsets(lane_offset, offset(row, column));
+      ldmatrix_x4<TRANSPOSE>(f.at[0].bits, f.at[1].bits, f.at[2].bits, f.at[3].bits, bytes + start);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int r = row + i % HEIGHT * 8, c = column + i / HEIGHT * 8, pair = 2 * member();
-        if constexpr (TRANSPOSED)
-          f.at[i] = {at(place(r + pair, c + quad())), at(place(r + pair + 1, c + quad()))};
+        const int r = row + i % HEIGHT * 8, c = column + i / HEIGHT * 8, pair = 2 * lane_in_quad();
+        if constexpr (TRANSPOSE)
+          f.at[i] = {at(offset(r + pair, c + quad_id())), at(offset(r + pair + 1, c + quad_id()))};
         else
-          f.at[i] = at<Pack<T>>(place(r + quad() % WRAP, c + pair));
+          f.at[i] = at<Pack<T>>(offset(r + quad_id() % WRAP, c + pair));
       }
     }
     return f;

@@ -1,4 +1,5 @@
-// Number formats and tensor views. The kernels include no CUDA header, so NVRTC alone builds them.
+// Number formats, vectorized access and strided tensor views. The kernels include no CUDA header, so NVRTC alone builds
+// them. Every kernel is compiled as this file, then the launcher's settings (constants and types), then its .cu file.
 #pragma once
 
 using u8 = unsigned char;
@@ -12,7 +13,7 @@ struct Fp8 { u8 bits; };
 struct Half { u16 bits; };
 struct BFloat { u16 bits; };
 
-// A lane's share of an 8-row tensor-core matrix: 4 neighbouring 8-bit elements, or 2 wider ones.
+// A Pack is one lane's part of an 8-row tensor-core matrix: 4 adjacent 8-bit elements, or 2 wider ones.
 template <class T> struct Pack { u32 bits; };
 template <> struct alignas(8) Pack<float> { float x, y; };
 
@@ -21,18 +22,18 @@ template <> constexpr bool IS_FP16<Half> = true;
 template <class T> constexpr bool IS_INT8 = false;
 template <> constexpr bool IS_INT8<Int8> = true;
 
-// N neighbouring columns, moved as one. Where a row is strided or misaligned, N is 1.
-template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run {
+// A Vector is N adjacent columns that move in one vectorized access. N is 1 where a row is strided or misaligned.
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
   T at[N];
 
-  __device__ static Run load(const T* row, i64 stride, i64 column) {
-    return *reinterpret_cast<const Run*>(row + column * (N > 1 ? 1 : stride));
+  __device__ static Vector load(const T* row, i64 stride, i64 column) {
+    return *reinterpret_cast<const Vector*>(row + column * (N > 1 ? 1 : stride));
   }
 
-  __device__ void store(T* to) const { *reinterpret_cast<Run*>(to) = *this; }
+  __device__ void store(T* to) const { *reinterpret_cast<Vector*>(to) = *this; }
 };
 
-// As the launcher passes a tensor. Strides count elements; `data` is null for an absent one.
+// A View is a tensor as the launcher passes it. Strides count elements, and `data` is null for an absent tensor.
 template <class T, int RANK> struct View {
   T* data;
   i64 stride[RANK];
@@ -45,37 +46,11 @@ template <class T, int RANK> struct View {
     return data[offset];
   }
 
-  // One matrix of a stack.
+  // Returns one matrix of a batch of matrices.
   __device__ View<T, 2> slice(i64 index) const { return {data + index * stride[0], {stride[1], stride[2]}}; }
 };
 
-template <class T> __device__ constexpr T smaller(T a, T b) { return a < b ? a : b; }
-template <class T> __device__ constexpr T larger(T a, T b) { return a > b ? a : b; }
-template <class T> __device__ constexpr T clamp(T x, T low, T high) { return smaller(larger(x, low), high); }
+template <class T> __device__ constexpr T minimum(T a, T b) { return a < b ? a : b; }
+template <class T> __device__ constexpr T maximum(T a, T b) { return a > b ? a : b; }
+template <class T> __device__ constexpr T clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
 template <class T> __device__ constexpr T ceil_div(T size, T part) { return (size + part - 1) / part; }
-
-constexpr u32 WHOLE_WARP = 0xffffffffu;
-
-// In a tensor-core matrix, four lanes share a row: lane (quad, member) holds Pack number `member` of row `quad`.
-__device__ inline u32 lane() { return threadIdx.x % 32; }
-__device__ inline u32 warp() { return threadIdx.x / 32; }
-__device__ inline int quad() { return lane() / 4; }
-__device__ inline int member() { return lane() % 4; }
-
-// In every lane.
-template <class T> __device__ T sum_of_warp(T value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
-  return value;
-}
-template <> __device__ inline u32 sum_of_warp(u32 value) { return __reduce_add_sync(WHOLE_WARP, value); }
-
-// Of this lane's value and all lower lanes'.
-template <class T> __device__ T running_sum(T value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T below = __shfl_up_sync(WHOLE_WARP, value, distance);
-    value += lane() >= distance ? below : 0;
-  }
-  return value;
-}

@@ -1,75 +1,80 @@
-// Storing heads in a KV cache, a warp for each: `WriteKVCache` of infiniops/ops/write_kv_cache.py.
+// Quantizing writes to a paged KV cache, with a warp for each head. `CacheWrite` mirrors the operands of
+// infiniops/ops/write_kv_cache.py.
 #pragma once
-#include "ptx/convert.cuh"
 #include "common/amax.cuh"
+#include "common/warp.cuh"
+#include "ptx/convert.cuh"
 
-// One head of one token, spread over a warp. Past the last column it holds zeros.
+// A Head is one head of one token, spread over a warp's registers. Past the last column it holds zeros.
 struct Head {
-  static constexpr int HELD = ceil_div(HEAD_DIM, 32);
-  float at[HELD];
+  static constexpr int PER_LANE = ceil_div(HEAD_DIM, 32);
+  float at[PER_LANE];
 
-  __device__ static int column(int i) { return 32 * i + lane(); }
+  __device__ static int column(int i) { return 32 * i + lane_id(); }
 
-  // With TURN, column d gets what lies at d + TURN, round the end.
-  template <int TURN = 0, class In> __device__ static Head load(const In* from, i64 stride) {
+  // Column d receives the source's column (d + SHIFT) % HEAD_DIM.
+  template <int SHIFT = 0, class In> __device__ static Head load(const In* from, i64 stride) {
     Head head;
 #pragma unroll
-    for (int i = 0; i < HELD; ++i)
-      head.at[i] = column(i) < HEAD_DIM ? to_float(from[(column(i) + TURN) % HEAD_DIM * stride]) : 0;
+    for (int i = 0; i < PER_LANE; ++i)
+      head.at[i] = column(i) < HEAD_DIM ? to_float(from[(column(i) + SHIFT) % HEAD_DIM * stride]) : 0;
     return head;
   }
 
   template <class Out> __device__ void store(Out* to, i64 stride, float divisor = 1) const {
 #pragma unroll
-    for (int i = 0; i < HELD; ++i)
+    for (int i = 0; i < PER_LANE; ++i)
       if (column(i) < HEAD_DIM) to[column(i) * stride] = from_float<Out>(at[i] / divisor);
   }
 
-  __device__ float largest_magnitude() const {
-    Magnitude largest = 0;
-    for (const float x : at) largest = larger(largest, magnitude_of(x));
-    return __uint_as_float(largest_of<32>(largest));
+  __device__ float amax() const {
+    AbsBits largest = 0;
+    for (const float x : at) largest = maximum(largest, abs_bits(x));
+    return __uint_as_float(warp_reduce_max<32>(largest));
   }
 };
 
-template <class Scale> struct Transfer {
+// These are the source, the destination and the scales of either the keys or the values.
+template <class Scale> struct CacheViews {
   View<const T, 3> tokens;
   View<Cached, 4> cache;
   View<Scale, 3> scales;
   i64 computes_scales;
 };
 
-struct Division {
-  double factor, largest_code, smallest_scale, largest_scale;
+// `factor` is the scale where there is no tensor of scales. The rest serve dynamic scales, one for each token and head.
+struct QuantParams {
+  double factor, max_code, min_scale, max_scale;
 
-  __device__ float fitting_scale(const Head& head) const {
-    const float scale = sizeof(Cached) == 1 ? head.largest_magnitude() / float(largest_code) : 1;
-    return scale != scale ? scale : clamp<float>(scale, smallest_scale, largest_scale);
+  __device__ float dynamic_scale(const Head& head) const {
+    const float scale = sizeof(Cached) == 1 ? head.amax() / float(max_code) : 1;
+    return scale != scale ? scale : clamp<float>(scale, min_scale, max_scale);
   }
 };
 
 struct CacheWrite {
-  Transfer<KeyScale> keys;
-  Transfer<ValueScale> values;
+  CacheViews<KeyScale> keys;
+  CacheViews<ValueScale> values;
   View<const Slot, 1> slots;
   i64 tokens, kv_heads, page_size, capacity;
-  Division key_division, value_division;
+  QuantParams key_params, value_params;
 
-  __device__ void store_key(const Head& key, i64 slot, u32 head) const { store(keys, key_division, key, slot, head); }
+  __device__ void store_key(const Head& key, i64 slot, u32 head) const { store(keys, key_params, key, slot, head); }
 
   __device__ void copy_value(i64 token, i64 slot, u32 head) const {
-    store(values, value_division, Head::load(&values.tokens.at(token, head, 0), values.tokens.stride[2]), slot, head);
+    store(values, value_params, Head::load(&values.tokens.at(token, head, 0), values.tokens.stride[2]), slot, head);
   }
 
  private:
   template <class Scale>
-  __device__ void store(const Transfer<Scale>& to, const Division& division, const Head& x, i64 slot, u32 head) const {
+  __device__ void store(const CacheViews<Scale>& to, const QuantParams& params, const Head& x, i64 slot,
+                        u32 head) const {
     if (slot < 0 || slot >= capacity) return;
     const i64 page = slot / page_size, offset = slot % page_size;
-    float divisor = division.factor;
+    float divisor = params.factor;
     if (to.computes_scales) {
-      const Scale scale = from_float<Scale>(division.fitting_scale(x));
-      if (lane() == 0) to.scales.at(page, offset, head) = scale;
+      const Scale scale = from_float<Scale>(params.dynamic_scale(x));
+      if (lane_id() == 0) to.scales.at(page, offset, head) = scale;
       divisor = to_float(scale);
     } else if (to.scales.data) {
       divisor = to_float(to.scales.at(0, 0, head));

@@ -1,10 +1,12 @@
-// Each warp takes one head of one token: it rotates a query's or a key's, and stores a key's or a value's in the cache.
+// Rotary position embedding (RoPE), fused with the optional QK norm before it and the KV cache write after it.
+//
+// Each warp takes one head of one token. It rotates a query or a key, and stores a key or a value in the cache.
 #include "elementwise/cache_write.cuh"
-#include "ptx/cp_async.cuh"
+#include "ptx/pdl.cuh"
 
 struct Arguments {
   View<const T, 3> query;
-  View<const Turn, 2> cos, sin;
+  View<const CosSin, 2> cos, sin;
   View<const QueryNorm, 1> query_norm;
   View<const KeyNorm, 1> key_norm;
   T* out;
@@ -13,7 +15,8 @@ struct Arguments {
   double eps;
 };
 
-// Rounded to T. A column's partner is loaded a second time, which is simpler than finding the lane that holds it.
+// Returns the rotated head, rounded to T. Each column pairs with the one half a head away. That partner is loaded a
+// second time, which is simpler than finding the lane that holds it.
 template <class Norm>
 __device__ Head rotate(const Arguments& args, View<const T, 3> heads, View<const Norm, 1> norm, i64 token, u32 head) {
   constexpr int HALF = HEAD_DIM / 2;
@@ -26,26 +29,26 @@ __device__ Head rotate(const Arguments& args, View<const T, 3> heads, View<const
     const Head partner_weight = Head::load<HALF>(norm.data, norm.stride[0]);
     float squares = 0;
     for (const float each : x.at) squares += each * each;
-    const float shrink = rsqrtf(sum_of_warp(squares) / HEAD_DIM + float(args.eps));
+    const float inv_rms = rsqrtf(warp_reduce_sum(squares) / HEAD_DIM + float(args.eps));
 #pragma unroll
-    for (int i = 0; i < Head::HELD; ++i) {
-      x.at[i] *= shrink * weight.at[i];
-      partner.at[i] *= shrink * partner_weight.at[i];
+    for (int i = 0; i < Head::PER_LANE; ++i) {
+      x.at[i] *= inv_rms * weight.at[i];
+      partner.at[i] *= inv_rms * partner_weight.at[i];
     }
   }
 #pragma unroll
-  for (int i = 0; i < Head::HELD; ++i) {
-    const float across = Head::column(i) < HALF ? -partner.at[i] : partner.at[i];
-    x.at[i] = Head::column(i) < HEAD_DIM ? to_float(from_float<T>(x.at[i] * cos.at[i] + across * sin.at[i])) : 0;
+  for (int i = 0; i < Head::PER_LANE; ++i) {
+    const float rotated = Head::column(i) < HALF ? -partner.at[i] : partner.at[i];
+    x.at[i] = Head::column(i) < HEAD_DIM ? to_float(from_float<T>(x.at[i] * cos.at[i] + rotated * sin.at[i])) : 0;
   }
   return x;
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) rotate_and_cache(const __grid_constant__ Arguments args) {
   const CacheWrite& write = args.write;
-  const i64 task = i64(blockIdx.x) * WARPS + warp(), tasks = args.heads + 2 * write.kv_heads, token = task / tasks;
+  const i64 task = i64(blockIdx.x) * WARPS + warp_id(), tasks = args.heads + 2 * write.kv_heads, token = task / tasks;
   const int head = task % tasks, key_head = head - args.heads, value_head = key_head - write.kv_heads;
-  wait_for_previous_kernel();
+  pdl_wait();
   if (token >= write.tokens) return;
   const i64 slot = write.slots.at(token);
   if (key_head < 0)

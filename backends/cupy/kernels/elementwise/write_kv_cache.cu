@@ -1,13 +1,13 @@
-// Each warp stores one head of one token's key or value.
+// The paged KV cache write. Each warp quantizes and stores one head of one token's key or value.
 #include "elementwise/cache_write.cuh"
-#include "ptx/cp_async.cuh"
+#include "ptx/pdl.cuh"
 
 using Arguments = CacheWrite;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) write_kv_cache(const __grid_constant__ Arguments write) {
-  const i64 task = i64(blockIdx.x) * WARPS + warp(), token = task / (2 * write.kv_heads);
+  const i64 task = i64(blockIdx.x) * WARPS + warp_id(), token = task / (2 * write.kv_heads);
   const u32 head = task / 2 % write.kv_heads;
-  wait_for_previous_kernel();
+  pdl_wait();
   if (token >= write.tokens) return;
   const i64 slot = write.slots.at(token);
   if (task % 2)

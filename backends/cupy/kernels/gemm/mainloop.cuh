@@ -1,7 +1,7 @@
-// How a block of product.cuh multiplies: K streams through a ring of STAGES stages in shared memory.
+// The mainloop of multistage.cuh: K streams through a cp.async pipeline of STAGES stages in shared memory.
 //
-// Weights are the tensor cores' 16-row operand and tokens the 8-row one, so a small batch wastes little. Within a
-// stage, warps divide the outputs and K:
+// The operands are swapped: weights are the mma's 16-row operand and tokens its 8-row one, so a small batch wastes
+// little. Within a stage, warps divide both the outputs and K (sliced-K):
 //
 //                    <-- WARP_K -->
 //   ROW_TILES x 16   |   warp 0   |   warp 2   |  ...  K_WARPS across,
@@ -14,33 +14,35 @@ constexpr int OUTPUTS = 16 * ROW_TILES * ROW_WARPS;
 constexpr int STAGE_K = WARP_K * K_WARPS;
 constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 
-template <class T> using WarpSums = T[ROW_TILES][TOKEN_TILES][4];
+template <class T> using WarpAcc = T[ROW_TILES][TOKEN_TILES][4];
 
-// This warp's place.
-__device__ inline int row_tile(int i) { return warp() % ROW_WARPS * ROW_TILES + i; }
-__device__ inline int k_part() { return warp() / ROW_WARPS; }
+// These give this warp's coordinates in the diagram: its i-th tile of 16 rows, and its slice of a stage's K.
+__device__ inline int row_tile(int i) { return warp_id() % ROW_WARPS * ROW_TILES + i; }
+__device__ inline int k_slice() { return warp_id() / ROW_WARPS; }
 
-// The token that `sums[i][j][e]` belongs to.
-__device__ inline int token_of(int j, int e) { return 8 * j + 2 * member() + e % 2; }
+// Returns the token that `acc[i][j][e]` belongs to.
+__device__ inline int token_of(int j, int e) { return 8 * j + 2 * lane_in_quad() + e % 2; }
 
-// First the ring, then the warps' sums. `Operands` supplies the formats: a Stage, a Sum type, fill and multiply.
-template <class Operands> union Pipeline {
-  __device__ void start(const Operands& operands, int first_k, int last_k) {
+// The same shared memory holds first the stages, and then the warps' accumulators for the reduction across K_WARPS.
+// `Operands` supplies what depends on the formats: the types Stage and Acc, `load` and `multiply`.
+template <class Operands> union Mainloop {
+  // The prologue starts loading all stages but one.
+  __device__ void prologue(const Operands& operands, int first_k, int last_k) {
 #pragma unroll 1
-    for (int step = 0; step < STAGES - 1; ++step) start_copying(operands, step, first_k + step * STAGE_K, last_k);
+    for (int step = 0; step < STAGES - 1; ++step) load_stage(operands, step, first_k + step * STAGE_K, last_k);
   }
 
   __device__ void run(const Operands& operands, int first_k, int last_k) {
-    WarpSums<typename Operands::Sum> sums = {};
+    WarpAcc<typename Operands::Acc> acc = {};
 #pragma unroll 1
-    for (int k = first_k, stage = 0, last = STAGES - 1; k < last_k; k += STAGE_K) {
-      wait_for_copies<STAGES - 2>();
-      __syncthreads();  // This step's stage is whole, and everyone has left the last one, which is filled next.
-      start_copying(operands, last, k + (STAGES - 1) * STAGE_K, last_k);
-      const int offset = k_part() * WARP_K;
-      if (k + offset < last_k) operands.multiply(sums, ring[stage], k, offset);
-      last = stage;
-      stage = stage == STAGES - 1 ? 0 : stage + 1;
+    for (int k = first_k, read_stage = 0, write_stage = STAGES - 1; k < last_k; k += STAGE_K) {
+      cp_async_wait<STAGES - 2>();
+      __syncthreads();  // The stage to read is now complete, and every warp has left the one that is written next.
+      load_stage(operands, write_stage, k + (STAGES - 1) * STAGE_K, last_k);
+      const int offset = k_slice() * WARP_K;
+      if (k + offset < last_k) operands.multiply(acc, stages[read_stage], k, offset);
+      write_stage = read_stage;
+      read_stage = read_stage == STAGES - 1 ? 0 : read_stage + 1;
     }
 
     __syncthreads();
@@ -50,25 +52,26 @@ template <class Operands> union Pipeline {
       for (int j = 0; j < TOKEN_TILES; ++j)
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
-          const int token = token_of(j, e), row = 16 * row_tile(i) + quad() + e / 2 * 8;
-          if (token < TOKENS) warp_sums[k_part()][token][row] = sums[i][j][e];
+          const int token = token_of(j, e), row = 16 * row_tile(i) + quad_id() + e / 2 * 8;
+          if (token < TOKENS) partials[k_slice()][token][row] = acc[i][j][e];
         }
     __syncthreads();
   }
 
-  __device__ float sum(int token, int output) const {
+  // Reduces one result across the warps that divided K. It is valid after `run`.
+  __device__ float reduce(int token, int output) const {
     float sum = 0;
 #pragma unroll
-    for (int part = 0; part < K_WARPS; ++part) sum += warp_sums[part][token][output];
+    for (int slice = 0; slice < K_WARPS; ++slice) sum += partials[slice][token][output];
     return sum;
   }
 
  private:
-  __device__ void start_copying(const Operands& operands, int stage, int k, int last_k) {
-    if (k < last_k) operands.fill(ring[stage], k);
-    commit_copies();
+  __device__ void load_stage(const Operands& operands, int stage, int k, int last_k) {
+    if (k < last_k) operands.load(stages[stage], k);
+    cp_async_commit();
   }
 
-  typename Operands::Stage ring[STAGES];
-  float warp_sums[K_WARPS][TOKENS][OUTPUTS + 4];
+  typename Operands::Stage stages[STAGES];
+  float partials[K_WARPS][TOKENS][OUTPUTS + 4];
 };

@@ -1,4 +1,4 @@
-// Conversions between the number formats. Narrowing rounds half to even; to 8 bits it saturates.
+// cvt: conversions between the number formats. Narrowing rounds half to even, and to 8 bits it also saturates.
 #pragma once
 #include "common/types.cuh"
 
@@ -37,14 +37,16 @@ template <> __device__ inline Fp8 from_float(float x) {
   } else {
     const float magnitude = fminf(fabsf(x), 448);
     const u32 bits = __float_as_uint(magnitude);
-    const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);  // Drop 20 bits, half to even; rebias.
-    const u32 subnormal = __float_as_uint(magnitude + 16384) & 15;                // The last place of 2^14 is 2^-9.
+    // A normal number drops 20 bits, rounding half to even, and changes its exponent's bias. A subnormal one is rounded
+    // by adding 2^14, whose unit in the last place is 2^-9.
+    const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    const u32 subnormal = __float_as_uint(magnitude + 16384) & 15;
     codes = (x != x ? 0x7f : magnitude < 0x1p-6f ? subnormal : normal) | (__float_as_uint(x) >> 24 & 0x80);
   }
   return {u8(codes)};
 }
 
-// Four at a time takes fewer of the slow conversion instructions.
+// Converting four numbers at a time takes fewer of the slow conversion instructions.
 template <class T> __device__ u32 pack_four(const float* x);
 template <> __device__ inline u32 pack_four<Int8>(const float* x) {
   u32 bits = 0;
@@ -65,25 +67,25 @@ template <> __device__ inline u32 pack_four<Fp8>(const float* x) {
   return pairs[0] | u32(pairs[1]) << 16;
 }
 
-// Number `index` of the one or two that a word holds.
-template <class T> __device__ float element(u32 word, int index) { return to_float(T{u16(word >> 16 * index)}); }
-template <> __device__ inline float element<BFloat>(u32 word, int index) {
+// Returns number `index` of the one or two that a word holds.
+template <class T> __device__ float unpack(u32 word, int index) { return to_float(T{u16(word >> 16 * index)}); }
+template <> __device__ inline float unpack<BFloat>(u32 word, int index) {
   return __uint_as_float(index ? word & 0xffff0000 : word << 16);
 }
-template <> __device__ inline float element<float>(u32 word, int) { return __uint_as_float(word); }
+template <> __device__ inline float unpack<float>(u32 word, int) { return __uint_as_float(word); }
 
-// Makes the range from `low` to `high` hold `word`, number by number. A NaN takes over both ends.
-template <class T> __device__ void widen_range(u32& low, u32& high, u32 word);
-#define WIDEN_RANGE(T, TYPE)                                                                                   \
-  template <> __device__ inline void widen_range<T>(u32& low, u32& high, u32 word) {                           \
+// Updates a running minimum and maximum with `word`, element by element. A NaN propagates to both.
+template <class T> __device__ void update_min_max(u32& low, u32& high, u32 word);
+#define UPDATE_MIN_MAX(T, TYPE)                                                                                \
+  template <> __device__ inline void update_min_max<T>(u32& low, u32& high, u32 word) {                        \
     asm("min.NaN." TYPE " %0, %0, %2; max.NaN." TYPE " %1, %1, %2;" : "+r"(low), "+r"(high) : "r"(word));      \
   }
-WIDEN_RANGE(Half, "f16x2")
-WIDEN_RANGE(BFloat, "bf16x2")
-WIDEN_RANGE(float, "f32")
+UPDATE_MIN_MAX(Half, "f16x2")
+UPDATE_MIN_MAX(BFloat, "bf16x2")
+UPDATE_MIN_MAX(float, "f32")
 
-// The first or the last two of a Pack's four fp8 numbers, exactly.
-__device__ inline Pack<Half> widen(Pack<Fp8> codes, int half) {
+// Converts the first or the last two of a Pack's four fp8 numbers to fp16, which is exact.
+__device__ inline Pack<Half> to_half2(Pack<Fp8> codes, int half) {
   u16 pairs[2];
   u32 bits;
   if constexpr (HAS_FP8) {
@@ -98,14 +100,15 @@ __device__ inline Pack<Half> widen(Pack<Fp8> codes, int half) {
   return {bits};
 }
 
-// The same for int8. A byte with its sign flipped, below fp16's exponent of 1024, reads as 1152 more than it is.
-__device__ inline Pack<Half> widen(Pack<Int8> codes, int half) {
+// int8 converts by a magic number: with its sign flipped and fp16's exponent of 1024 above it, a byte reads as 1152
+// more than it is.
+__device__ inline Pack<Half> to_half2(Pack<Int8> codes, int half) {
   u32 bits = __byte_perm(codes.bits ^ 0x80808080, 0x64, half ? 0x4342 : 0x4140);
   asm("sub.f16x2 %0, %0, %1;" : "+r"(bits) : "r"(0x64806480));
   return {bits};
 }
 
-__device__ inline float to_float(Fp8 x) { return element<Half>(widen(Pack<Fp8>{x.bits}, 0).bits, 0); }
+__device__ inline float to_float(Fp8 x) { return unpack<Half>(to_half2(Pack<Fp8>{x.bits}, 0).bits, 0); }
 
 __device__ inline u32 to_tf32(float x) {
   u32 bits;

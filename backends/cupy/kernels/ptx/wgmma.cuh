@@ -1,64 +1,63 @@
-// sums[64 x n] += a[64 x 32 bytes] * b[n x 32 bytes]^T by a warpgroup, four warps, in the background.
+// wgmma (sm_90): a warpgroup of four warps computes acc[64 x n] += a[64 x 32 bytes] * b[n x 32 bytes]^T asynchronously.
 //
-// Each warp gets 16 rows. For each 8 columns a lane holds four sums, placed as in mma.cuh.
+// Each warp gets 16 rows. For each 8 columns a lane holds four accumulators, laid out as in mma.cuh.
 #pragma once
-#include "ptx/cp_async.cuh"
+#include "common/shared_memory.cuh"
 #include "ptx/mma.cuh"
 
-// The same in every lane, and known to the compiler to be.
-__device__ inline u32 uniform_warp() { return __shfl_sync(WHOLE_WARP, warp(), 0); }
-
-// Rows of a `BoxTile`, from a multiple of 8.
-struct Operand {
+// A matrix descriptor gives wgmma the rows of a `TmaTile` in shared memory, starting from a multiple of 8.
+struct SmemDescriptor {
   u32 address;
 
-  __device__ explicit Operand(const void* row) : address(shared_address(row) % (1 << 18) / 16) {}
+  __device__ explicit SmemDescriptor(const void* row) : address(shared_address(row) % (1 << 18) / 16) {}
 
-  // Rows are reordered within 128 bytes (bit 62), and each 8 of them start 1024 bytes on (from bit 32).
-  __device__ u64 from_byte(int byte) const { return 1ull << 62 | u64(1024 / 16) << 32 | (address + byte / 16); }
+  // Bit 62 selects the 128-byte swizzle, and the field at bit 32 says that each 8 rows start 1024 bytes further on.
+  __device__ u64 at_byte(int byte) const { return 1ull << 62 | u64(1024 / 16) << 32 | (address + byte / 16); }
 };
 
-// The compiler does not know that registers are in use between a wgmma and the wait for it. This stops it from moving
-// their other uses into that time.
-template <int COUNT> __device__ void pin(float (&sums)[COUNT]) {
+// The compiler does not know that a wgmma uses its registers until the wait for it. This fence stops it from moving
+// other uses of those registers into that time.
+template <int COUNT> __device__ void fence_operand(float (&acc)[COUNT]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum) :: "memory");
+  for (float& each : acc) asm volatile("" : "+f"(each) :: "memory");
 }
-template <int COUNT> __device__ void pin(int (&sums)[COUNT]) {
+template <int COUNT> __device__ void fence_operand(int (&acc)[COUNT]) {
 #pragma unroll
-  for (int& sum : sums) asm volatile("" : "+r"(sum) :: "memory");
+  for (int& each : acc) asm volatile("" : "+r"(each) :: "memory");
 }
-template <class T> __device__ void pin(Fragment<T>& fragment) {
+template <class T> __device__ void fence_operand(Fragment<T>& fragment) {
 #pragma unroll
   for (Pack<T>& pack : fragment.at) asm volatile("" : "+r"(pack.bits) :: "memory");
 }
-template <class T, int COUNT> __device__ void pin(Fragment<T> (&fragments)[COUNT]) {
+template <class T, int COUNT> __device__ void fence_operand(Fragment<T> (&fragments)[COUNT]) {
 #pragma unroll
-  for (Fragment<T>& fragment : fragments) pin(fragment);
+  for (Fragment<T>& fragment : fragments) fence_operand(fragment);
 }
 
-__device__ inline void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int PENDING> __device__ void wait_for_wgmmas() {
+// Waits for the warpgroup's wgmmas, except those of the last PENDING commit groups.
+template <int PENDING> __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Over all 128 bytes of the rows. WGMMA names every register, so wgmma.py writes it out for the kernel's n.
-template <class Sums, class A> __device__ void wgmma(Sums& sums, A a, Operand b, bool keep_sums) {
+// Multiplies all 128 bytes of the rows, with both operands in shared memory. Unless `accumulate`, it overwrites `acc`.
+// The instruction names every register, so wgmma.py generates the WGMMA macro for the kernel's n.
+template <class Acc, class A> __device__ void wgmma(Acc& acc, A a, SmemDescriptor b, bool accumulate) {
 #pragma unroll
-  for (int byte = 0; byte < 128; byte += 32) WGMMA(sums, a.from_byte(byte), b.from_byte(byte), u32(keep_sums || byte));
+  for (int byte = 0; byte < 128; byte += 32) WGMMA(acc, a.at_byte(byte), b.at_byte(byte), u32(accumulate || byte));
 }
 
-// With `a` in registers, over one quarter of b's rows.
-template <class Sums, class A> __device__ void wgmma(Sums& sums, A a, Operand b, int quarter, bool keep_sums) {
-  WGMMA(sums, a, b.from_byte(32 * quarter), u32(keep_sums));
+// Multiplies `a`, which is in registers, by one 32-byte quarter of b's rows.
+template <class Acc, class A> __device__ void wgmma(Acc& acc, A a, SmemDescriptor b, int quarter, bool accumulate) {
+  WGMMA(acc, a, b.at_byte(32 * quarter), u32(accumulate));
 }
 
-// Moves registers from the warpgroup that only copies to the two or three that hold sums.
-template <int TAKERS> __device__ void give_up_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(TAKERS == 2 ? 40 : 32));
+// setmaxnreg moves registers from the producer warpgroup to the two or three CONSUMERS, which hold the accumulators.
+template <int CONSUMERS> __device__ void warpgroup_reg_dealloc() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 40 : 32));
 }
-template <int TAKERS> __device__ void take_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TAKERS == 2 ? 232 : 160));
+template <int CONSUMERS> __device__ void warpgroup_reg_alloc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 232 : 160));
 }

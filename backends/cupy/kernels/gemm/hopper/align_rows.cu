@@ -1,26 +1,27 @@
-// Copies a stack of matrices into rows that start on 16 bytes, for the copy engine. A thread makes one Piece.
-#include "ptx/cp_async.cuh"
+// An aligned copy for TMA, which needs contiguous rows that start on 16 bytes. It copies a batch of matrices into such
+// rows. Each thread gathers one vector of VEC_BYTES from Words, the widest loads that the source allows.
+#include "ptx/pdl.cuh"
 
-constexpr int UNITS = PIECE_BYTES / sizeof(Unit);
-using Piece = Run<Unit, UNITS>;
+constexpr int VEC_SIZE = VEC_BYTES / sizeof(Word);
+using Words = Vector<Word, VEC_SIZE>;
 
 struct Arguments {
-  View<const Unit, 3> from;
-  Piece* to;
-  i64 matrices, rows, units, pieces;  // The last two are a row's.
+  View<const Word, 3> from;
+  Words* to;
+  i64 matrices, rows, words_per_row, vecs_per_row;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) align_rows(const Arguments args) {
-  // Neighbouring lanes read neighbouring memory: along a row, or down a column if the source is TRANSPOSED.
-  const u64 index = u64(blockIdx.x) * THREADS + threadIdx.x, inner = TRANSPOSED ? args.rows : args.pieces;
-  const u64 outer = TRANSPOSED ? args.pieces : args.rows, line = index / inner, matrix = line / outer;
-  const i64 row = TRANSPOSED ? index % inner : line % outer, piece = TRANSPOSED ? line % outer : index % inner;
-  wait_for_previous_kernel();
+  // Reads are coalesced: adjacent lanes go along a row, or down a column if the source is TRANSPOSED.
+  const u64 index = u64(blockIdx.x) * THREADS + threadIdx.x, inner = TRANSPOSED ? args.rows : args.vecs_per_row;
+  const u64 outer = TRANSPOSED ? args.vecs_per_row : args.rows, rest = index / inner, matrix = rest / outer;
+  const i64 row = TRANSPOSED ? index % inner : rest % outer, vector = TRANSPOSED ? rest % outer : index % inner;
+  pdl_wait();
   if (matrix >= args.matrices) return;
-  const Unit* from = &args.from.at(matrix, row, piece * UNITS);
-  const int live = smaller<i64>(args.units - piece * UNITS, UNITS);
-  Piece made;
+  const Word* from = &args.from.at(matrix, row, vector * VEC_SIZE);
+  const int valid = minimum<i64>(args.words_per_row - vector * VEC_SIZE, VEC_SIZE);
+  Words words;
 #pragma unroll
-  for (int i = 0; i < UNITS; ++i) made.at[i] = i < live ? from[i * args.from.stride[2]] : 0;
-  args.to[(matrix * args.rows + row) * args.pieces + piece] = made;
+  for (int i = 0; i < VEC_SIZE; ++i) words.at[i] = i < valid ? from[i * args.from.stride[2]] : 0;
+  args.to[(matrix * args.rows + row) * args.vecs_per_row + vector] = words;
 }

@@ -1,143 +1,139 @@
-// A warp's way to the result for its part of a tile: 16 rows, or 16 columns if its sums are TRANSPOSED.
+// Epilogue: a warp stages its results in shared memory, and then stores them with TMA.
 //
-// Values pass through shared memory in parcels of up to 128 bytes a row, and the copy engine takes them from there. It
-// cannot stop at the end of a group, nor write rows that are not aligned to 16 bytes: those the warp copies itself.
+// A warp has 16 rows of a tile, or with SWAP_AB 16 columns, and stores them in subtiles of up to 128 bytes a row. TMA
+// cannot stop at the end of a group, nor write rows that are not aligned to 16 bytes, so the warp copies those itself.
 //
-// The tensor cores are idle while a tile is finished. So if DEFERRED, the rounded values wait in registers, and are
-// posted a parcel at a time while the next tile is multiplied.
+// The tensor cores are idle during an epilogue. So with DEFERRED_EPILOGUE the rounded results wait in registers, and
+// are stored a subtile at a time during the next tile's mainloop.
 #pragma once
 #include "ptx/convert.cuh"
+#include "ptx/ldmatrix.cuh"
+#include "ptx/sync.cuh"
 #include "ptx/tma.cuh"
 
-// The reverse of `load_matrices`.
-template <bool TRANSPOSE> __device__ void store_matrices(void* row, u32 m0, u32 m1, u32 m2, u32 m3) {
-  if constexpr (TRANSPOSE)
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(shared_address(row)), "r"(m0), "r"(m1), "r"(m2), "r"(m3) : "memory");
-  else
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(shared_address(row)), "r"(m0), "r"(m1), "r"(m2), "r"(m3) : "memory");
-}
+// An OutVector is as many results as one store instruction can take.
+constexpr int VEC_SIZE = OUT_ALIGNED ? 16 / sizeof(Out) : 1;
+using OutVector = Vector<Out, VEC_SIZE>;
+// `at(row)` of this view is the first element of a row of the result.
+using OutRows = View<Out, 1>;
 
-// As many results as one store can take.
-constexpr int RUN = OUT_ALIGNED ? 16 / sizeof(Out) : 1;
-using OutRun = Run<Out, RUN>;
-// Where each row of the result starts.
-using Results = View<Out, 1>;
-
-class Outbox {
-  // A parcel takes WIDTH of the sums' columns. In the result that is ROWS x COLUMNS.
-  static constexpr int LENGTH = TRANSPOSED ? TOKENS : OUTPUTS;
-  static constexpr int WIDTH = smaller<int>(LENGTH & -LENGTH, 128 / sizeof(Out));
-  static constexpr int PARCELS = LENGTH / WIDTH, ROWS = TRANSPOSED ? WIDTH : 16, COLUMNS = TRANSPOSED ? 16 : WIDTH;
+class Epilogue {
+  // A subtile takes WIDTH of the accumulator's LENGTH columns. In the result it is ROWS x COLUMNS.
+  static constexpr int LENGTH = SWAP_AB ? TOKENS : OUTPUTS;
+  static constexpr int WIDTH = minimum<int>(LENGTH & -LENGTH, 128 / sizeof(Out));
+  static constexpr int SUBTILES = LENGTH / WIDTH, ROWS = SWAP_AB ? WIDTH : 16, COLUMNS = SWAP_AB ? 16 : WIDTH;
   static constexpr u32 ROW_BYTES = COLUMNS * sizeof(Out);
 
  public:
-  // One is filled while the other leaves.
-  struct alignas(8 * ROW_BYTES) Trays {
+  // Staging is double-buffered: the warp fills one buffer while TMA reads the other.
+  struct alignas(8 * ROW_BYTES) StagingBuffers {
     u8 bytes[2][ROWS * ROW_BYTES];
   };
 
-  __device__ Outbox(Trays& trays, const TensorMap& map, const Results& out, int n)
-      : trays(trays), map(map), out(out), n(n) {}
+  __device__ Epilogue(StagingBuffers& staging, const TensorMap& map, const OutRows& out, int n)
+      : staging(staging), map(map), out(out), n(n) {}
 
-  __device__ ~Outbox() {
-    post_the_rest();
-    wait_for_stores<0>();
+  __device__ ~Epilogue() {
+    flush();
+    tma_store_wait<0>();
   }
 
-  // `values(column, lower)` is this lane's pair in the sums' 8 columns from `column`, in row `quad + 8 * lower`.
-  template <class Values> __device__ void send(Values values, int first_row, int rows, int first_column) {
-    post_the_rest();
-    address = {first_row, rows, first_column};
-    posted = 0;
+  // `values(column, lower)` returns this lane's pair of results in the accumulator's 8 columns from `column`, in row
+  // `quad_id + 8 * lower`.
+  template <class Values> __device__ void store(Values values, int first_row, int rows, int first_column) {
+    flush();
+    target = {first_row, rows, first_column};
+    stored = 0;
 #pragma unroll
-    for (int p = 0; p < PARCELS; ++p) {
+    for (int s = 0; s < SUBTILES; ++s) {
 #pragma unroll
-      for (int i = 0; i < WIDTH / 4; ++i) parcels[p][i / 4][i % 4] = values(p * WIDTH + i / 2 * 8, i % 2);
-      if (!DEFERRED) post([&](u8* tray) { write(tray, parcels[p]); });
+      for (int i = 0; i < WIDTH / 4; ++i) subtiles[s][i / 4][i % 4] = values(s * WIDTH + i / 2 * 8, i % 2);
+      if (!DEFERRED_EPILOGUE) store_subtile([&](u8* buffer) { stage(buffer, subtiles[s]); });
     }
   }
 
-  __device__ void post_one() {
-    if (!DEFERRED || posted == PARCELS) return;
-    post([&](u8* tray) {
-      // Given `p == posted`, the compiler would index by `posted`, and move the registers to local memory.
+  // Stores the next deferred subtile, if there is one.
+  __device__ void store_one_deferred() {
+    if (!DEFERRED_EPILOGUE || stored == SUBTILES) return;
+    store_subtile([&](u8* buffer) {
+      // Given `s == stored`, the compiler would index by `stored`, and so move the registers to local memory.
 #pragma unroll
-      for (int p = 0; p < PARCELS; ++p)
-        if (1 << posted >> p & 1) write(tray, parcels[p]);
+      for (int s = 0; s < SUBTILES; ++s)
+        if (1 << stored >> s & 1) stage(buffer, subtiles[s]);
     });
   }
 
  private:
-  // For each 16 columns, four matrices of 8 x 8: two down, then two across.
-  template <class T> using Parcel = Pack<T>[WIDTH / 16][4];
+  // For each 16 columns a subtile has four matrices of 8 x 8: two down, then two across.
+  template <class T> using Subtile = Pack<T>[WIDTH / 16][4];
 
-  __device__ void post_the_rest() {
+  __device__ void flush() {
 #pragma unroll 1
-    while (DEFERRED && posted < PARCELS) post_one();
+    while (DEFERRED_EPILOGUE && stored < SUBTILES) store_one_deferred();
   }
 
-  template <class Fill> __device__ void post(Fill fill) {
-    u8* tray = trays.bytes[next_tray ^= 1];
-    wait_for_stores<1>();
+  template <class Fill> __device__ void store_subtile(Fill fill) {
+    u8* buffer = staging.bytes[buffer_index ^= 1];
+    tma_store_wait<1>();
     __syncwarp();
-    fill(tray);
-    if (OUT_ALIGNED && address.rows >= ROWS) {
-      show_to_copy_engine();
+    fill(buffer);
+    if (OUT_ALIGNED && target.rows >= ROWS) {
+      fence_proxy_async();
       __syncwarp();
-      if (elected()) map.store(tray, address.row, address.column);
+      if (elect_one_sync()) map.store(buffer, target.row, target.column);
     } else {
       __syncwarp();
-      copy(tray);
+      store_predicated(buffer);
     }
-    commit_stores();
-    ++posted;
-    if (TRANSPOSED)
-      address.row += WIDTH, address.rows -= WIDTH;
+    tma_store_commit();
+    ++stored;
+    if (SWAP_AB)
+      target.row += WIDTH, target.rows -= WIDTH;
     else
-      address.column += WIDTH;
+      target.column += WIDTH;
   }
 
-  // The copy engine's order: 16-byte pieces change places by XOR with the number of their 128-byte line.
-  __device__ static u32 place(u32 row, u32 column) {
+  // TMA's swizzle XORs the index of each 16 bytes in a row with the number of the 128 bytes that hold them.
+  __device__ static u32 offset(u32 row, u32 column) {
     return row * ROW_BYTES + (column * u32(sizeof(Out)) ^ row * ROW_BYTES / 128 * 16 % ROW_BYTES);
   }
 
-  __device__ static void write(u8* tray, const Parcel<float>& parcel) {
-    static_assert(sizeof(Out) == 2 || !TRANSPOSED);
+  __device__ static void stage(u8* buffer, const Subtile<float>& subtile) {
+    static_assert(sizeof(Out) == 2 || !SWAP_AB);
 #pragma unroll
     for (int i = 0; i < COLUMNS / 4; ++i) {
-      u8* pair = tray + place(quad() + i % 2 * 8, i / 2 * 8 + 2 * member());
-      *reinterpret_cast<Pack<float>*>(pair) = parcel[i / 4][i % 4];
+      u8* pair = buffer + offset(quad_id() + i % 2 * 8, i / 2 * 8 + 2 * lane_in_quad());
+      *reinterpret_cast<Pack<float>*>(pair) = subtile[i / 4][i % 4];
     }
   }
 
-  template <class T> __device__ static void write(u8* tray, const Parcel<T>& parcel) {
+  template <class T> __device__ static void stage(u8* buffer, const Subtile<T>& subtile) {
 #pragma unroll
     for (int i = 0; i < WIDTH / 16; ++i) {
-      const u32 down = lane() & 8, across = 16 * i + lane() / 16 * 8, line = lane() % 8;
-      store_matrices<TRANSPOSED>(tray + (TRANSPOSED ? place(across + line, down) : place(down + line, across)),
-                                 parcel[i][0].bits, parcel[i][1].bits, parcel[i][2].bits, parcel[i][3].bits);
+      const u32 down = lane_id() & 8, across = 16 * i + lane_id() / 16 * 8, row = lane_id() % 8;
+      stmatrix_x4<SWAP_AB>(buffer + (SWAP_AB ? offset(across + row, down) : offset(down + row, across)),
+                           subtile[i][0].bits, subtile[i][1].bits, subtile[i][2].bits, subtile[i][3].bits);
     }
   }
 
-  __device__ void copy(const u8* tray) const {
+  // Copies a staged subtile to the result with ordinary stores, where TMA cannot.
+  __device__ void store_predicated(const u8* buffer) const {
 #pragma unroll 1
-    for (int i = lane() * RUN; i < smaller(address.rows, ROWS) * COLUMNS; i += 32 * RUN) {
+    for (int i = lane_id() * VEC_SIZE; i < minimum(target.rows, ROWS) * COLUMNS; i += 32 * VEC_SIZE) {
       const int row = u32(i) / COLUMNS, column = u32(i) % COLUMNS;
-      if (address.column + column < n)
-        *reinterpret_cast<OutRun*>(&out.at(address.row + row) + address.column + column) =
-            *reinterpret_cast<const OutRun*>(tray + place(row, column));
+      if (target.column + column < n)
+        *reinterpret_cast<OutVector*>(&out.at(target.row + row) + target.column + column) =
+            *reinterpret_cast<const OutVector*>(buffer + offset(row, column));
     }
   }
 
-  Trays& trays;
+  StagingBuffers& staging;
   const TensorMap& map;
-  const Results& out;
-  int n, next_tray = 0, posted = PARCELS;
+  const OutRows& out;
+  int n, buffer_index = 0, stored = SUBTILES;
+  // The next subtile goes to this row and column, from which `rows` rows may be written.
   struct {
     int row, rows, column;
-  } address = {};
-  Parcel<Out> parcels[PARCELS] = {};
+  } target = {};
+  Subtile<Out> subtiles[SUBTILES] = {};
 };

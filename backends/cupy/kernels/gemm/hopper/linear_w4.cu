@@ -1,147 +1,152 @@
-// The product of 16-bit or int8 tokens and 4-bit weights in fragment_layout.py's order, on Hopper.
+// The persistent, warp-specialized mixed-input GEMM for Hopper: 16-bit (W4A16) or int8 (W4A8) tokens, and 4-bit weights
+// in fragment_layout.py's order.
 //
-// wgmma takes only its 64-row operand from registers, so this computes the transposed product: each warp expands the
-// weights of 16 outputs, and multiplies them by all the tile's TOKENS. Otherwise it is built as hopper/scaled_mm.cu is.
+// wgmma takes only its 64-row operand from registers, so the operands are swapped (SWAP_AB): each consumer warp
+// dequantizes the weights of 16 outputs, and multiplies them by all the tile's TOKENS. Otherwise the kernel is built
+// like scaled_mm.cu in this folder.
 //
-// The two blocks of a cluster either lie side by side and share their tokens, or with SPLITS take half of K each. Then
-// a cluster has only one tile, and every other warp of each block finishes its outputs for both.
+// The two blocks of a cluster either have tiles that are adjacent along N and MULTICAST their tokens, or with SPLITS
+// take half of K each. Under split-K a cluster has only one tile, and alternate warps of each block run the epilogue.
 #include "gemm/hopper/tile_scheduler.cuh"
 #include "gemm/hopper/w4_consumers.cuh"
+#include "ptx/pdl.cuh"
 
 constexpr int THREADS = 32 * (TILES + 4);
-constexpr bool NEEDS_REGISTERS = TOKENS * (INTEGER ? 2 : 1) >= 192 && TILES > 4;
+constexpr bool REALLOCATES_REGISTERS = TOKENS * (INTEGER ? 2 : 1) >= 192 && TILES > 4;
 
-template <class T> struct MultiplierFor { using Type = FloatMultiplier<T>; };
-template <> struct MultiplierFor<Int8> { using Type = IntegerMultiplier<int>; };
-using Multiplier = MultiplierFor<In>::Type;
+template <class T> struct ConsumerFor { using Type = FloatConsumer<T>; };
+template <> struct ConsumerFor<Int8> { using Type = IntegerConsumer<int>; };
+using Consumer = ConsumerFor<In>::Type;
 
-struct Maps {
+struct TensorMaps {
   const TensorMap &tokens, &tail, &codes, &scales, &zeros;
 };
 
 struct Arguments {
   const float* token_scales;
   View<const Bias, 1> bias;
-  Results out;
-  Extent extent;
+  OutRows out;
+  ProblemShape shape;
 };
 
-// This block's columns.
-__device__ int2 part_of(int k) {
-  const int length = ceil_div(k, SPLITS * STAGE_K) * STAGE_K, first = place_in_cluster() % SPLITS * length;
-  return {first, smaller(first + length, k)};
+// Returns this block's range of K.
+__device__ int2 k_range(int k) {
+  const int length = ceil_div(k, SPLITS * STAGE_K) * STAGE_K, first = block_rank_in_cluster() % SPLITS * length;
+  return {first, minimum(first + length, k)};
 }
 
-__device__ void fetch_operands(Shared& shared, Maps maps, const Extent& extent) {
-  const auto [first_k, last_k] = part_of(extent.k);
-  if (Schedule first(extent); first.advance()) {
-    const int tile = first.job().first_output / 16, group = first_k / GROUP_WIDTH;
-    for (int k = first_k; k < smaller(last_k, first_k + 1024); k += STAGE_K)
-      if (elected()) maps.codes.prefetch(tile, k / 64, 0);
-    if (elected()) maps.scales.prefetch(tile, group, 0), maps.zeros.prefetch(tile, group, 0);
+__device__ void load_operands(SharedStorage& shared, TensorMaps maps, const ProblemShape& shape) {
+  const auto [first_k, last_k] = k_range(shape.k);
+  // The first weights are prefetched into L2 while the previous kernel is still running.
+  if (TileScheduler first(shape); first.advance()) {
+    const int tile = first.current().first_output / 16, group = first_k / GROUP_WIDTH;
+    for (int k = first_k; k < minimum(last_k, first_k + 1024); k += STAGE_K)
+      if (elect_one_sync()) maps.codes.prefetch(tile, k / 64, 0);
+    if (elect_one_sync()) maps.scales.prefetch(tile, group, 0), maps.zeros.prefetch(tile, group, 0);
   }
-  wait_for_previous_kernel();
-  Turn turn;
-  for (Schedule schedule(extent); schedule.advance();) {
-    const Job job = schedule.job();
-    const int tile = job.first_output / 16, rows = smaller(job.tokens, TOKENS);
-    for (u32 k = first_k; k < u32(last_k); k += STAGE_K, turn.advance()) {
-      shared.ring.wait_until_empty(turn);
-      if (!elected()) continue;
-      Stage& stage = shared.stages[turn.slot];
-      Barrier& full = shared.ring.full[turn.slot];
-      full.arrive_announcing(DEPTH * rows * 128 + sizeof(stage.codes) + sizeof(stage.scales) + sizeof(stage.zeros));
+  pdl_wait();
+  PipelineState state;
+  for (TileScheduler scheduler(shape); scheduler.advance();) {
+    const WorkTile work = scheduler.current();
+    const int tile = work.first_output / 16, rows = minimum(work.tokens, TOKENS);
+    for (u32 k = first_k; k < u32(last_k); k += STAGE_K, state.advance()) {
+      shared.pipeline.producer_acquire(state);
+      if (!elect_one_sync()) continue;
+      Stage& stage = shared.stages[state.index];
+      Mbarrier& full = shared.pipeline.full[state.index];
+      full.arrive_expect_tx(DEPTH * rows * 128 + sizeof(stage.codes) + sizeof(stage.scales) + sizeof(stage.zeros));
       maps.codes.load<1>(stage.codes, full, tile, k / 64, 0);
       maps.scales.load<1>(stage.scales, full, tile, k / GROUP_WIDTH, 0);
       maps.zeros.load<1>(stage.zeros, full, tile, k / GROUP_WIDTH, 0);
 #pragma unroll
       for (int d = 0; d < DEPTH; ++d)
         if (rows == TOKENS)
-          stage.tokens[d].load(maps.tokens, full, 0, job.first_token, k + LINE_K * d);
+          stage.tokens[d].load(maps.tokens, full, 0, work.first_token, k + BOX_K * d);
         else
-          stage.tokens[d].load_tail(maps.tail, full, job.first_token, k + LINE_K * d);
+          stage.tokens[d].load_tail(maps.tail, full, work.first_token, k + BOX_K * d);
     }
   }
-  shared.ring.outlast_sharers(turn);
+  shared.pipeline.producer_tail(state);
 }
 
-__device__ void fetch_terms(Shared& shared, const Arguments& args) {
-  wait_for_previous_kernel();
-  Ring<1>::Turn turn;
-  for (Schedule schedule(args.extent); schedule.advance(); turn.advance()) {
-    const Job job = schedule.job();
-    shared.terms_ring.wait_until_empty(turn);
-    for (int i = lane(); i < OUTPUTS; i += 32) {
-      const bool live = args.bias.data && job.first_output + i < args.extent.n;
-      shared.terms.bias[i] = live ? to_float(args.bias.at(job.first_output + i)) : 0;
+__device__ void load_epilogue_inputs(SharedStorage& shared, const Arguments& args) {
+  pdl_wait();
+  Pipeline<1>::State state;
+  for (TileScheduler scheduler(args.shape); scheduler.advance(); state.advance()) {
+    const WorkTile work = scheduler.current();
+    shared.epilogue_pipeline.producer_acquire(state);
+    for (int i = lane_id(); i < OUTPUTS; i += 32) {
+      const bool valid = args.bias.data && work.first_output + i < args.shape.n;
+      shared.epilogue_inputs.bias[i] = valid ? to_float(args.bias.at(work.first_output + i)) : 0;
     }
-    for (int i = lane(); INTEGER && i < smaller(job.tokens, TOKENS); i += 32)
-      (&shared.terms.token_scales->x)[i] = args.token_scales[job.first_token + i];
-    shared.terms_ring.full->arrive();
+    for (int i = lane_id(); INTEGER && i < minimum(work.tokens, TOKENS); i += 32)
+      (&shared.epilogue_inputs.token_scales->x)[i] = args.token_scales[work.first_token + i];
+    shared.epilogue_pipeline.full->arrive();
   }
 }
 
-// Returns whether this warp now holds the whole sums.
-__device__ bool join_halves(Shared& shared, Sums& sums, int warp) {
-  auto& mailbox = shared.other_halves[warp / SPLITS];
-  const bool mine = warp % SPLITS == place_in_cluster();
-  if (mine) mailbox.wait(lane() == 0);
+// The split-K reduction: a warp either sends its accumulators to its counterpart in the other block through distributed
+// shared memory, or adds that warp's to its own. Returns whether this warp now holds the sums over all of K.
+__device__ bool reduce_split_k(SharedStorage& shared, Accumulators& acc, int warp) {
+  auto& buffer = shared.split_k[warp / SPLITS];
+  const bool receives = warp % SPLITS == block_rank_in_cluster();
+  if (receives) buffer.wait(lane_id() == 0);
 #pragma unroll
   for (int i = 0; i < TOKENS / 8; ++i) {
-    float* four = sums + 4 * i;
-    const float4& other = mailbox.mine()[i][lane()];
-    if (mine)
+    float* four = acc + 4 * i;
+    const float4& other = buffer.own_slot()[i][lane_id()];
+    if (receives)
       four[0] += other.x, four[1] += other.y, four[2] += other.z, four[3] += other.w;
     else
-      mailbox.send(warp % SPLITS, other, float4{four[0], four[1], four[2], four[3]});
+      buffer.send(warp % SPLITS, other, float4{four[0], four[1], four[2], four[3]});
   }
-  return mine;
+  return receives;
 }
 
-__device__ void multiply_tiles(Shared& shared, const TensorMap& results, const Arguments& args, int warp) {
-  Outbox outbox(shared.trays[warp / SPLITS], results, args.out, args.extent.n);
-  const auto [first_k, last_k] = part_of(args.extent.k);
-  Multiplier multiplier{{shared, warp, first_k, last_k}};
-  Ring<1>::Turn turn;
-  wait_for_previous_kernel();
-  for (Schedule schedule(args.extent); schedule.advance(); turn.advance()) {
-    const Job job = schedule.job();
-    Sums sums = {};
-    multiplier.multiply(sums);
-    if (SPLITS > 1 && !join_halves(shared, sums, warp)) break;
-    shared.terms_ring.wait_until_full(turn);
-    const Terms& terms = shared.terms;
-    const float bias[] = {terms.bias[16 * warp + quad()], terms.bias[16 * warp + quad() + 8]};
+__device__ void consume_tiles(SharedStorage& shared, const TensorMap& out, const Arguments& args, int warp) {
+  Epilogue epilogue(shared.staging[warp / SPLITS], out, args.out, args.shape.n);
+  const auto [first_k, last_k] = k_range(args.shape.k);
+  Consumer consumer{{shared, warp, first_k, last_k}};
+  Pipeline<1>::State state;
+  pdl_wait();
+  for (TileScheduler scheduler(args.shape); scheduler.advance(); state.advance()) {
+    const WorkTile work = scheduler.current();
+    Accumulators acc = {};
+    consumer.mainloop(acc);
+    if (SPLITS > 1 && !reduce_split_k(shared, acc, warp)) break;
+    shared.epilogue_pipeline.consumer_wait(state);
+    const EpilogueInputs& inputs = shared.epilogue_inputs;
+    const float bias[] = {inputs.bias[16 * warp + quad_id()], inputs.bias[16 * warp + quad_id() + 8]};
     auto values = [&](int token, int lower) {
-      const float2 scales = INTEGER ? terms.token_scales[token / 2 + member()] : float2{1, 1};
-      const float* pair = sums + token / 2 + 2 * lower;
+      const float2 scales = INTEGER ? inputs.token_scales[token / 2 + lane_in_quad()] : float2{1, 1};
+      const float* pair = acc + token / 2 + 2 * lower;
       return pack<Out>(pair[0] * scales.x + bias[lower], pair[1] * scales.y + bias[lower]);
     };
-    outbox.send(values, job.first_token, job.tokens, job.first_output + 16 * warp);
-    shared.terms_ring.empty->arrive();
+    epilogue.store(values, work.first_token, work.tokens, work.first_output + 16 * warp);
+    shared.epilogue_pipeline.empty->arrive();
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     linear_w4(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap tail,
               const __grid_constant__ TensorMap codes, const __grid_constant__ TensorMap scales,
-              const __grid_constant__ TensorMap zeros, const __grid_constant__ TensorMap results,
+              const __grid_constant__ TensorMap zeros, const __grid_constant__ TensorMap out,
               const __grid_constant__ Arguments args) {
-  Shared& shared = shared_as<Shared>();
-  const int warp = uniform_warp(), role = warp - TILES;
-  if (role == 0) {
-    if (elected()) prefetch_descriptions(codes, scales, zeros, tokens, tail, results);
-    shared.ring.expect(1, SHARERS * TILES);
-    shared.terms_ring.expect(32, 32 * TILES);
-    if (SPLITS > 1 && lane() < TILES / SPLITS) shared.other_halves[lane()].open();
+  SharedStorage& shared = shared_storage<SharedStorage>();
+  const int warp = uniform_warp_id(), producer = warp - TILES;
+  if (producer == 0) {
+    if (elect_one_sync()) prefetch_descriptors(codes, scales, zeros, tokens, tail, out);
+    shared.pipeline.init(1, MULTICAST * TILES);
+    shared.epilogue_pipeline.init(32, 32 * TILES);
+    if (SPLITS > 1 && lane_id() < TILES / SPLITS) shared.split_k[lane_id()].init();
   }
-  share_barriers();
-  if (role >= 0) {
-    if constexpr (NEEDS_REGISTERS) give_up_registers<TILES / 4>();
-    if (role == 0) fetch_operands(shared, {tokens, tail, codes, scales, zeros}, args.extent);
-    if (role == 1) fetch_terms(shared, args);
+  fence_barrier_init_and_sync();
+  if (producer >= 0) {
+    if constexpr (REALLOCATES_REGISTERS) warpgroup_reg_dealloc<TILES / 4>();
+    if (producer == 0) load_operands(shared, {tokens, tail, codes, scales, zeros}, args.shape);
+    if (producer == 1) load_epilogue_inputs(shared, args);
   } else {
-    if constexpr (NEEDS_REGISTERS) take_registers<TILES / 4>();
-    multiply_tiles(shared, results, args, warp);
+    if constexpr (REALLOCATES_REGISTERS) warpgroup_reg_alloc<TILES / 4>();
+    consume_tiles(shared, out, args, warp);
   }
 }

@@ -1,42 +1,42 @@
-// A ring of slots in shared memory that some warps fill and others drain.
+// A producer-consumer pipeline: a circular buffer of stages in shared memory, each with a full and an empty mbarrier.
 //
-// Either all the blocks of a cluster are SHARERS, which fill each other's rings, or each has its ring to itself.
+// MULTICAST blocks fill each other's stages by TMA multicast. That is either all the blocks of the cluster, or 1.
 #pragma once
 #include "ptx/mbarrier.cuh"
 
-template <int SLOTS> struct Ring {
-  Barrier full[SLOTS], empty[SLOTS];
+template <int NUM_STAGES> struct Pipeline {
+  Mbarrier full[NUM_STAGES], empty[NUM_STAGES];
 
-  // Each warp keeps its own place.
-  struct Turn {
-    u32 slot = 0, lap = 0;
+  // Each warp keeps its own state: the index of a stage, and the phase of its barriers.
+  struct State {
+    u32 index = 0, phase = 0;
 
     __device__ void advance() {
-      if (++slot == SLOTS) slot = 0, lap ^= 1;
+      if (++index == NUM_STAGES) index = 0, phase ^= 1;
     }
   };
 
-  // By one warp, before `share_barriers`. Where lanes fill the slots, every lane that drains them arrives: racecheck
-  // does not see that one lane may speak for its warp.
-  __device__ void expect(u32 fillers, u32 drainers) {
-    static_assert(SLOTS <= 32);
-    if (lane() < SLOTS) full[lane()].expect(fillers), empty[lane()].expect(drainers);
+  // One warp calls this, before `fence_barrier_init_and_sync`. Where lanes rather than TMA fill the stages, every
+  // consumer lane must arrive, as racecheck does not see that one lane may arrive for its warp.
+  __device__ void init(u32 producer_arrivals, u32 consumer_arrivals) {
+    static_assert(NUM_STAGES <= 32);
+    if (lane_id() < NUM_STAGES) full[lane_id()].init(producer_arrivals), empty[lane_id()].init(consumer_arrivals);
   }
 
-  __device__ void wait_until_full(Turn turn) const { full[turn.slot].wait(turn.lap); }
-  __device__ void wait_until_empty(Turn turn) const { empty[turn.slot].wait(turn.lap ^ 1); }
+  __device__ void consumer_wait(State state) const { full[state.index].wait(state.phase); }
+  __device__ void producer_acquire(State state) const { empty[state.index].wait(state.phase ^ 1); }
 
-  // By a whole warp, which arrives once in each sharer.
-  __device__ void release(Turn turn) {
-    if (lane() >= SHARERS) return;
-    if constexpr (SHARERS == 1)
-      empty[turn.slot].arrive();
+  // A whole warp calls this, and arrives once in each multicast block.
+  __device__ void consumer_release(State state) {
+    if (lane_id() >= MULTICAST) return;
+    if constexpr (MULTICAST == 1)
+      empty[state.index].arrive();
     else
-      empty[turn.slot].arrive_in(lane());
+      empty[state.index].arrive_remote(lane_id());
   }
 
-  // A block must not end while another may still arrive at its barriers, so its filler stays until they all have.
-  __device__ void outlast_sharers(Turn turn) const {
-    for (int i = 0; SHARERS > 1 && i < SLOTS; ++i, turn.advance()) wait_until_empty(turn);
+  // A block must not exit while another may still arrive at its barriers, so its producer waits until they all have.
+  __device__ void producer_tail(State state) const {
+    for (int i = 0; MULTICAST > 1 && i < NUM_STAGES; ++i, state.advance()) producer_acquire(state);
   }
 };

@@ -1,141 +1,147 @@
-// A warp's part in multiplying a tile of 8-bit operands: 16 tokens by all the tile's outputs.
+// The consumer of scaled_mm.cu: the wgmma mainloop for 8-bit operands, and the epilogue's arithmetic. Each warp holds
+// the accumulators of 16 tokens by all the tile's outputs.
 #pragma once
 #include "gemm/hopper/scaled_mm_storage.cuh"
 #include "ptx/wgmma.cuh"
 
-using Sums = Sum[OUTPUTS / 2];
+using Accumulators = Accumulator[OUTPUTS / 2];
 
-// A lane's block scales for one stage.
-struct StepScales {
-  float tokens[DEPTH][2], outputs[DEPTH][OUTPUTS / SPAN];
+// These are a lane's block scales for one stage.
+struct StageScales {
+  float tokens[DEPTH][2], outputs[DEPTH][OUTPUTS / OUTPUTS_PER_SCALE];
 
   __device__ float of(int d, int lower, int output) const {
-    return BLOCK_SCALES ? tokens[d][lower] * outputs[d][output / SPAN] : 1;
+    return BLOCK_SCALES ? tokens[d][lower] * outputs[d][output / OUTPUTS_PER_SCALE] : 1;
   }
 };
 
-struct Multiplier {
-  Shared& shared;
-  Outbox& outbox;
+struct Consumer {
+  SharedStorage& shared;
+  Epilogue& epilogue;
   int first_row, steps;
-  Turn turn;
-  Ring<2>::Turn scales_turn;
+  PipelineState state;
+  Pipeline<2>::State scales_state;
 
-  // The tensor cores keep the sums over all of K.
-  template <class T> __device__ void accumulate(T (&sums)[OUTPUTS / 2]) {
+  // In this mainloop the tensor cores accumulate over all of K.
+  template <class T> __device__ void accumulate(T (&acc)[OUTPUTS / 2]) {
     static_assert(STAGES >= 2, "a stage is released during the next");
-    Turn previous;
-    pin(sums);
+    PipelineState previous;
+    fence_operand(acc);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, turn.advance()) {
-      shared.ring.wait_until_full(turn);
-      begin_wgmmas();
+    for (int step = 0; step < steps; ++step, state.advance()) {
+      shared.pipeline.consumer_wait(state);
+      wgmma_fence();
 #pragma unroll
-      for (int d = 0; d < DEPTH; ++d) wgmma(sums, tokens(d), weights(d, 0), true);
-      commit_wgmmas();
-      wait_for_wgmmas<1>();
-      if (step) shared.ring.release(previous);
-      outbox.post_one();
-      previous = turn;
+      for (int d = 0; d < DEPTH; ++d) wgmma(acc, tokens(d), weights(d, 0), true);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step) shared.pipeline.consumer_release(previous);
+      epilogue.store_one_deferred();
+      previous = state;
     }
-    wait_for_wgmmas<0>();
-    pin(sums);
-    shared.ring.release(previous);
+    wgmma_wait<0>();
+    fence_operand(acc);
+    shared.pipeline.consumer_release(previous);
   }
 
-  // The tensor cores' fp8 sums keep about 14 bits, so after each 128 columns they move to float32, where block scales
-  // apply. That goes a piece of WGMMA_N outputs at a time; where registers allow, the next piece is under way.
-  template <class T> __device__ void accumulate_promoted(T (&sums)[OUTPUTS / 2]) {
-    constexpr int ACROSS = OUTPUTS / WGMMA_N, PIECES = DEPTH * ACROSS;
-    constexpr int AHEAD = PIECES > 1 && OUTPUTS / 2 + WGMMA_N <= 176;
+  // This mainloop accumulates in two levels. The tensor cores' fp8 accumulators keep only about 14 bits, so after each
+  // 128 columns they are promoted to float32, where block scales apply. That is done for a subtile of WGMMA_N outputs
+  // at a time. Where registers allow, the next subtile's wgmma is in flight meanwhile (AHEAD).
+  template <class T> __device__ void accumulate_promoted(T (&acc)[OUTPUTS / 2]) {
+    constexpr int SUBTILES_N = OUTPUTS / WGMMA_N, SUBTILES = DEPTH * SUBTILES_N;
+    constexpr int AHEAD = SUBTILES > 1 && OUTPUTS / 2 + WGMMA_N <= 176;
     T partials[1 + AHEAD][WGMMA_N / 2] = {};
-    auto start = [&](int piece) {
-      auto& partial = partials[piece % (1 + AHEAD)];
-      pin(partial);
-      begin_wgmmas();
-      wgmma(partial, tokens(piece / ACROSS), weights(piece / ACROSS, piece % ACROSS * WGMMA_N), false);
-      commit_wgmmas();
+    auto issue = [&](int subtile) {
+      auto& partial = partials[subtile % (1 + AHEAD)];
+      fence_operand(partial);
+      wgmma_fence();
+      wgmma(partial, tokens(subtile / SUBTILES_N), weights(subtile / SUBTILES_N, subtile % SUBTILES_N * WGMMA_N),
+            false);
+      wgmma_commit();
     };
-    StepScales next = read_scales(0);  // A step ahead, as shared memory answers slowly while wgmma reads it.
+    // The scales are read one step ahead, as shared memory answers slowly while wgmma reads it.
+    StageScales next = read_scales(0);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, turn.advance()) {
-      const StepScales scales = next;
-      shared.ring.wait_until_full(turn);
-      if (AHEAD) start(0);
+    for (int step = 0; step < steps; ++step, state.advance()) {
+      const StageScales scales = next;
+      shared.pipeline.consumer_wait(state);
+      if (AHEAD) issue(0);
 #pragma unroll
-      for (int piece = 0; piece < PIECES; ++piece) {
-        const int first = piece % ACROSS * WGMMA_N;
-        if (piece + AHEAD < PIECES) start(piece + AHEAD);
-        if (piece == PIECES - 1) next = read_scales(step + 1);
-        if (piece + AHEAD < PIECES)
-          wait_for_wgmmas<AHEAD>();
+      for (int subtile = 0; subtile < SUBTILES; ++subtile) {
+        const int first = subtile % SUBTILES_N * WGMMA_N;
+        if (subtile + AHEAD < SUBTILES) issue(subtile + AHEAD);
+        if (subtile == SUBTILES - 1) next = read_scales(step + 1);
+        if (subtile + AHEAD < SUBTILES)
+          wgmma_wait<AHEAD>();
         else
-          wait_for_wgmmas<0>();
-        auto& partial = partials[piece % (1 + AHEAD)];
-        pin(partial);
-        if (piece == PIECES - 1) __syncwarp(), shared.ring.release(turn);
+          wgmma_wait<0>();
+        auto& partial = partials[subtile % (1 + AHEAD)];
+        fence_operand(partial);
+        if (subtile == SUBTILES - 1) __syncwarp(), shared.pipeline.consumer_release(state);
 #pragma unroll
         for (int i = 0; i < WGMMA_N / 2; ++i)
-          sums[first / 2 + i] += partial[i] * scales.of(piece / ACROSS, i / 2 % 2, first + i / 4 * 8);
+          acc[first / 2 + i] += partial[i] * scales.of(subtile / SUBTILES_N, i / 2 % 2, first + i / 4 * 8);
       }
     }
   }
 
-  template <bool PROMOTE = PROMOTED> __device__ void multiply(Sums& sums) {
+  template <bool PROMOTE = PROMOTED> __device__ void mainloop(Accumulators& acc) {
     if constexpr (PROMOTE)
-      accumulate_promoted(sums);
+      accumulate_promoted(acc);
     else
-      accumulate(sums);
+      accumulate(acc);
   }
 
-  // For a warpgroup that has no token in this tile.
-  __device__ void pass() {
-    for (int step = 0; step < steps; ++step, turn.advance()) {
+  // A warpgroup that has no token in this tile must still wait for each stage and release it.
+  __device__ void skip_tile() {
+    for (int step = 0; step < steps; ++step, state.advance()) {
       read_scales(step);
-      shared.ring.wait_until_full(turn);
+      shared.pipeline.consumer_wait(state);
       __syncwarp();
-      shared.ring.release(turn);
+      shared.pipeline.consumer_release(state);
     }
   }
 
-  __device__ void finish(const Sums& sums, int first_token, int tokens, int first_output) const {
-    const Terms& terms = shared.terms;
-    const float token_scales[] = {terms.token_scales[row(0)], terms.token_scales[row(1)]};
+  // Applies the zero points, scales and bias, and hands the results to the epilogue.
+  __device__ void store_tile(const Accumulators& acc, int first_token, int tokens, int first_output) const {
+    const EpilogueInputs& inputs = shared.epilogue_inputs;
+    const float token_scales[] = {inputs.token_scales[row(0)], inputs.token_scales[row(1)]};
     auto values = [&](int first_column, int lower) {
-      const int column = first_column + 2 * member();
-      const auto output = terms.outputs[column / 2];
+      const int column = first_column + 2 * lane_in_quad();
+      const auto output = inputs.outputs[column / 2];
       float pair[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const Sum sum = sums[first_column / 2 + 2 * lower + i];
+        const Accumulator sum = acc[first_column / 2 + 2 * lower + i];
         pair[i] = sum;
-        if (ZERO_POINTS) pair[i] = i64(sum) - i64(terms.zero_points[row(lower)]) * terms.weight_sums[column + i];
+        if (ZERO_POINTS) pair[i] = i64(sum) - i64(inputs.zero_points[row(lower)]) * inputs.weight_sums[column + i];
         pair[i] = pair[i] * token_scales[lower] * output.scale[i] + output.bias[i];
       }
       return pack<Out>(pair[0], pair[1]);
     };
-    outbox.send(values, first_token + first_row, tokens - first_row, first_output);
+    epilogue.store(values, first_token + first_row, tokens - first_row, first_output);
   }
 
-  __device__ int row(int lower) const { return (first_row + quad() + 8 * lower) % TOKENS; }
-  __device__ Operand tokens(int d) const { return Operand(shared.stages[turn.slot].tokens[d].bytes[first_row & -64]); }
-  __device__ Operand weights(int d, int row) const { return Operand(shared.stages[turn.slot].weights[d].bytes[row]); }
+  __device__ int row(int lower) const { return (first_row + quad_id() + 8 * lower) % TOKENS; }
+  __device__ const Stage& stage() const { return shared.stages[state.index]; }
+  __device__ SmemDescriptor tokens(int d) const { return SmemDescriptor(stage().tokens[d].bytes[first_row & -64]); }
+  __device__ SmemDescriptor weights(int d, int row) const { return SmemDescriptor(stage().weights[d].bytes[row]); }
 
-  __device__ StepScales read_scales(u32 step) {
-    StepScales read = {};
+  __device__ StageScales read_scales(u32 step) {
+    StageScales read = {};
     if (!BLOCK_SCALES || step == steps) return read;
     const int block = step * DEPTH % SCALE_BLOCKS;
-    if (block == 0) shared.scales_ring.wait_until_full(scales_turn);
-    const BlockScales& scales = shared.block_scales[scales_turn.slot];
+    if (block == 0) shared.scales_pipeline.consumer_wait(scales_state);
+    const BlockScales& scales = shared.block_scales[scales_state.index];
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {
       read.tokens[d][0] = scales.tokens[row(0)][block + d], read.tokens[d][1] = scales.tokens[row(1)][block + d];
 #pragma unroll
-      for (int i = 0; i < OUTPUTS / SPAN; ++i) read.outputs[d][i] = scales.outputs[i][block + d];
+      for (int i = 0; i < OUTPUTS / OUTPUTS_PER_SCALE; ++i) read.outputs[d][i] = scales.outputs[i][block + d];
     }
     if (block + DEPTH == SCALE_BLOCKS || step + 1 == steps) {
-      shared.scales_ring.empty[scales_turn.slot].arrive();
-      scales_turn.advance();
+      shared.scales_pipeline.empty[scales_state.index].arrive();
+      scales_state.advance();
     }
     return read;
   }
