@@ -36,7 +36,9 @@ def test_kernels_build(backend, target):
     built = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
     shared_bytes = json.loads(built.stdout)
-    assert set(shared_bytes) == {name for name in KERNELS[backend] if gpu.has_wgmma or not name.startswith("hopper/")}
+    assert set(shared_bytes) == {
+        name for name in KERNELS[backend] if gpu.has_wgmma or not name.startswith("gemm/hopper/")
+    }
     assert max(shared_bytes.values()) <= gpu.shared_memory, shared_bytes
 
 
@@ -48,8 +50,8 @@ def test_the_support_tables_are_current():
 def test_a_cached_cubin_is_as_readable_as_any_new_file(tmp_path, monkeypatch):
     """An image's cache is often built by one user and read by another."""
     monkeypatch.setenv("INFINIOPS_CACHE_DIR", str(tmp_path / "cache"))
-    settings = {"T": "Half", "RUN": 1, "THREADS": 32, "SHARED_BYTES": 0, "HAS_FP8": 0}
-    cubin = pytest.importorskip("infiniops_backends.cupy.jit.compiler").build("silu_mul", settings, 80)
+    settings = {"T": "Half", "VEC_SIZE": 1, "THREADS": 32, "SHARED_BYTES": 0, "HAS_FP8": 0}
+    cubin = pytest.importorskip("infiniops_backends.cupy.jit.compiler").build("elementwise/silu_mul", settings, 80)
     (tmp_path / "new").touch()
     assert list(cubin.parent.iterdir()) == [cubin]
     assert cubin.stat().st_mode == (tmp_path / "new").stat().st_mode

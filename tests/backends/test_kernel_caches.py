@@ -18,7 +18,7 @@ DAMAGES = {
     "halved": lambda data: data[: len(data) // 2],
     "overwritten": lambda data: data[: len(data) // 2] + bytes(40) + data[len(data) // 2 + 40 :],
 }
-SILU_MUL = ("silu_mul", {"T": "Half", "RUN": 1, "THREADS": 32, "SHARED_BYTES": 0, "HAS_FP8": 0}, 80)
+SILU_MUL = ("elementwise/silu_mul", {"T": "Half", "VEC_SIZE": 1, "THREADS": 32, "SHARED_BYTES": 0, "HAS_FP8": 0}, 80)
 
 
 def damage(folder, pattern, how):

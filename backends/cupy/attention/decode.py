@@ -58,16 +58,18 @@ def _kernel(call: Call[Attention], operands: AttentionDecode, tiling: Tiling, ou
         ALIBI=operands.alibi_slopes is not None,
         SOFTCAP=operands.softcap is not None,
         HEAD_DIM=head_dim,
-        RATIO=heads // kv_heads,
+        GQA_RATIO=heads // kv_heads,
         PAGE_SIZE=0 if table is None else max(keys.shape[1], 1),
         QUERY_ALIGNED=copy_bytes(operands.query) == 16,
         OUT_ALIGNED=copy_bytes(out) == 16,
         CACHE_COPY_BYTES=min(copy_bytes(keys), copy_bytes(operands.value_cache)),
-        FETCH_BYTES=128 if tiling.crew == tiling.warps else 256,  # The next head's keys, if this block reads them too.
+        L2_PREFETCH_BYTES=128
+        if tiling.crew == tiling.warps
+        else 256,  # The next head's keys, if this block reads them too.
         ROW_TILES=tiling.row_tiles,
         KEYS=tiling.keys,
         STAGES=STAGES,
-        CREW=tiling.crew,
+        TILE_WARPS=tiling.crew,
         WARPS=tiling.warps,
         FEW_SEQUENCES=call.rows <= 32,
         ONE_SEQUENCE=call.rows == 1,

@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
     teams: int
     team_size: int
     parts_bytes: int
-    """Of one `Part` for each of a crew's rows."""
+    """Of one `PartialRow` for each of a crew's rows."""
 
     def share(self, batch: int) -> tuple[int, int]:
         """The fraction of the work that a team takes. Where that idles few teams, it is a whole number of mean

@@ -14,8 +14,8 @@ def add_rms_norm(plan: Plan, call: Call, operands: AddRMSNorm, normed: Tensor, t
     residual, addend, weight, (m, k) = operands.residual, operands.addend, operands.weight, normed.shape
     run = run_length(residual, addend, weight, normed)
     threads = min(32 * ceil_div(k, 32 * run), 1024)
-    settings = {"ADDS": total is not None, "RUN": run, "THREADS": threads}
-    cached_kernel("add_rms_norm", call.device, threads, T=call.dtype, Weight=weight.dtype, **settings).plan(
+    settings = {"ADDS": total is not None, "VEC_SIZE": run, "THREADS": threads}
+    cached_kernel("elementwise/add_rms_norm", call.device, threads, T=call.dtype, Weight=weight.dtype, **settings).plan(
         plan,
         m,
         *(*view(residual), *view(addend, rank=2), *view(weight), normed, total, k),

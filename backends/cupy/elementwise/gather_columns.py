@@ -32,7 +32,13 @@ def gather_columns(plan: Plan, call: Call, x: Tensor, order: Tensor) -> Tensor:
 
 @cache
 def _kernel(device: Device, size: int, rows: int, held: int, aligned: bool, staged_bytes: int) -> Kernel:
-    sizes = {"ROWS": rows, "HELD": held, "INDICES": 4 if aligned else 1, "THREADS": _THREADS}
+    sizes = {"ROWS": rows, "VECS_PER_THREAD": held, "INDICES": 4 if aligned else 1, "THREADS": _THREADS}
     return Kernel(
-        "gather_columns", device, _THREADS, staged_bytes, Element=f"u{8 * size}", STAGED=int(staged_bytes > 0), **sizes
+        "elementwise/gather_columns",
+        device,
+        _THREADS,
+        staged_bytes,
+        Element=f"u{8 * size}",
+        STAGED=int(staged_bytes > 0),
+        **sizes,
     )

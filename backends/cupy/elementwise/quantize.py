@@ -44,6 +44,6 @@ def _kernel(
     given_scale: bool,
 ) -> Kernel:
     threads = max(team, 128)
-    sizes = {"INPUT_ALIGNED": int(aligned), "TEAM": team, "HELD": held, "THREADS": threads}
+    sizes = {"INPUT_ALIGNED": int(aligned), "GROUP_THREADS": team, "VECS_PER_THREAD": held, "THREADS": threads}
     options = {"ZERO_POINTS": int(not symmetric), "GIVEN_SCALE": int(given_scale)}
-    return Kernel("quantize", device, threads, In=dtype, Code=code, **options, **sizes)
+    return Kernel("elementwise/quantize", device, threads, In=dtype, Code=code, **options, **sizes)

@@ -13,8 +13,8 @@ from .write_kv_cache import WARPS, write_fields, write_floats, write_settings
 
 def rotate_and_cache(plan: Plan, call: Call, operands: RotateAndCache, out: Tensor) -> None:
     write, (tokens, heads, _) = operands.write, out.shape
-    types = {"Turn": operands.cos.dtype, "QueryNorm": dtype_of(operands.q_norm), "KeyNorm": dtype_of(operands.k_norm)}
-    cached_kernel("rotate_and_cache", call.device, 32 * WARPS, **write_settings(write), **types).plan(
+    types = {"CosSin": operands.cos.dtype, "QueryNorm": dtype_of(operands.q_norm), "KeyNorm": dtype_of(operands.k_norm)}
+    cached_kernel("elementwise/rotate_and_cache", call.device, 32 * WARPS, **write_settings(write), **types).plan(
         plan,
         ceil_div(tokens * (heads + 2 * write.key.shape[1]), WARPS),
         *(*view(operands.query), *view(operands.cos), *view(operands.sin)),

@@ -16,7 +16,7 @@ WARPS = 4
 
 def write_kv_cache(plan: Plan, call: Call, operands: WriteKVCache) -> None:
     tokens, kv_heads, _ = operands.key.shape
-    kernel = cached_kernel("write_kv_cache", call.device, 32 * WARPS, **write_settings(operands))
+    kernel = cached_kernel("elementwise/write_kv_cache", call.device, 32 * WARPS, **write_settings(operands))
     kernel.plan(plan, ceil_div(2 * tokens * kv_heads, WARPS), *write_fields(operands), floats=write_floats(operands))
 
 

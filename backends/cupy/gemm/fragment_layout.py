@@ -21,7 +21,7 @@ from infiniops.utils.arithmetic import ceil_div
 
 
 def stage_groups(columns: int, group_width: int, start: int) -> int:
-    """`StageGroups::COUNT` of w4_codes.cuh."""
+    """`StageGroups::COUNT` of w4_dequantize.cuh."""
     nested = start % group_width == 0 or (start == columns and group_width % columns == 0)
     return ceil_div(columns, group_width) if nested else columns // group_width + 2
 

@@ -67,7 +67,7 @@ def _kernel(
     weight_copy: int,
 ) -> MultistageGemm:
     def shared_bytes(tiling: Tiling) -> int:
-        """The size of `Shared` in linear_w4.cu, with a stage's from w4_layouts.cuh and w4_tokens.cuh."""
+        """The size of `SharedStorage` in linear_w4.cu, with a stage's from w4_layouts.cuh and w4_tokens.cuh."""
         k = tiling.stage_k
         groups = stage_groups(k, group_width, k if tiling.cluster == 1 else WARP_K)
         packed = sum(tile_bytes(tiling.outputs // 16, 16 * row) for row in (k // 2, 4 * groups, groups))
@@ -77,7 +77,7 @@ def _kernel(
         return tiling.workspace_bytes(weights + tokens) + resident
 
     return MultistageGemm(
-        "linear_w4",
+        "gemm/linear_w4",
         device,
         tiling,
         shared_bytes,
@@ -85,7 +85,7 @@ def _kernel(
         TokenSource="struct GatheredTokens" if resident_columns else "struct StreamedTokens",
         INPUT_COLUMNS=resident_columns,
         In=token,
-        Partial=torch.int32 if token == torch.int8 else torch.float32,
+        MmaAccumulator=torch.int32 if token == torch.int8 else torch.float32,
         Out=out,
         Bias=bias,
         GROUP_WIDTH=group_width,

@@ -1,4 +1,4 @@
-"""The tiling and the launch of product.cuh, which the products for small batches share."""
+"""The tiling and the launch of multistage.cuh, which the products for small batches share."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,7 @@ WARP_K = 128
 
 
 class Tiling(NamedTuple):
-    """The constants of product.cuh and pipeline.cuh, which has a diagram."""
+    """The constants of multistage.cuh and mainloop.cuh, which has a diagram."""
 
     tokens: int
     row_tiles: int
@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
         return self.k_warps * WARP_K
 
     def workspace_bytes(self, stage_bytes: int) -> int:
-        """The size of a `Workspace`."""
+        """The size of a `GemmStorage`."""
         sums = tile_bytes(1, 4 * self.k_warps * self.tokens * (self.outputs + 4))
         mail = tile_bytes(1, 4 * self.tokens * self.outputs * (self.cluster > 1) + 32)
         return max(self.stages * stage_bytes, sums) + mail

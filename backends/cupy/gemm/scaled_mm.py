@@ -138,17 +138,17 @@ def _kernel(
     sums = torch.int32 if integer else torch.float32
     adjusted = form in (INT8_ZERO_POINT, FP8_BLOCK) or (integer and long)
     return MultistageGemm(
-        "scaled_mm",
+        "gemm/scaled_mm",
         device,
         tiling,
         lambda tiling: tiling.workspace_bytes(tile_bytes(tiling.outputs + tiling.tokens, tiling.stage_k)),
         Code=torch.int8 if integer else torch.float8_e4m3fn,
-        Partial=sums,
-        Total=torch.float32 if adjusted else sums,
+        MmaAccumulator=sums,
+        Accumulator=torch.float32 if adjusted else sums,
         Out=out,
         Bias=bias,
         Size=size or torch.int32,
-        ADJUSTED=int(adjusted),
+        PROMOTED=int(adjusted),
         BLOCK_SCALES=int(form == FP8_BLOCK),
         ZERO_POINTS=int(form == INT8_ZERO_POINT),
         GROUPED=int(size is not None),

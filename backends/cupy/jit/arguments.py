@@ -14,7 +14,7 @@ def dtype_of(tensor: Tensor | None, absent: torch.dtype = torch.float32) -> torc
 
 
 def view(tensor: Tensor | None, rank: int = 1) -> tuple[Field, ...]:
-    """The fields of a `View` (numbers.cuh) of at least `rank` dimensions."""
+    """The fields of a `View` (common/types.cuh) of at least `rank` dimensions."""
     if tensor is None:
         return (0,) * (1 + rank)
     return (tensor, *strides(tensor, rank))
@@ -33,7 +33,7 @@ def copy_bytes(tensor: Tensor) -> int:
 
 
 def run_length(*tensors: Tensor | None) -> int:
-    """The length of a `Run` (numbers.cuh) that all of them allow."""
+    """The length of a `Vector` (common/types.cuh) that all of them allow."""
     given = [tensor for tensor in tensors if tensor is not None]
     return 16 // min(each.itemsize for each in given) if all(copy_bytes(each) == 16 for each in given) else 1
 

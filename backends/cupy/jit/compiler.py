@@ -35,7 +35,11 @@ _TYPES = {
 
 def build(name: str, settings: Mapping[str, Setting], architecture: int) -> Path:
     """The cubin of `kernels/<name>.cu` under these settings, from the cache if it is there."""
-    lines = ['#include "numbers.cuh"', *(_declare(*setting) for setting in settings.items()), f'#include "{name}.cu"']
+    lines = [
+        '#include "common/types.cuh"',
+        *(_declare(*setting) for setting in settings.items()),
+        f'#include "{name}.cu"',
+    ]
     target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # The "a" allows Hopper's own instructions.
     source, options = "\n".join(lines), [f"-arch={target}", "-std=c++17", "-default-device"]
     digest = hashlib.sha256(repr((source, options, _included(source), version())).encode()).hexdigest()[:24]

@@ -131,7 +131,7 @@ def _clusters_of(blocks: int) -> Any:
 
 
 def _dependent_launch() -> Any:
-    """Programmatic dependent launch: see `wait_for_previous_kernel` in memory.cuh."""
+    """Programmatic dependent launch: see `pdl_wait` in ptx/pdl.cuh."""
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1

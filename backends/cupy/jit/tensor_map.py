@@ -1,4 +1,4 @@
-"""Describing a tensor to the copy engine (tensor_map.cuh)."""
+"""Describing a tensor to the copy engine (ptx/tma.cuh)."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class TensorMap(NamedTuple):
 
     @classmethod
     def of_lines(cls, tensor: Tensor, rows: int) -> "TensorMap":
-        """For a `BoxTile`."""
+        """For a `TmaTile`."""
         size, shape = tensor.element_size(), (1, *tensor.shape)[-3:]
         return cls(tensor, Geometry(size, shape, strides(tensor, 3)[:2], (1, rows, 128 // size)))
 
@@ -43,7 +43,7 @@ class TensorMap(NamedTuple):
 
     @classmethod
     def of_result(cls, out: Tensor, rows: int, columns: int) -> "TensorMap":
-        """For an `Outbox`, which writes by itself what the copy engine cannot."""
+        """For an `Epilogue`, which writes by itself what the copy engine cannot."""
         geometry = Geometry(out.itemsize, (1, *out.shape), (0, out.stride(0)), (1, rows, columns))
         return cls(out, geometry if cls.can_write(out) else None)
 

@@ -25,8 +25,8 @@ def with_aligned_rows(plan: Plan, device: Device, tensor: Tensor, buffer: Tensor
     unit, piece = gcd(_row_alignment(tensor), k * size, 8) if inner == 1 else size, _piece_bytes(tensor)
     pieces = ceil_div(k * size, piece)
     copy = aligned_buffer(plan, tensor) if buffer is None else buffer[..., :rows, :]
-    settings = {"THREADS": _THREADS, "TRANSPOSED": outer[1] == 1, "PIECE_BYTES": piece}
-    cached_kernel("hopper/align_rows", device, _THREADS, Unit=f"u{8 * unit}", **settings).plan(
+    settings = {"THREADS": _THREADS, "TRANSPOSED": outer[1] == 1, "VEC_BYTES": piece}
+    cached_kernel("gemm/hopper/align_rows", device, _THREADS, Word=f"u{8 * unit}", **settings).plan(
         plan,
         ceil_div(matrices * rows * pieces, _THREADS),
         *(tensor, *(each * size // unit for each in outer), inner, copy),

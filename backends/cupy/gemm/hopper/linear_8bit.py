@@ -35,7 +35,7 @@ class Fused(NamedTuple):
         return WARP_K * ceil_div(k, self.cluster * WARP_K)
 
     def shared_bytes(self, tokens: int, k: int) -> int:
-        """The size of `Shared`."""
+        """The size of `SharedStorage`."""
         tiling = self.tiling(tokens)
         workspace = tiling.workspace_bytes(tile_bytes(tiling.outputs, tiling.stage_k))
         return workspace + tile_bytes(tokens, self.slice(k)) + 128 + tile_bytes(1, 64 * self.cluster + 16)
@@ -111,20 +111,20 @@ def _kernel(
     """The kernel, and a cluster's outputs."""
     tiling = fused.tiling(tokens)
     kernel = Kernel(
-        "hopper/linear_8bit",
+        "gemm/hopper/linear_8bit",
         device,
         tiling.threads,
         fused.shared_bytes(tokens, k),
         fused.cluster,
         **tiling.constants(),
-        SLICE=fused.slice(k),
-        HELD=min(ceil_div(tokens * fused.slice(k) * dtype.itemsize, 16 * tiling.threads), 16),
+        SPLIT_K_SIZE=fused.slice(k),
+        VECS_PER_THREAD=min(ceil_div(tokens * fused.slice(k) * dtype.itemsize, 16 * tiling.threads), 16),
         INPUT_ALIGNED=1,
         GIVEN_SCALE=int(given_scale),
         In=dtype,
         Out=dtype,
         Bias=bias,
         Code=code,
-        Partial=torch.int32 if code == torch.int8 else torch.float32,
+        MmaAccumulator=torch.int32 if code == torch.int8 else torch.float32,
     )
     return kernel, tiling.outputs

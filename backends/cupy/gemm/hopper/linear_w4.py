@@ -40,7 +40,7 @@ class W4Tiling(NamedTuple):
     """A stage holds this many times 128 bytes of each token."""
 
     def shared_bytes(self, token_size: int, group_width: int, stages: int) -> int:
-        """The size of `Shared`."""
+        """The size of `SharedStorage`."""
         columns = self.depth * 128 // token_size
         weights = self.outputs * (columns // 2 + 5 * stage_groups(columns, group_width, columns))
         stage = 1024 * ceil_div(128 * self.depth * self.tokens + weights, 1024) + 16
@@ -134,14 +134,13 @@ def _kernel(
     stages = tiling.stages(token.itemsize, group_width, device)
     width = min(tiling.tokens, 64) if token == torch.int8 else tiling.tokens
     return Kernel(
-        "hopper/linear_w4",
+        "gemm/hopper/linear_w4",
         device,
         2 * tiling.outputs + 128,
         tiling.shared_bytes(token.itemsize, group_width, stages),
         tiling.multicast * tiling.splits,
         **{field.upper(): value for field, value in tiling._asdict().items()},
         CLUSTER=tiling.multicast * tiling.splits,
-        SHARERS=tiling.multicast,
         STAGES=stages,
         WGMMA=wgmma(token, width, a_in_registers=True),
         WGMMA_N=width,
@@ -150,8 +149,8 @@ def _kernel(
         Out=out,
         Bias=bias,
         OUT_ALIGNED=int(aligned),
-        TRANSPOSED=1,
-        DEFERRED=0,
+        SWAP_AB=1,
+        DEFERRED_EPILOGUE=0,
         GROUPED=0,
         Size=torch.int32,
     )

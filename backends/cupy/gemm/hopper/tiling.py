@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
         return gcd(self.outputs * out_size, 128)
 
     def shared_bytes(self, form: str, out_size: int, stages: int) -> int:
-        """The size of `Shared`."""
+        """The size of `SharedStorage`."""
         stage = 128 * self.depth * (self.tokens + self.outputs) + 16
         terms = 8 * self.outputs + 4 * self.tokens + 4 * (self.tokens + self.outputs) * (form == INT8_ZERO_POINT)
         terms += 64 * (self.tokens + self.outputs // gcd(self.outputs, 128)) * (form == FP8_BLOCK)
