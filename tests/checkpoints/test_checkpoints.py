@@ -1,4 +1,4 @@
-"""Loading quantized checkpoints. INFINIOPS_TEST_CHECKPOINTS may name a folder of more: see docs/checkpoints.md."""
+"""Loading quantized checkpoints. INFINIOPS_TEST_CHECKPOINTS may name a folder of more: see docs/reference.md."""
 
 import json
 import os
