@@ -5,7 +5,6 @@ It runs on any device and never waits for one. Other backends may call these fun
 
 from collections.abc import Callable
 
-
 from infiniops.backend import (
     ACT_ORDER,
     ATTENTION_OPTIONS,
