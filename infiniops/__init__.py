@@ -11,6 +11,7 @@ from .nn.functional import *  # noqa: F403 (the operators)
 from .quantization.convert import quantize_
 from .quantization.weights import quantize_weight
 from .runtime.capture import capture
+from .runtime.catalog import OPERATORS
 from .runtime.discovery import available_backends
 from .runtime.dispatch import BackendError, use_backend
 from .runtime.explain import explain
@@ -28,7 +29,7 @@ __all__ = [
     "quantize_weight",
     "use_backend",
 ]
-__all__ += nn.functional.__all__
+__all__ += sorted(OPERATORS)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -28,13 +28,15 @@ WAYS: dict[str, tuple[int, Callable[[], AbstractContextManager[object]]]] = {
 def make_calls(m: int) -> dict[str, Callable[[], object]]:
     x, weight = (torch.randn(rows, SIZE, device="cuda", dtype=torch.bfloat16) for rows in (m, SIZE))
     (a, scale_a, _), (b, scale_b, _) = infiniops.quantize_int8(x), infiniops.quantize_int8(weight)
+    w4 = infiniops.quantize_weight(weight, "w4a16").prepack()
     keys, values = x.new_zeros(2, 64 * m, 16, 8, 128)
     lengths, table = torch.full((m,), 1024, device="cuda"), torch.arange(64 * m, device="cuda").view(m, 64)
     return {
         "F.linear": partial(linear, x, weight),
         "scaled_mm": partial(infiniops.scaled_mm, a, b.T, scale_a, scale_b.T),
         "linear_w8a8i8": partial(infiniops.linear_w8a8i8, x, b, scale_b),
-        "linear_w4": partial(infiniops.linear_w4, x, infiniops.W4Weight.quantize(weight).prepack()),
+        "linear_w4": partial(infiniops.linear_w4, x, w4),
+        "linear": partial(infiniops.linear, x, w4),
         "attention_decode": partial(infiniops.attention_decode, x.view(m, 32, 128), keys, values, lengths, table),
     }
 
