@@ -3,7 +3,8 @@
 import pytest
 from support import HAS_GPU
 
-from infiniops.conformance import OPERATORS, implements
+from infiniops import BackendError
+from infiniops.conformance import OPERATORS, check_case, implements
 from infiniops.device import describe_device, resolve_device
 from infiniops.runtime.discovery import load_backend
 
@@ -26,3 +27,12 @@ def operators_on(targets, operators=OPERATORS):
         if runs(*each.values, operator)
     ]
     return pytest.mark.parametrize(("operator", "where"), cases)
+
+
+def check_if_served(operator, seed, backend, device):
+    """Check a case. The only one that a backend may decline is a scheme of `linear` for which it has no kernel."""
+    try:
+        check_case(operator, seed, backend, device)
+    except BackendError as refusal:
+        if operator != "linear" or "does not implement" not in str(refusal):
+            raise

@@ -199,7 +199,7 @@ def test_a_gpu_out_of_memory_gets_one_sentence_with_the_sizes(model, monkeypatch
         "is free. Including non-PyTorch memory, this process has 79.10 GiB memory in use."
     )
     monkeypatch.chdir(model)
-    with patch.object(infiniops.W4Weight, "quantize", side_effect=error):
+    with patch.object(infiniops.W4Weight, "quantize_checked", side_effect=error):
         assert run(*command, model, "--config", "w4a16", "--device", "cpu") == (
             "infiniops: the GPU is out of memory: 1.50 GiB more was needed, with 512.00 KiB of its 79.11 GiB free; "
             "try a smaller model, scheme or size, or --device cpu"

@@ -4,10 +4,10 @@ from itertools import islice, product
 
 import pytest
 import torch
-from operator_targets import operators_on
+from operator_targets import check_if_served, operators_on
 from support import ALL_TARGETS, COMPILED_TARGETS
 
-from infiniops.conformance import FAR_SEEDS, OPERATORS, SEEDS, check_case, implements, make_case
+from infiniops.conformance import FAR_SEEDS, OPERATORS, SEEDS, implements, make_case
 from infiniops.device import describe_device, resolve_device
 from infiniops.formats.schemes import FORMATS
 from infiniops.runtime.discovery import load_backend
@@ -37,7 +37,7 @@ def test_backend_conforms(operator, where, part):
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
     assert seeds
     for seed in seeds:
-        check_case(operator, seed, backend, device)
+        check_if_served(operator, seed, backend, device)
 
 
 def test_linear_draws_every_scheme_with_every_dtype():
@@ -53,7 +53,7 @@ def test_offsets_past_32_bits(target):
     registry = load_backend(backend, describe_device(resolve_device(device)))
     for operator in (each for each in OPERATORS if implements(registry, each)):
         for seed in FAR_SEEDS:
-            check_case(operator, seed, backend, device)
+            check_if_served(operator, seed, backend, device)
             torch.cuda.empty_cache()
 
 

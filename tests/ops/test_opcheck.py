@@ -10,11 +10,15 @@ from support import DEFAULT_DISPATCH
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from infiniops.conformance import OPERATORS, SEEDS, make_case
+from infiniops.conformance.schemes import reached_operators
 
 OVERLOADS = sorted(
     name.removeprefix("infiniops::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("infiniops::")
 )
 PUBLIC_OVERLOADS = [name for name in OVERLOADS if name.partition(".")[0] in OPERATORS]
+# No case reaches `linear` while every scheme has an operator of its own, so formats/test_new_format.py checks it too.
+REACHED = set().union(*map(reached_operators, OPERATORS))
+REACHED_OVERLOADS = [name for name in PUBLIC_OVERLOADS if name.partition(".")[0] in REACHED]
 MOST_ELEMENTS = 200_000
 
 
@@ -61,9 +65,8 @@ def _allclose_takes_fp8(monkeypatch):
 
 
 @DEFAULT_DISPATCH
-@pytest.mark.parametrize("name", [name for name in PUBLIC_OVERLOADS if name.partition(".")[0] != "linear"])
+@pytest.mark.parametrize("name", REACHED_OVERLOADS)
 def test_opcheck(device, name):
-    """No built-in scheme runs as `torch.ops.infiniops.linear`, so formats/test_new_format.py checks that one."""
     torch.library.opcheck(find_overload(name), sample_arguments(name, device))
 
 

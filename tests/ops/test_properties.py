@@ -6,7 +6,7 @@ from unittest.mock import patch
 import torch
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
-from operator_targets import operators_on
+from operator_targets import check_if_served, operators_on
 from strategies import Arguments, expanded, laid_out
 from support import CPU_TARGETS, GPU_TARGETS
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import infiniops
 from infiniops import QuantizedWeight, use_backend
-from infiniops.conformance import FAR_SEEDS, OPERATORS, SEEDS, check_case
+from infiniops.conformance import FAR_SEEDS, OPERATORS, SEEDS
 from infiniops.conformance.draw import Draw
 
 TARGETS = [*CPU_TARGETS, *GPU_TARGETS]
@@ -96,6 +96,6 @@ def test_a_conformance_case_passes_in_any_layout(operator, where):
 
         seed = data.draw(st.sampled_from(SEEDS[: -len(FAR_SEEDS)]))
         with patch.object(Draw, "place", place):
-            check_case(operator, seed, backend, device)
+            check_if_served(operator, seed, backend, device)
 
     check()
