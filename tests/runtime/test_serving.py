@@ -12,7 +12,7 @@ from support import COMPILED_TARGETS, FP8, GPU_TARGETS, on, target
 
 import infiniops
 from infiniops.nn import GroupedLinear, LinearFP8, LinearW4, LinearW8A8
-from infiniops.runtime import plan_cache as shortcut
+from infiniops.runtime import planner
 from infiniops.runtime.dispatch import forced_backend
 
 POISONS = {
@@ -23,7 +23,7 @@ POISONS = {
 
 
 def main_calls(batch, device):
-    """The main operators, on data of their own. K is long enough to be split, and the last sequence to be cut."""
+    """Return calls of the main operators, on their own data. The sizes are large enough for split-K and split-KV."""
     made = {"device": device, "dtype": torch.bfloat16}
     x, experts = torch.randn(batch, 4096, **made), GroupedLinear.from_float(torch.randn(3, 128, 4096, **made))
     sizes, lengths = torch.tensor([batch // 3, 0, batch - batch // 3], device=device), torch.randint(40, (batch,))
@@ -37,14 +37,14 @@ def main_calls(batch, device):
 
 
 def drift_counter(device, batches=(1, 13, 4096)):
-    """A function that repeats calls of mixed shapes, and adds the elements that changed to a count on the device."""
+    """Return a function that repeats calls of mixed shapes, and counts on the device the elements that changed."""
     calls = [call for batch in batches for call in main_calls(batch, device)]
     first, count = torch.cat([call().flatten() for call in calls]), torch.zeros((), dtype=torch.int64, device=device)
 
     def repeat():
         results = [call().flatten() for call in calls]
         count.add_((torch.cat(results) != first).sum())
-        torch._foreach_zero_(results)  # Or a lost write would hide behind the last round's.
+        torch._foreach_zero_(results)  # Otherwise the previous round's result would hide a lost write.
         return count
 
     return repeat
@@ -80,7 +80,7 @@ def test_two_threads_and_streams_keep_the_bits_and_the_memory(device, captured):
 
 
 @on(GPU_TARGETS)
-def test_a_graph_keeps_its_scratch_through_a_larger_call(device):
+def test_a_graph_keeps_its_workspace_through_a_larger_call(device):
     graph = infiniops.capture(drift_counter(device, (1,)))
     for call in main_calls(4096, device):
         call()
@@ -91,7 +91,7 @@ def test_a_graph_keeps_its_scratch_through_a_larger_call(device):
 
 @contextmanager
 def poisoned_memory(poison):
-    """Every scratch and result starts out with these bytes. The counters at which cut sequences meet are in there."""
+    """Fill every new workspace and result with a poison. The workspace includes split-KV's arrival counters."""
     spoiled = []
 
     def spoiling(allocate):
@@ -104,13 +104,13 @@ def poisoned_memory(poison):
         return spoil
 
     def allocate_raw(size, stream):
-        """A CUDA launch's scratch, which `spoiled` keeps alive."""
+        """Allocate a cached plan's workspace, which `spoiled` keeps alive."""
         return torch.empty(size, dtype=torch.uint8, device="cuda").data_ptr()
 
     with (
-        patch.object(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", allocate_raw, create=True),
-        patch.object(torch._C, "_cuda_cudaCachingAllocator_raw_delete", lambda address: None, create=True),
-        patch.object(shortcut, "_new_on_current_gpu", spoiling(shortcut._new_on_current_gpu)),
+        patch.object(planner, "allocate_bytes", allocate_raw),
+        patch.object(torch.cuda, "caching_allocator_delete", lambda address: None),
+        patch.object(planner, "empty_on_current_gpu", spoiling(planner.empty_on_current_gpu)),
         patch.object(torch, "empty", spoiling(torch.empty)),
         patch.object(torch.Tensor, "new_empty", spoiling(torch.Tensor.new_empty)),
     ):
@@ -133,7 +133,7 @@ def test_no_result_depends_on_what_new_memory_held(device):
     [[0] * 700 + [2**17] + [0] * 400, [2**17], [9000, 0, 1, 700, 2**15, 33, 0, 5000, 4999]],
     ids=["one among 1100 empty", "alone", "ragged"],
 )
-def test_sequences_of_one_kv_head_are_cut_and_merged_in_poisoned_scratch(device, lengths):
+def test_sequences_of_one_kv_head_are_split_and_combined_in_a_poisoned_workspace(device, lengths):
     keys, values = torch.randn(2, 2**13, 16, 1, 64, device=device).bfloat16()
     query, table = torch.randn(len(lengths), 4, 64, device=device).bfloat16(), torch.arange(2**13, device=device)
     operands = (query, keys, values, torch.tensor(lengths, device=device), table.expand(len(lengths), -1))
