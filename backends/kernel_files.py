@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. A cache only saves time, so one that is damaged or cannot be written costs a build.
+"""The disk cache of compiled kernels. If it is damaged or cannot be written, the kernel is simply built again.
 
 A damaged binary can crash the process that loads it, so each file has its checksum in its name.
 """
@@ -8,12 +8,12 @@ from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-_stand_ins: list[TemporaryDirectory[str]] = []
-"""For folders that cannot be written. They last as long as the process."""
+_fallback_folders: list[TemporaryDirectory[str]] = []
+"""These replace cache folders that cannot be written, and last as long as the process."""
 
 
 def find(path: Path) -> Path | None:
-    """The file that `store` made for `path`, if it is whole."""
+    """Return the file that `store` made for `path`, if its checksum matches."""
     with suppress(OSError):
         for found in path.parent.glob(f"{path.stem}-*{path.suffix}"):
             if found.name == _name(path, found.read_bytes()):
@@ -22,11 +22,11 @@ def find(path: Path) -> Path | None:
 
 
 def store(path: Path, data: bytes) -> Path:
-    """Returns the file that holds `data`."""
+    """Write `data` to the cache, or else to a temporary folder, and return the file."""
     try:
         return _write(path.with_name(_name(path, data)), data)
     except OSError:
-        _stand_ins.append(folder := TemporaryDirectory(prefix="infiniops-"))
+        _fallback_folders.append(folder := TemporaryDirectory(prefix="infiniops-"))
         return _write(Path(folder.name, _name(path, data)), data)
 
 
@@ -40,6 +40,6 @@ def _name(path: Path, data: bytes) -> str:
 
 def _write(path: Path, data: bytes) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=path.parent) as folder:  # A temporary file would be for this user alone.
+    with TemporaryDirectory(dir=path.parent) as folder:  # A temporary file would be readable by this user alone.
         (partial := Path(folder, path.name)).write_bytes(data)
-        return partial.replace(path)  # Atomic: another process sees the whole file or none.
+        return partial.replace(path)  # The rename is atomic, so other processes never see a partial file.

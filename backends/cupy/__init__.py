@@ -7,9 +7,9 @@ from infiniops.device import Device
 def _declines(device: Device) -> str | None:
     if reason := needs_ampere(device):
         return reason
-    from .jit.toolchain import obstacle  # It imports CuPy, which only an NVIDIA GPU needs.
+    from .jit.toolchain import unsupported_reason  # That module imports CuPy, which only an NVIDIA GPU needs.
 
-    return obstacle(device)
+    return unsupported_reason(device)
 
 
 CUPY = Backend(f"{__name__}.registry", _declines)

@@ -1,4 +1,8 @@
-"""What the CUDA kernels serve, and where they are the fastest choice."""
+"""The operators that the CUDA kernels implement, and their ranks.
+
+Each `plan` is a launcher: it chooses a kernel and a tiling, and adds launches and workspaces to a `Plan`. The runtime
+then runs and caches the plan, so launchers must keep the rules in infiniops/backend/plan.py.
+"""
 
 from functools import partial
 
@@ -32,7 +36,7 @@ from .gemm.scaled_mm import scaled_mm
 
 
 def _rank_8bit(call: Call[Gemm]) -> int:
-    """Without wgmma, Triton's kernel is ahead for groups, and for batches that are bound by arithmetic."""
+    """Without wgmma, Triton's kernel is faster for grouped GEMMs and for compute-bound batches."""
     return TUNED if call.device.has_wgmma or (call.rows <= 64 and not call.problem.grouped) else GENERAL - 1
 
 

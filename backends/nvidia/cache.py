@@ -1,6 +1,7 @@
-"""Our Triton kernels' files, kept as `kernel_files.py` keeps them. Triton loads a damaged file, and must write.
+"""A Triton cache manager that stores this backend's kernels through kernel_files.py.
 
-Triton has one cache manager for the process, so the one here leaves other kernels to Triton's own.
+Triton's own manager loads damaged files, and fails if it cannot write. Triton has one manager for the whole process, so
+this one passes all other kernels on to Triton's own.
 """
 
 import json
@@ -14,7 +15,7 @@ from triton.runtime.cache import FileCacheManager
 from ..kernel_files import find, store
 
 ours: ContextVar[bool] = ContextVar("ours", default=False)
-"""Whether what Triton builds now is for this backend."""
+"""Whether the kernel that Triton is building belongs to this backend."""
 
 
 class _CheckedCache:
@@ -40,7 +41,7 @@ class _CheckedCache:
 
 
 def _manager(key: str, **options: bool) -> Any:
-    """The options ask for the folders of Triton's debugging aids."""
+    """Return the cache for a key. Triton passes options only for its debugging folders, which it manages itself."""
     return _CheckedCache(key) if ours.get() and not options else FileCacheManager(key, **options)
 
 

@@ -1,4 +1,7 @@
-"""Between numbers and 8-bit codes. Triton has no fp8 below sm_89, so there, and in every store, it goes as bytes."""
+"""Conversions between floating-point numbers and int8 or fp8 codes.
+
+Triton has no fp8 type below sm_89, so there fp8 is loaded as bytes and decoded in software. Stores always use bytes.
+"""
 
 import torch
 import triton
@@ -10,12 +13,13 @@ from infiniops.utils.checks import FP8
 
 
 def loadable(tensor: Tensor, device: Device) -> Tensor:
+    """Return the tensor, viewed as bytes if it is fp8 and the device has no fp8 instructions."""
     return tensor.view(torch.uint8) if tensor.dtype == FP8 and not device.has_fp8 else tensor
 
 
 @triton.jit
 def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """What a `loadable` tensor holds, in a dtype that is exact for it."""
+    """Convert the elements of a `loadable` tensor to `DTYPE`, which must hold them exactly."""
     if x.dtype == tl.uint8:
         x = decode_fp8(x)
     return x if x.dtype == DTYPE else x.to(tl.float32).to(DTYPE)
@@ -23,32 +27,38 @@ def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode_fp8(codes: tl.tensor) -> tl.tensor:
-    """Moved into fp16's fields, a number is 256 times too small. Only NaN, all ones, carries out when 1 is added."""
+    """Decode e4m3 to float16 by moving its bits into float16's fields, where the number is 256 times too small.
+
+    Only NaN, whose bits are all ones, carries when 1 is added. That carry completes float16's NaN exponent.
+    """
     high = codes.to(tl.uint16) << 8
     magnitude = high >> 1 & 0x3F80
     return (high & 0x8000 | magnitude | (magnitude + 0x80) & 0x4000).to(tl.float16, bitcast=True) * 256.0
 
 
 @triton.jit
-def magnitude_bits(x: tl.tensor) -> tl.tensor:
-    """As integers, magnitudes keep their order and NaN is on top: it must reach the scale."""
+def abs_bits(x: tl.tensor) -> tl.tensor:
+    """Return the bits of |x|, for an amax in integers. They keep their order, and NaN wins and so reaches the scale."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def round_to_int8(steps: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    """Adding 1.5 * 2^23 rounds half to even and leaves the integer in the lowest bits. NaN becomes 0."""
-    shifted = tl.minimum(tl.maximum(steps, -512.0), 512.0) + 12582912.0
+def round_to_int8(scaled: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    """Round, add `offset` and saturate. NaN becomes 0.
+
+    Adding the magic number 1.5 * 2^23 rounds half to even, and leaves the integer in the lowest bits.
+    """
+    shifted = tl.minimum(tl.maximum(scaled, -512.0), 512.0) + 12582912.0
     code = shifted.to(tl.int32, bitcast=True) - 0x4B400000 + offset
-    return tl.where(steps == steps, tl.minimum(tl.maximum(code, -128), 127), 0)
+    return tl.where(scaled == scaled, tl.minimum(tl.maximum(code, -128), 127), 0)
 
 
 @triton.jit
-def round_to_fp8(steps: tl.tensor) -> tl.tensor:
-    """The bits of the nearest e4m3 number. Triton's own cast needs sm_89, and its interpreter rounds wrongly."""
-    magnitude = tl.minimum(tl.abs(steps), 448.0)
+def round_to_fp8(scaled: tl.tensor) -> tl.tensor:
+    """Return the bits of the nearest e4m3 number. Triton's own cast needs sm_89, and its interpreter rounds wrongly."""
+    magnitude = tl.minimum(tl.abs(scaled), 448.0)
     bits = magnitude.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)  # Drop 20 bits, half to even; rebias.
     subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 15  # The last place of 2^14 is 2^-9.
-    code = tl.where(steps == steps, tl.where(magnitude < 2.0**-6, subnormal, normal), 0x7F)
-    return (code | steps.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.int8)
+    code = tl.where(scaled == scaled, tl.where(magnitude < 2.0**-6, subnormal, normal), 0x7F)
+    return (code | scaled.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.int8)

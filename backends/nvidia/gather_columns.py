@@ -1,4 +1,4 @@
-"""Applies an act-order weight's permutation to the tokens. A program gathers one block of one row."""
+"""The column gather for act-order weights, which permutes the tokens. A program gathers one block of one row."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ _BLOCK = 1024
 
 
 def gather_columns(plan: Plan, x: Tensor, order: Tensor) -> Tensor:
-    """`x[:, order]`, with zeros for an index out of range."""
+    """Plan `x[:, order]`, with zeros for an index out of range, and return the workspace that will hold it."""
     (m, k), columns = x.shape, len(order)
     out = plan.workspace(x.new_empty((m, columns)))
     if columns:
@@ -33,7 +33,7 @@ def _gather_columns(
     BLOCK: tl.constexpr,
 ) -> None:
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(columns, BLOCK)
-    row, places = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
-    sources = tl.load(order + places, mask=places < columns, other=-1).to(tl.int64)
+    row, offsets = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
+    sources = tl.load(order + offsets, mask=offsets < columns, other=-1).to(tl.int64)
     values = tl.load(x + row * x_stride[0] + sources * x_stride[1], mask=(sources >= 0) & (sources < k), other=0.0)
-    tl.store(out + row * columns + places, values, mask=places < columns)
+    tl.store(out + row * columns + offsets, values, mask=offsets < columns)

@@ -46,9 +46,9 @@ def _launch(launcher: Callable[..., None], values: list[Any], slots: list[int], 
 
 
 def start_driver() -> None:
-    """Triton builds its link to the driver with the system's C compiler, and raises where there is none."""
+    """Initialize Triton's driver. That builds a module with the system's C compiler, and raises if there is none."""
     with _using_our_cache():
-        triton.runtime.driver.active  # noqa: B018 (the first look builds it)
+        triton.runtime.driver.active  # noqa: B018 (the first access builds it)
 
 
 @contextmanager

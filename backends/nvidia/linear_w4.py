@@ -1,4 +1,4 @@
-"""The product of tokens and plain 4-bit weights, which are expanded a tile at a time in registers."""
+"""The mixed-input GEMM (W4A16 or W4A8) on plain 4-bit weights, which are dequantized a tile at a time in registers."""
 
 import math
 
@@ -36,9 +36,9 @@ def linear_w4(plan: Plan, call: Call[Gemm], operands: LinearW4A16, out: Tensor) 
 
 
 def choose_tiles(call: Call[Gemm], dtype: torch.dtype, group_width: int) -> Tiles:
-    """A tile's columns divide the group's, so that each of its rows has one scale and one zero.
+    """Choose tiles whose K divides the group size, so that each row of a tile has one scale and one zero point.
 
-    int8 tensor cores take no fewer than 32 columns, so under groups of 16, 48 and so on they get tiles half empty.
+    int8 tensor cores take no fewer than 32 columns, so with groups of 16, 48 and so on half of a tile is masked.
     """
     k = min(group_width & -group_width, 32 if dtype == torch.float32 else 128)
     k = max(k, 32) if dtype == torch.int8 else k
@@ -74,25 +74,25 @@ def _linear_w4(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Computes the transposed product: tensor cores take only their left operand from registers."""
+    """The operands are swapped, as tensor cores take only their A operand from registers. So `acc` is [N, M]."""
     row_tile, outputs = locate_tile(n, BLOCK_N)
     tokens, rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.minimum(outputs, n - 1)
-    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, k, STEP):
         columns, words = start + tl.arange(0, BLOCK_K), start // 8 + tl.arange(0, BLOCK_K // 8)
-        places = columns.to(tl.int64)[:, None] * x_stride[1] + tokens[None, :] * x_stride[0]
-        live = (columns < k) & (tl.arange(0, BLOCK_K) < STEP)
-        x_tile = tl.load(x + places, mask=live[:, None] & (tokens < m)[None, :], other=0)
+        offsets = columns.to(tl.int64)[:, None] * x_stride[1] + tokens[None, :] * x_stride[0]
+        k_mask = (columns < k) & (tl.arange(0, BLOCK_K) < STEP)
+        x_tile = tl.load(x + offsets, mask=k_mask[:, None] & (tokens < m)[None, :], other=0)
         packed = tl.load(codes + rows[:, None] * words_per_row + words[None, :], mask=(words < words_per_row)[None, :])
         nibbles = tl.reshape((packed[:, :, None] >> (4 * tl.arange(0, 8))[None, None, :]) & 15, (BLOCK_N, BLOCK_K))
         group = rows * groups + start // group_width
-        # Small integers are exact in every dtype, and the scale multiplies float32 sums: no weight is rounded.
-        steps = (nibbles - tl.load(zeros + group).to(tl.int32)[:, None]).to(x_tile.dtype)
+        # Small integers are exact in every dtype, and the scale multiplies float32 sums, so no weight is rounded.
+        w_tile = (nibbles - tl.load(zeros + group).to(tl.int32)[:, None]).to(x_tile.dtype)
         if token_scales is None:
-            products = tl.dot(steps, x_tile, input_precision=PRECISION)
+            partial = tl.dot(w_tile, x_tile, input_precision=PRECISION)
         else:
-            products = tl.dot(steps, x_tile, out_dtype=tl.int32).to(tl.float32)
-        sums += products * tl.load(scales + group)[:, None]
+            partial = tl.dot(w_tile, x_tile, out_dtype=tl.int32).to(tl.float32)
+        acc += partial * tl.load(scales + group)[:, None]
     if token_scales is not None:
-        sums *= tl.load(token_scales + tokens, mask=tokens < m)[None, :]
-    store_tile(sums, out, bias, bias_stride, tokens[None, :], outputs[:, None], m, n)
+        acc *= tl.load(token_scales + tokens, mask=tokens < m)[None, :]
+    store_tile(acc, out, bias, bias_stride, tokens[None, :], outputs[:, None], m, n)

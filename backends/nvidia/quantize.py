@@ -1,4 +1,7 @@
-"""Quantizes to int8 or fp8. A program takes the columns that share a scale: `width` of them, or the end of a row."""
+"""Per-token or per-block quantization to int8 or fp8, in two passes: one finds the amax and one rounds.
+
+A program takes one group, which is the columns that share a scale: `width` of them, or the end of a row.
+"""
 
 import torch
 import triton
@@ -9,7 +12,7 @@ from infiniops.backend import Call, Plan
 from infiniops.formats.casts import LARGEST_CODE, SMALLEST_SCALE
 from infiniops.ops.quantize import Quantize
 
-from .codes import magnitude_bits, round_to_fp8, round_to_int8
+from .codes import abs_bits, round_to_fp8, round_to_int8
 from .kernel import Kernel
 
 
@@ -23,7 +26,7 @@ def quantize(
         *(x, given, q.view(torch.int8), scale, zero_point, k, operands.block or k, scale.numel() // m, x.stride()),
         0 if given is None else given.stride(0),
         FP8=q.dtype != torch.int8,
-        STEPS=LARGEST_CODE[q.dtype] if zero_point is None else 255.0,
+        CODE_RANGE=LARGEST_CODE[q.dtype] if zero_point is None else 255.0,
         SMALLEST_SCALE=SMALLEST_SCALE,
         BLOCK=operands.block or 2048,
         num_warps=1 if operands.block else 4,
@@ -44,41 +47,41 @@ def _quantize(
     x_stride: tl.tuple,
     given_stride: tl.tensor,
     FP8: tl.constexpr,
-    STEPS: tl.constexpr,
+    CODE_RANGE: tl.constexpr,
     SMALLEST_SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    span = tl.program_id(0).to(tl.int64)
-    row, first = span // scales_per_row, span % scales_per_row * width
+    group = tl.program_id(0).to(tl.int64)
+    row, first = group // scales_per_row, group % scales_per_row * width
     x += row * x_stride[0]
     if given is None:
         above, below = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
         for start in range(0, width, BLOCK):
             columns = first + start + tl.arange(0, BLOCK)
             values = tl.load(x + columns * x_stride[1], mask=columns < k, other=0.0).to(tl.float32)
-            bits, magnitudes = values.to(tl.int32, bitcast=True), magnitude_bits(values)
+            bits, magnitudes = values.to(tl.int32, bitcast=True), abs_bits(values)
             if zero_points is None:
                 above = tl.maximum(above, magnitudes)
             else:
                 above, below = tl.maximum(above, bits), tl.maximum(below, tl.where(bits < 0, magnitudes, 0))
-        scale = tl.div_rn(tl.max(above).to(tl.float32, bitcast=True), STEPS)
+        scale = tl.div_rn(tl.max(above).to(tl.float32, bitcast=True), CODE_RANGE)
         if zero_points is not None:
-            depth = tl.max(below).to(tl.float32, bitcast=True)
-            scale += tl.div_rn(depth, STEPS)
+            negative_amax = tl.max(below).to(tl.float32, bitcast=True)
+            scale += tl.div_rn(negative_amax, CODE_RANGE)
         smallest = tl.full((), SMALLEST_SCALE, tl.float32)
         scale = tl.where(scale < smallest, smallest, scale)
     else:
-        scale = tl.load(given + span * given_stride)
+        scale = tl.load(given + group * given_stride)
     zero_point, nans = 0, tl.zeros((BLOCK,), tl.int1)
     if zero_points is not None:
-        zero_point = round_to_int8(tl.div_rn(depth, scale), -128)
-        tl.store(zero_points + span, zero_point)
+        zero_point = round_to_int8(tl.div_rn(negative_amax, scale), -128)
+        tl.store(zero_points + group, zero_point)
     for start in range(0, width, BLOCK):
         columns = first + start + tl.arange(0, BLOCK)
         values = tl.load(x + columns * x_stride[1], mask=columns < k, other=0.0).to(tl.float32)
-        steps, nans = tl.div_rn(values, scale), nans | (values != values)
-        rounded = round_to_fp8(steps) if FP8 else round_to_int8(steps, zero_point).to(tl.int8)
+        scaled, nans = tl.div_rn(values, scale), nans | (values != values)
+        rounded = round_to_fp8(scaled) if FP8 else round_to_int8(scaled, zero_point).to(tl.int8)
         tl.store(codes + row * k + columns, rounded, mask=columns < k)
     if given is not None and not FP8:
         scale = tl.where(tl.max(nans.to(tl.int32)) > 0, float("nan"), scale)
-    tl.store(scales + span, scale)
+    tl.store(scales + group, scale)

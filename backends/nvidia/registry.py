@@ -1,4 +1,4 @@
-"""What the Triton kernels serve."""
+"""The operators that the Triton kernels implement, and their ranks. Each `plan` adds launches to a `Plan`."""
 
 from functools import partial
 

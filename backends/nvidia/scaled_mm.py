@@ -1,4 +1,4 @@
-"""The product of int8 or fp8 matrices, alone or grouped, with scales for each row and column or for each block."""
+"""The tiled int8 or fp8 GEMM, plain or grouped, with per-token and per-channel scales or with block scales."""
 
 import torch
 import triton
@@ -16,8 +16,8 @@ from .codes import decode_fp8, loadable
 from .kernel import Kernel
 from .tiles import Tiles, locate_tile, store_tile
 
-# Hopper's fp8 accumulator keeps about 14 bits, so its sums move to float32 after this many terms.
-_SHORT_SUM = tl.constexpr(64)
+# Hopper's fp8 accumulator keeps about 14 bits, so partial sums are promoted to float32 after this many terms.
+_PROMOTION_INTERVAL = tl.constexpr(64)
 
 
 def scaled_mm(plan: Plan, call: Call[Gemm], operands: ScaledMM | GroupedScaledMM, out: Tensor) -> None:
@@ -32,21 +32,21 @@ def scaled_mm(plan: Plan, call: Call[Gemm], operands: ScaledMM | GroupedScaledMM
         *(a, weights, gemm.token_scales, gemm.weight_scales, *vectors, out, *out.shape, k, gemm.groups),
         *(a.stride(), strides(weights, 3), *strides(gemm.token_scales, 2), *strides(gemm.weight_scales, 3)),
         *(0 if vector is None else vector.stride(0) for vector in vectors),
-        PRODUCT=tl.int32 if integer else tl.float32,
+        MMA_ACC=tl.int32 if integer else tl.float32,
         PROMOTE=_promotes(call, gemm.form),
-        BLOCKED=gemm.form == FP8_BLOCK,
+        BLOCK_SCALES=gemm.form == FP8_BLOCK,
         GROUP_SLOTS=next_power_of_two(gemm.groups + 2),
         **tiles.settings(),
     )
 
 
 def _promotes(call: Call[Gemm], form: str) -> bool:
-    """Whether sums leave the tensor cores before the end of K, which doubles the registers that they need."""
+    """Whether partial sums are promoted to float32 along K. That two-level accumulation doubles their registers."""
     return call.problem.k > EXACT_INT32_TERMS if form == INT8 else form != FP8_FAST
 
 
 def _candidates(call: Call[Gemm], form: str) -> list[Tiles]:
-    """First the largest tile within the batch that still gives most SMs one."""
+    """Return the candidate tiles. The first is the largest that fits the batch and still occupies most SMs."""
     rows, roomy = call.problem.rows_per_group(call.rows), call.device.shared_memory >= 160 * 1024
     if rows <= 32:
         depths = (BLOCK,) if form == FP8_BLOCK else (256, 128)
@@ -89,30 +89,33 @@ def _scaled_mm(
     groups: tl.tensor,
     a_stride: tl.tuple,
     b_stride: tl.tuple,  # [group, N, K]
-    token_block_stride: tl.tensor,  # These two are scale_a's,
+    # The strides of scale_a.
+    token_block_stride: tl.tensor,
     token_stride: tl.tensor,
-    group_stride: tl.tensor,  # and these three scale_b's.
+    # The strides of scale_b.
+    group_stride: tl.tensor,
     block_stride: tl.tensor,
     output_stride: tl.tensor,
+    # The strides of the vectors.
     bias_stride: tl.tensor,
     zero_point_stride: tl.tensor,
     size_stride: tl.tensor,
-    PRODUCT: tl.constexpr,
+    MMA_ACC: tl.constexpr,
     PROMOTE: tl.constexpr,
-    BLOCKED: tl.constexpr,
+    BLOCK_SCALES: tl.constexpr,
     GROUP_SLOTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
     row_tile, outputs = locate_tile(n, BLOCK_N)
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32 if PROMOTE else PRODUCT)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32 if PROMOTE else MMA_ACC)
     if sizes is None:
         tokens, end = row_tile * BLOCK_M + tl.arange(0, BLOCK_M), m
     else:
         group, tokens, end = _find_group(row_tile, sizes, size_stride, groups, m, GROUP_SLOTS, BLOCK_M)
         if group >= groups:
-            store_tile(sums.to(tl.float32), out, None, 0, tokens[:, None], outputs[None, :], end, n)
+            store_tile(acc.to(tl.float32), out, None, 0, tokens[:, None], outputs[None, :], end, n)
             return
         b += group * b_stride[0]
         scale_b += group * group_stride
@@ -120,38 +123,42 @@ def _scaled_mm(
     a += tokens[:, None] * a_stride[0] + columns[None, :] * a_stride[1]
     b += outputs[None, :] * b_stride[1] + columns[:, None] * b_stride[2]
     scale_a += tokens * token_stride
-    scale_b += (outputs // 128 if BLOCKED else outputs) * output_stride
+    scale_b += (outputs // 128 if BLOCK_SCALES else outputs) * output_stride
     for start in range(0, k, BLOCK_K):
-        live = tl.arange(0, BLOCK_K) < k - start
-        a_tile = tl.load(a, mask=(tokens < end)[:, None] & live[None, :], other=0.0)
-        b_tile = tl.load(b, mask=(outputs < n)[None, :] & live[:, None], other=0.0)
+        k_mask = tl.arange(0, BLOCK_K) < k - start
+        a_tile = tl.load(a, mask=(tokens < end)[:, None] & k_mask[None, :], other=0.0)
+        b_tile = tl.load(b, mask=(outputs < n)[None, :] & k_mask[:, None], other=0.0)
         if a_tile.dtype == tl.uint8:
             a_tile, b_tile = decode_fp8(a_tile), decode_fp8(b_tile)
         if not PROMOTE:
-            sums = tl.dot(a_tile, b_tile, sums, out_dtype=PRODUCT)
-        elif BLOCKED:
-            sums += _scale(
-                tl.dot(a_tile, b_tile, max_num_imprecise_acc=_SHORT_SUM), scale_a, scale_b, tokens < end, outputs < n
+            acc = tl.dot(a_tile, b_tile, acc, out_dtype=MMA_ACC)
+        elif BLOCK_SCALES:
+            acc += _scale(
+                tl.dot(a_tile, b_tile, max_num_imprecise_acc=_PROMOTION_INTERVAL),
+                scale_a,
+                scale_b,
+                tokens < end,
+                outputs < n,
             )
             scale_a += token_block_stride
             scale_b += block_stride
-        elif tl.int32 == PRODUCT:  # Each tile's sum is exact; an int32 sum over all of K could overflow.
-            tile_sums = tl.dot(a_tile, b_tile, out_dtype=tl.int32)
+        elif tl.int32 == MMA_ACC:  # Each tile's sum is exact; an int32 sum over all of K could overflow.
+            partial = tl.dot(a_tile, b_tile, out_dtype=tl.int32)
             if zero_points is not None:
                 zeros = tl.load(zero_points + tokens * zero_point_stride, mask=tokens < end)
-                tile_sums -= zeros[:, None] * tl.sum(b_tile.to(tl.int32), 0)[None, :]
-            sums += tile_sums.to(tl.float32)
+                partial -= zeros[:, None] * tl.sum(b_tile.to(tl.int32), 0)[None, :]
+            acc += partial.to(tl.float32)
         else:
-            sums = tl.dot(a_tile, b_tile, sums, max_num_imprecise_acc=_SHORT_SUM)
+            acc = tl.dot(a_tile, b_tile, acc, max_num_imprecise_acc=_PROMOTION_INTERVAL)
         a += BLOCK_K * tl.cast(a_stride[1], tl.int64)
         b += BLOCK_K * tl.cast(b_stride[2], tl.int64)
-    result = sums if BLOCKED else _scale(sums.to(tl.float32), scale_a, scale_b, tokens < end, outputs < n)
+    result = acc if BLOCK_SCALES else _scale(acc.to(tl.float32), scale_a, scale_b, tokens < end, outputs < n)
     store_tile(result, out, bias, bias_stride, tokens[:, None], outputs[None, :], end, n)
 
 
 @triton.jit
-def _scale(sums: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor, tokens: tl.tensor, outputs: tl.tensor) -> tl.tensor:
-    return sums * tl.load(scale_a, mask=tokens)[:, None] * tl.load(scale_b, mask=outputs)[None, :]
+def _scale(acc: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor, tokens: tl.tensor, outputs: tl.tensor) -> tl.tensor:
+    return acc * tl.load(scale_a, mask=tokens)[:, None] * tl.load(scale_b, mask=outputs)[None, :]
 
 
 @triton.jit
@@ -164,7 +171,7 @@ def _find_group(
     SLOTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's group, its tokens, and where the group's tokens end.
+    """The grouped GEMM's tile scheduler: return a tile's group, its tokens, and where the group's tokens end.
 
     Each group starts on a new tile, and the rows after the last group count as one more. The grid allows for the most
     tiles that any sizes could need; one that is not needed gets no group, and an end of 0.

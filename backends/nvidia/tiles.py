@@ -1,4 +1,4 @@
-"""What both matrix products share: their tiles, the order in which they are visited, and the last step."""
+"""What both Triton GEMMs share: the tile sizes, the swizzled tile order and the epilogue."""
 
 from typing import NamedTuple
 
@@ -25,27 +25,30 @@ class Tiles(NamedTuple):
         return {**sizes, "num_warps": self.warps, "num_stages": self.stages}
 
     def fitted(self, device: Device) -> "Tiles":
-        """The 64 KB of shared memory on AMD's GPUs have no room for a deep pipeline."""
+        """Limit the pipeline to two stages on AMD's GPUs, which have only 64 KB of shared memory."""
         return self._replace(stages=2) if device.vendor == "amd" else self
 
 
 def float32_precision(device: Device) -> str:
-    """How `tl.dot` keeps float32 operands whole. AMD's matrix cores take them as they are."""
+    """Return the `tl.dot` precision that keeps float32's accuracy. AMD's matrix cores take float32 natively."""
     return "ieee" if device.vendor == "amd" else "tf32x3"
 
 
 @triton.jit
 def locate_tile(n: tl.tensor, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tile of rows, and its outputs, as int64. Tiles go in bands of 8 rows, to share operands in L2."""
-    across = tl.cdiv(n, BLOCK_N)
-    band, place = tl.program_id(0) // (8 * across), tl.program_id(0) % (8 * across)
-    height = tl.minimum(tl.num_programs(0) // across - 8 * band, 8)
-    return (8 * band + place % height).to(tl.int64), (place // height).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    """Return this program's tile index along M and its output columns, as int64.
+
+    The tile order is swizzled in bands of 8 tiles along M, so that programs that run together share operands in L2.
+    """
+    n_tiles = tl.cdiv(n, BLOCK_N)
+    band, index = tl.program_id(0) // (8 * n_tiles), tl.program_id(0) % (8 * n_tiles)
+    height = tl.minimum(tl.num_programs(0) // n_tiles - 8 * band, 8)
+    return (8 * band + index % height).to(tl.int64), (index // height).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
 
 
 @triton.jit
 def store_tile(
-    sums: tl.tensor,
+    acc: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
     bias_stride: tl.tensor,
@@ -54,7 +57,7 @@ def store_tile(
     m: tl.tensor,
     n: tl.tensor,
 ) -> None:
-    """Add the bias, round once and store. `tokens` and `outputs` broadcast to the shape of `sums`."""
+    """The epilogue: add the bias, round once and store. `tokens` and `outputs` broadcast to the shape of `acc`."""
     if bias is not None:
-        sums += tl.load(bias + outputs * bias_stride, mask=outputs < n).to(tl.float32)
-    tl.store(out + tokens * n + outputs, sums.to(out.dtype.element_ty), mask=(tokens < m) & (outputs < n))
+        acc += tl.load(bias + outputs * bias_stride, mask=outputs < n).to(tl.float32)
+    tl.store(out + tokens * n + outputs, acc.to(out.dtype.element_ty), mask=(tokens < m) & (outputs < n))

@@ -17,8 +17,8 @@ def quantize(call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_poin
     if operands.scale is not None:
         scale.copy_(operands.scale.view_as(scale))
     else:
-        spans = pad(x, (0, -k % BLOCK)).reshape(m, -1, BLOCK) if operands.block else pad(x, (0, 1))
-        above, below = spans.amax(dim=-1).clamp(min=0), (-spans).amax(dim=-1).clamp(min=0)
+        groups = pad(x, (0, -k % BLOCK)).reshape(m, -1, BLOCK) if operands.block else pad(x, (0, 1))
+        above, below = groups.amax(dim=-1).clamp(min=0), (-groups).amax(dim=-1).clamp(min=0)
         # A GPU divides by a number through its reciprocal, which rounds twice; by a tensor, it divides.
         steps = torch.full_like(scale, LARGEST_CODE[q.dtype] if zero_point is None else 255)
         found = torch.maximum(above, below) / steps if zero_point is None else above / steps + below / steps

@@ -1,4 +1,4 @@
-"""Launches attention_decode.cu."""
+"""The launcher of attention_decode.cu: paged decode attention with split-KV."""
 
 import torch
 from torch import Tensor
@@ -19,18 +19,19 @@ def attention_decode(
 ) -> None:
     keys, batch = operands.key_cache, operands.query.shape[0]
     tiling = choose_tiling(call, operands.tokens, keys.itemsize)
-    crews = tiling.teams * tiling.team_size
-    workspace_bytes = crews * (2 * tiling.parts_bytes + 8) if tiling.teams > 1 else 8  # One team cuts nothing.
+    query_tiles = tiling.workers * tiling.tiles_per_worker
+    # Each query tile has two sets of partial rows and an arrival counter. A lone worker splits nothing and needs none.
+    workspace_bytes = query_tiles * (2 * tiling.partials_bytes + 8) if tiling.workers > 1 else 8
     _kernel(call, operands, tiling, out).plan(
         plan,
-        ceil_div(crews * tiling.crew, tiling.warps),
+        ceil_div(query_tiles * tiling.tile_warps, tiling.warps),
         *(*view(operands.queries), *view(keys), *view(operands.value_cache)),
         *(*view(operands.k_scale, rank=3), *view(operands.v_scale, rank=3)),
         *(*view(operands.seq_lens), *view(operands.block_table, rank=2)),
         *(*view(operands.sinks), *view(operands.alibi_slopes)),
         *(out, lse, batch, operands.tokens, keys.shape[2], keys.shape[0]),
         *(operands.capacity, operands.reach, min(operands.window or _NO_WINDOW, _NO_WINDOW)),
-        *(tiling.teams, tiling.team_size, *tiling.share(batch)),
+        *(tiling.workers, tiling.tiles_per_worker, *tiling.range_fraction(batch)),
         floats=(operands.scale, operands.softcap or 0, operands.v_factor),
         workspace=plan.workspace(out.new_empty(workspace_bytes, dtype=torch.uint8)),
     )
@@ -63,13 +64,12 @@ def _kernel(call: Call[Attention], operands: AttentionDecode, tiling: Tiling, ou
         QUERY_ALIGNED=copy_bytes(operands.query) == 16,
         OUT_ALIGNED=copy_bytes(out) == 16,
         CACHE_COPY_BYTES=min(copy_bytes(keys), copy_bytes(operands.value_cache)),
-        L2_PREFETCH_BYTES=128
-        if tiling.crew == tiling.warps
-        else 256,  # The next head's keys, if this block reads them too.
+        # A block with several query tiles also reads the next KV head, so it prefetches further.
+        L2_PREFETCH_BYTES=128 if tiling.tile_warps == tiling.warps else 256,
         ROW_TILES=tiling.row_tiles,
         KEYS=tiling.keys,
         STAGES=STAGES,
-        TILE_WARPS=tiling.crew,
+        TILE_WARPS=tiling.tile_warps,
         WARPS=tiling.warps,
         FEW_SEQUENCES=call.rows <= 32,
         ONE_SEQUENCE=call.rows == 1,

@@ -1,4 +1,4 @@
-"""Launches quantize.cu."""
+"""The launcher of quantize.cu: quantization to int8 or fp8. A group is the columns that share a scale."""
 
 from functools import cache
 
@@ -17,17 +17,19 @@ from ..jit.kernel import Kernel
 def quantize(
     plan: Plan, call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None
 ) -> None:
-    x, symmetric, spans = operands.x, zero_point is None, scale.numel()
+    x, symmetric, groups = operands.x, zero_point is None, scale.numel()
     m, k = x.shape
     aligned, width = copy_bytes(x) == 16, operands.block or k
-    team = 8 if width <= 128 else 256  # Short rows share a block, so no tensor that fits a GPU outgrows the grid.
-    held = min(next_power_of_two(ceil_div(width, team * (16 // x.element_size() if aligned else 1))), 8)
-    kernel = _kernel(call.device, x.dtype, q.dtype, aligned, team, held, symmetric, operands.scale is not None)
+    # Short groups share a block, so that no tensor that fits a GPU exceeds the limit on the size of a grid.
+    group_threads = 8 if width <= 128 else 256
+    vec_size, given_scale = 16 // x.element_size() if aligned else 1, operands.scale is not None
+    vecs_per_thread = min(next_power_of_two(ceil_div(width, group_threads * vec_size)), 8)
+    kernel = _kernel(call.device, x.dtype, q.dtype, aligned, group_threads, vecs_per_thread, symmetric, given_scale)
     kernel.plan(
         plan,
-        ceil_div(spans * team, kernel.threads),
+        ceil_div(groups * group_threads, kernel.threads),
         *(*view(x), *view(operands.scale), q, scale, zero_point),
-        *(k, width, spans // m, spans),
+        *(k, width, groups // m, groups),
         floats=(LARGEST_CODE[q.dtype] if symmetric else 255.0, SMALLEST_SCALE),
     )
 
@@ -38,12 +40,17 @@ def _kernel(
     dtype: torch.dtype,
     code: torch.dtype,
     aligned: bool,
-    team: int,
-    held: int,
+    group_threads: int,
+    vecs_per_thread: int,
     symmetric: bool,
     given_scale: bool,
 ) -> Kernel:
-    threads = max(team, 128)
-    sizes = {"INPUT_ALIGNED": int(aligned), "GROUP_THREADS": team, "VECS_PER_THREAD": held, "THREADS": threads}
+    threads = max(group_threads, 128)
+    sizes = {
+        "INPUT_ALIGNED": int(aligned),
+        "GROUP_THREADS": group_threads,
+        "VECS_PER_THREAD": vecs_per_thread,
+        "THREADS": threads,
+    }
     options = {"ZERO_POINTS": int(not symmetric), "GIVEN_SCALE": int(given_scale)}
     return Kernel("elementwise/quantize", device, threads, In=dtype, Code=code, **options, **sizes)

@@ -1,4 +1,4 @@
-"""Launches rotate_and_cache.cu."""
+"""The launcher of rotate_and_cache.cu: RoPE, fused with the QK norm and the KV cache write."""
 
 from torch import Tensor
 

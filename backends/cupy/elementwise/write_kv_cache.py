@@ -1,4 +1,4 @@
-"""Launches write_kv_cache.cu, and describes a write to cache_write.cuh."""
+"""The launcher of write_kv_cache.cu, and the arguments of cache_write.cuh, which rotate_and_cache.cu also uses."""
 
 import torch
 from torch import Tensor
@@ -33,19 +33,23 @@ def write_settings(write: WriteKVCache) -> dict[str, int | torch.dtype]:
 
 
 def write_fields(write: WriteKVCache) -> tuple[Field, ...]:
-    def transfer(tokens: Tensor, cache: Tensor, scale: Tensor | None) -> tuple[Field, ...]:
+    """Return the integer and pointer fields of a `CacheWrite`."""
+
+    def views(tokens: Tensor, cache: Tensor, scale: Tensor | None) -> tuple[Field, ...]:
         return *view(tokens), *view(cache), *view(scale, rank=3), scale is not None and scale.ndim == 3
 
     return (
-        *transfer(write.key, write.key_cache, write.k_scale),
-        *transfer(write.value, write.value_cache, write.v_scale),
+        *views(write.key, write.key_cache, write.k_scale),
+        *views(write.value, write.value_cache, write.v_scale),
         *(*view(write.slots), *write.key.shape[:2], write.key_cache.shape[1], write.capacity),
     )
 
 
 def write_floats(write: WriteKVCache) -> tuple[float, ...]:
-    def division(factor: float, scale: Tensor | None) -> tuple[float, ...]:
+    """Return the fields of the `QuantParams` for the keys, and then of the one for the values."""
+
+    def quant_params(factor: float, scale: Tensor | None) -> tuple[float, ...]:
         limits = torch.finfo(dtype_of(scale))
         return factor, LARGEST_CODE.get(write.key_cache.dtype, 1), limits.tiny, limits.max
 
-    return *division(write.k_factor, write.k_scale), *division(write.v_factor, write.v_scale)
+    return *quant_params(write.k_factor, write.k_scale), *quant_params(write.v_factor, write.v_scale)

@@ -1,4 +1,4 @@
-"""Chooses between quantizing the tokens inside the product's kernel, and in a kernel of their own before it."""
+"""The launcher of the 8-bit linear layers, which quantize the tokens in a fused prologue or in a separate kernel."""
 
 from torch import Tensor
 
@@ -36,8 +36,8 @@ def _candidates(call: Call[Gemm], form: str) -> list[Fused | EitherTiling]:
     small = [Tiling(call.rows, 1, 1, k_warps, stages) for k_warps, stages in shapes]
     wgmma = ranked_tilings(call, form)[:2]
     separate: list[EitherTiling] = [*small, *wgmma] if tiles_per_sm(call) <= 3 else [*wgmma, *small]
-    ruled, others = fused_tilings(call)
-    return list(dict.fromkeys([*ruled[:1], *separate, *others]))
+    preferred, others = fused_tilings(call)
+    return list(dict.fromkeys([*preferred[:1], *separate, *others]))
 
 
 TILINGS = Tunable("cupy.linear_8bit", _candidates)

@@ -1,4 +1,7 @@
-"""Chooses between the two kernels for 4-bit weights, and launches linear_w4.cu, the one that takes anything."""
+"""The launcher of `linear_w4`, which chooses between Hopper's wgmma GEMM and the multistage GEMM.
+
+The multistage kernel, gemm/linear_w4.cu, accepts any operands and is launched from here.
+"""
 
 from functools import cache
 
@@ -15,14 +18,14 @@ from ..jit.arguments import copy_bytes, tile_bytes, view
 from .fragment_layout import stage_groups
 from .hopper import linear_w4 as hopper
 from .multistage import WARP_K, MultistageGemm, Tiling
-from .w4_tilings import choose_tilings, general_tiling
+from .w4_tilings import choose_tilings, multistage_tiling
 
 _MOST_GATHERED_ROWS, _MOST_GATHERED_BYTES = 4, 32 * 1024
 
 
 def linear_w4(plan: Plan, call: Call[Gemm], operands: LinearW4A16, out: Tensor) -> None:
     tokens, token_scales, weight = operands.input, None, operands.weight
-    if weight.order is not None and not _gathers_itself(call, operands, weight.order):
+    if weight.order is not None and not _fuses_gather(call, operands, weight.order):
         tokens, weight = gather_columns(plan, call, tokens, weight.order), weight.stored
     if operands.activation:
         tokens, token_scales = Quantize(tokens).plan(plan, call, quantize)
@@ -30,13 +33,14 @@ def linear_w4(plan: Plan, call: Call[Gemm], operands: LinearW4A16, out: Tensor) 
     tilings = choose_tilings(call, len(out), gathering=weight.order is not None)
     if isinstance(tiling := tilings[0], Tiling):
         _plan_multistage(plan, call.device, gemm, out, tiling)
-    elif hopper.serves(tokens, weight, out):
+    elif hopper.supports(tokens, weight, out):
         hopper.plan_gemm(plan, call.device, gemm, out, [each for each in tilings if not isinstance(each, Tiling)])
     else:
-        _plan_multistage(plan, call.device, gemm, out, general_tiling(call))
+        _plan_multistage(plan, call.device, gemm, out, multistage_tiling(call))
 
 
-def _gathers_itself(call: Call[Gemm], operands: LinearW4A16, order: Tensor) -> bool:
+def _fuses_gather(call: Call[Gemm], operands: LinearW4A16, order: Tensor) -> bool:
+    """Whether the GEMM can apply the act-order permutation itself, with all the tokens in shared memory."""
     x = operands.input
     few = call.rows <= _MOST_GATHERED_ROWS and 0 < call.rows * x.shape[1] * x.element_size() <= _MOST_GATHERED_BYTES
     return few and not operands.activation and copy_bytes(x) == copy_bytes(order) == 16
@@ -67,14 +71,14 @@ def _kernel(
     weight_copy: int,
 ) -> MultistageGemm:
     def shared_bytes(tiling: Tiling) -> int:
-        """The size of `SharedStorage` in linear_w4.cu, with a stage's from w4_layouts.cuh and w4_tokens.cuh."""
+        """Return the size of `SharedStorage` in linear_w4.cu. w4_layouts.cuh and w4_tokens.cuh define a stage."""
         k = tiling.stage_k
         groups = stage_groups(k, group_width, k if tiling.cluster == 1 else WARP_K)
         packed = sum(tile_bytes(tiling.outputs // 16, 16 * row) for row in (k // 2, 4 * groups, groups))
         weights = tile_bytes(tiling.outputs, k // 2) if plain else packed
         tokens = tile_bytes(tiling.tokens, k * token.itemsize) + (4 * k if resident_columns else 0)
         resident = tile_bytes(1, tiling.tokens * resident_columns * token.itemsize + 1)
-        return tiling.workspace_bytes(weights + tokens) + resident
+        return tiling.storage_bytes(weights + tokens) + resident
 
     return MultistageGemm(
         "gemm/linear_w4",

@@ -1,4 +1,7 @@
-"""Chooses between the two kernels for 8-bit products, and launches scaled_mm.cu, the one that takes anything."""
+"""The launcher of the int8 and fp8 GEMMs, which chooses between Hopper's wgmma GEMM and the multistage GEMM.
+
+The multistage kernel, gemm/scaled_mm.cu, accepts any operands and is launched from here.
+"""
 
 from functools import cache
 
@@ -27,20 +30,17 @@ def scaled_mm(
 ) -> None:
     gemm = ScaledGemm.of(operands)
     choices = [(call, tiling)] if tiling else TILINGS.choose_by_subrange(call, gemm.form, len(out))
-    chosen, wgmma = choices[0][1], [(part, each) for part, each in choices if isinstance(each, HopperTiling)]
+    chosen, wgmma = choices[0][1], [(subrange, each) for subrange, each in choices if isinstance(each, HopperTiling)]
     if call.device.has_wgmma and needs_aligned_copy(gemm):
         wgmma = wgmma or [(call, ranked_tilings(call, gemm.form)[0])]
     elif wgmma and not copy_pays(call, gemm):
         wgmma = []
-    if wgmma and hopper.serves(gemm) and (chunks := split_into_chunks(call, gemm)):
-        _plan_wgmma(
-            plan,
-            call,
-            wgmma,
-            [(gemm, out)] if chunks == [WHOLE] else [(gemm.part(*each), out[each]) for each in chunks],
-        )
+    if wgmma and hopper.supports(gemm) and (chunks := split_into_chunks(call, gemm)):
+        gemms = [(gemm, out)] if chunks == [WHOLE] else [(gemm.chunk(*each), out[each]) for each in chunks]
+        _plan_wgmma(plan, call, wgmma, gemms)
     else:
-        _plan_multistage(plan, call.device, gemm, out, chosen if isinstance(chosen, Tiling) else _general_tiling(call))
+        multistage = chosen if isinstance(chosen, Tiling) else _multistage_tiling(call)
+        _plan_multistage(plan, call.device, gemm, out, multistage)
 
 
 def _plan_wgmma(
@@ -61,16 +61,17 @@ def _plan_wgmma(
 
 
 def _candidates(call: Call[Gemm], form: str) -> list[EitherTiling]:
-    general = variations(_general_tiling(call))
+    multistage = variations(_multistage_tiling(call))
     if not call.device.has_wgmma:
-        return [*general]
+        return [*multistage]
     if call.rows > 32 or call.problem.grouped:
         return [*ranked_tilings(call, form)]
-    # The general kernel starts sooner, but its many small blocks each read all the tokens, and need a long K to pay.
+    # The multistage kernel starts sooner, but each of its many small blocks reads all the tokens, which pays only when
+    # K is long.
     few_blocks = call.rows <= 16 and tiles_per_sm(call) <= 2
     few_tokens = call.rows <= (4 if form == FP8_BLOCK else 8) and (call.problem.k > 1024 or _is_wide_and_short(call))
     wgmma = ranked_tilings(call, form)[:4]
-    return [*general, *wgmma] if few_blocks or few_tokens or form == INT8_ZERO_POINT else [*wgmma, *general]
+    return [*multistage, *wgmma] if few_blocks or few_tokens or form == INT8_ZERO_POINT else [*wgmma, *multistage]
 
 
 TILINGS = Tunable("cupy.scaled_mm", _candidates)
@@ -80,7 +81,7 @@ def _is_wide_and_short(call: Call[Gemm]) -> bool:
     return tiles_per_sm(call) >= 5 and call.problem.k <= 768
 
 
-def _general_tiling(call: Call[Gemm]) -> Tiling:
+def _multistage_tiling(call: Call[Gemm]) -> Tiling:
     tokens, tiles, k = call.problem.rows_per_group(call.rows), tiles_per_sm(call), call.problem.k
     if tokens <= 8 and _is_wide_and_short(call):
         return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=3)
@@ -100,15 +101,13 @@ def _general_tiling(call: Call[Gemm]) -> Tiling:
 
 
 def _weight_sums(plan: Plan, call: Call[Gemm], gemm: ScaledGemm) -> Tensor | None:
-    """What zero points multiply: the weights' product with a token of ones. float32 holds it exactly."""
+    """Plan the weights' row sums, which zero points multiply, as a GEMM with a token of ones. They are exact."""
     if gemm.zero_points is None:
         return None
     (n, k), one = gemm.weights.shape, gemm.token_scales.new_ones(1)
-    ones, sums = (
-        ScaledGemm(gemm.tokens.new_ones(1, k), gemm.weights, one, one.expand(n)),
-        plan.workspace(one.new_empty(1, n)),
-    )
-    _plan_multistage(plan, call.device, ones, sums, _general_tiling(call._replace(rows=1)))
+    ones = ScaledGemm(gemm.tokens.new_ones(1, k), gemm.weights, one, one.expand(n))
+    sums = plan.workspace(one.new_empty(1, n))
+    _plan_multistage(plan, call.device, ones, sums, _multistage_tiling(call._replace(rows=1)))
     return sums[0]
 
 
@@ -127,7 +126,7 @@ def _kernel(
     device: Device,
     tiling: Tiling,
     form: str,
-    long: bool,
+    long_k: bool,
     out: torch.dtype,
     bias: torch.dtype,
     size: torch.dtype | None,
@@ -135,20 +134,20 @@ def _kernel(
     weight_copy: int,
 ) -> MultistageGemm:
     integer = form in (INT8, INT8_ZERO_POINT)
-    sums = torch.int32 if integer else torch.float32
-    adjusted = form in (INT8_ZERO_POINT, FP8_BLOCK) or (integer and long)
+    mma_accumulator = torch.int32 if integer else torch.float32
+    promoted = form in (INT8_ZERO_POINT, FP8_BLOCK) or (integer and long_k)
     return MultistageGemm(
         "gemm/scaled_mm",
         device,
         tiling,
-        lambda tiling: tiling.workspace_bytes(tile_bytes(tiling.outputs + tiling.tokens, tiling.stage_k)),
+        lambda tiling: tiling.storage_bytes(tile_bytes(tiling.outputs + tiling.tokens, tiling.stage_k)),
         Code=torch.int8 if integer else torch.float8_e4m3fn,
-        MmaAccumulator=sums,
-        Accumulator=torch.float32 if adjusted else sums,
+        MmaAccumulator=mma_accumulator,
+        Accumulator=torch.float32 if promoted else mma_accumulator,
         Out=out,
         Bias=bias,
         Size=size or torch.int32,
-        PROMOTED=int(adjusted),
+        PROMOTED=int(promoted),
         BLOCK_SCALES=int(form == FP8_BLOCK),
         ZERO_POINTS=int(form == INT8_ZERO_POINT),
         GROUPED=int(size is not None),

@@ -1,4 +1,4 @@
-"""The tilings of both kernels for 4-bit weights that are worth trying, with the rule's choice first."""
+"""The candidate tilings of the multistage and wgmma GEMMs for 4-bit weights, with the heuristic's choice first."""
 
 from typing import NamedTuple
 
@@ -25,20 +25,20 @@ class Form(NamedTuple):
         return not (self.gathering or self.plain or self.float32)
 
     def __str__(self) -> str:
-        """Its name in tuning tables."""
+        """Return the form's name in tuning tables."""
         name = "w4_act_order" if self.gathering else "w4a8" if self.int8 else "w4"
         return name + "_plain" * self.plain + "_float32" * self.float32
 
 
 def choose_tilings(call: Call[Gemm], rows: int, gathering: bool) -> list[Tiling | W4Tiling]:
-    """The tilings to build, of which the first runs. See `Tunable.choose_by_subrange`."""
+    """Return the tilings to build, of which the first runs. See `Tunable.choose_by_subrange`."""
     form = Form(gathering, call.options >= INT8_ACTIVATIONS, call.layout == PLAIN, call.dtype == torch.float32)
     if not form.allows_wgmma:
         return [TILINGS.choose(call, form)]
     return [tiling for _, tiling in TILINGS.choose_by_subrange(call, form, rows)]
 
 
-def general_tiling(call: Call[Gemm]) -> Tiling:
+def multistage_tiling(call: Call[Gemm]) -> Tiling:
     tokens, tiles, k = call.rows, tiles_per_sm(call), call.problem.k
     if tokens <= 8 and k <= 512 and tiles >= 4:
         return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=4)
@@ -69,7 +69,7 @@ def general_tiling(call: Call[Gemm]) -> Tiling:
 
 
 def _gathering_tiling(call: Call[Gemm]) -> Tiling:
-    """Every block holds all the tokens and reads all the order, so blocks are fewer and wider."""
+    """With the fused gather every block holds all the tokens and reads the whole permutation, so blocks are wider."""
     tiles = tiles_per_sm(call)
     if tiles <= 5:
         k_warps = 16 if tiles <= 2 and call.problem.k >= 8192 else 8
@@ -80,20 +80,20 @@ def _gathering_tiling(call: Call[Gemm]) -> Tiling:
 def _candidates(call: Call[Gemm], form: Form) -> list[Tiling | W4Tiling]:
     if form.gathering:
         return [each for each in variations(_gathering_tiling(call)) if each.row_warps == 1]
-    general = variations(general_tiling(call))
+    multistage = variations(multistage_tiling(call))
     if not call.device.has_wgmma or not form.allows_wgmma:
-        return [*general]
+        return [*multistage]
     (n, k, _), tiles, wgmma = call.problem, tiles_per_sm(call), ranked_tilings(call, 1 if form.int8 else 2)
     if call.rows > 16:
         return [*wgmma]
     if call.rows == 16 and tiles > 8 and k > 512:
-        return [*wgmma[:4], *general]
-    # Pairs of blocks that divide a long K can share few outputs out more evenly, and each reads half of the tokens.
-    pair_tiles = ceil_div(n, 16 * (call.device.sm_count // 2))
-    pairs = [Tiling(call.rows, pair_tiles, 1, k_warps, stages, cluster=2) for k_warps, stages in ((8, 3), (4, 4))]
-    if (call.rows >= 8 and pair_tiles <= 3 and k >= 6144) or (pair_tiles == 1 and k > 2048):
-        return [*pairs, *general, *wgmma[:3]]
-    return [*general, *pairs * (pair_tiles <= 7), *wgmma[:3]]
+        return [*wgmma[:4], *multistage]
+    # Split-K over a cluster of two blocks balances a small N better, and each block reads only half of the tokens.
+    cluster_tiles = ceil_div(n, 16 * (call.device.sm_count // 2))
+    split_k = [Tiling(call.rows, cluster_tiles, 1, k_warps, stages, cluster=2) for k_warps, stages in ((8, 3), (4, 4))]
+    if (call.rows >= 8 and cluster_tiles <= 3 and k >= 6144) or (cluster_tiles == 1 and k > 2048):
+        return [*split_k, *multistage, *wgmma[:3]]
+    return [*multistage, *split_k * (cluster_tiles <= 7), *wgmma[:3]]
 
 
 TILINGS = Tunable("cupy.linear_w4", _candidates)

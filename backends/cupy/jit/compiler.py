@@ -1,4 +1,4 @@
-"""Building a kernel with NVRTC, once a machine. No GPU is needed."""
+"""JIT compilation with NVRTC, and the disk cache of cubins. No GPU is needed."""
 
 import hashlib
 import os
@@ -16,7 +16,7 @@ from ...kernel_files import find, store
 
 
 class Macro(str):
-    """What follows the name in a `#define`."""
+    """A setting that becomes a `#define`. It holds the text that follows the name."""
 
 
 Setting = int | str | torch.dtype
@@ -34,7 +34,7 @@ _TYPES = {
 
 
 def build(name: str, settings: Mapping[str, Setting], architecture: int) -> Path:
-    """The cubin of `kernels/<name>.cu` under these settings, from the cache if it is there."""
+    """Return the cubin of `kernels/<name>.cu` under these settings, from the cache if it is there."""
     lines = [
         '#include "common/types.cuh"',
         *(_declare(*setting) for setting in settings.items()),
@@ -58,7 +58,7 @@ def version() -> tuple[int, int]:
 
 
 def checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The values that a CUDA binding returns after its status."""
+    """Raise if a CUDA binding reported an error, or else return the values that follow its status."""
     if result[0]:
         raise RuntimeError(f"CUDA call failed: {result[0].name}")
     return result[1:]
@@ -73,7 +73,7 @@ def _declare(name: str, value: Setting) -> str:
 
 
 def _included(source: str) -> dict[str, str]:
-    """The files that a source includes, directly or not. A cached kernel outlives changes to the others."""
+    """Return the files that a source includes, directly or not. Only these go into a cached kernel's key."""
     found: dict[str, str] = {}
     for name in re.findall(r'^#include "(.+)"', source, re.MULTILINE):
         found |= _file_and_included(name)

@@ -1,4 +1,4 @@
-"""Loading a built kernel and launching it on PyTorch's current stream."""
+"""Adding a kernel's launch to a `Plan`, and running that launch on PyTorch's current stream."""
 
 import struct
 from array import array
@@ -27,11 +27,15 @@ class _Loaded(NamedTuple):
 
 
 _ever_loaded: list[_Loaded] = []
-"""Threads that make a first call at once each load the kernel. CuPy would unload all but one, even from a graph."""
+"""This keeps every loaded kernel alive. Threads that make a first call at once each load the kernel, and CuPy would
+unload all the copies but one, even a copy that a CUDA graph uses."""
 
 
 class Kernel:
-    """`kernels/<name>.cu` under one choice of settings. It takes any tensor maps, then a struct of 8-byte fields."""
+    """`kernels/<name>.cu`, built with one choice of settings.
+
+    Its parameters are any TMA descriptors, and then one struct of 8-byte fields.
+    """
 
     def __init__(
         self, name: str, device: Device, threads: int, shared_bytes: int = 0, cluster: int = 1, /, **settings: Setting
@@ -40,8 +44,8 @@ class Kernel:
         self.cubin = build(
             name, {**settings, "SHARED_BYTES": shared_bytes, "HAS_FP8": int(device.has_fp8)}, device.architecture
         )
-        self.attributes = [_dependent_launch()] if device.architecture >= 90 else []
-        self.attributes += [_clusters_of(cluster)] if cluster > 1 else []
+        self.attributes = [_pdl_attribute()] if device.architecture >= 90 else []
+        self.attributes += [_cluster_attribute(cluster)] if cluster > 1 else []
         self._loaded: dict[int, _Loaded] = {}
 
     def plan(
@@ -79,7 +83,7 @@ class Kernel:
         geometries: list[Geometry | None],
         addresses: Sequence[int],
     ) -> None:
-        """Launch on the current device and stream."""
+        """Fill the pointer slots with `addresses`, and launch on the current device and stream."""
         index, words, count = current_gpu(), template[:], len(geometries)
         loaded = self._loaded.get(index) or self._load(index)
         for slot, address in zip(slots, addresses):  # noqa: B905 (the check would cost host time)
@@ -123,15 +127,15 @@ def _launch_config(kernel: Kernel, blocks: int, stream: int) -> Any:
     return config
 
 
-def _clusters_of(blocks: int) -> Any:
+def _cluster_attribute(blocks: int) -> Any:
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = blocks, 1, 1
     return attribute
 
 
-def _dependent_launch() -> Any:
-    """Programmatic dependent launch: see `pdl_wait` in ptx/pdl.cuh."""
+def _pdl_attribute() -> Any:
+    """Return the attribute for programmatic dependent launch (PDL). See `pdl_wait` in ptx/pdl.cuh."""
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1

@@ -1,4 +1,4 @@
-"""Describing a tensor to the copy engine (ptx/tma.cuh)."""
+"""TMA descriptors (tensor maps), which describe a tensor to the Tensor Memory Accelerator. See ptx/tma.cuh."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,38 +12,38 @@ from .compiler import checked
 
 
 class Geometry(NamedTuple):
-    """A stack of matrices, and the size of the boxes that are copied. All count elements."""
+    """A batch of matrices, and the box that one TMA instruction copies. Shapes and strides count elements."""
 
     element_size: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """Between matrices and between rows."""
+    """The strides between matrices and between rows."""
     box: tuple[int, int, int]
-    reordered: bool = True
-    """Whether a box lies in shared memory in the order that avoids bank conflicts: for rows of 32, 64 or 128 bytes."""
+    swizzled: bool = True
+    """Whether a box is swizzled in shared memory to avoid bank conflicts. Its rows must then be 32, 64 or 128 bytes."""
 
 
 class TensorMap(NamedTuple):
     tensor: Tensor
     geometry: Geometry | None
-    """None for a map that the kernel does not use."""
+    """This is None for a descriptor that the kernel does not use."""
 
     @classmethod
-    def of_lines(cls, tensor: Tensor, rows: int) -> "TensorMap":
-        """For a `TmaTile`."""
+    def of_operand(cls, tensor: Tensor, rows: int) -> "TensorMap":
+        """Describe a GEMM operand that is loaded into a `TmaTile`, in swizzled boxes of `rows` by 128 bytes."""
         size, shape = tensor.element_size(), (1, *tensor.shape)[-3:]
         return cls(tensor, Geometry(size, shape, strides(tensor, 3)[:2], (1, rows, 128 // size)))
 
     @classmethod
-    def of_pieces(cls, matrix: Tensor, piece: int, rows: int, pieces: int) -> "TensorMap":
-        """A contiguous matrix as [row, piece, element], copied as it lies."""
-        shape = (len(matrix), matrix.shape[1] // piece, piece)
-        geometry = Geometry(matrix.itemsize, shape, (matrix.shape[1], piece), (rows, pieces, piece), reordered=False)
+    def of_packed(cls, matrix: Tensor, block: int, rows: int, blocks: int) -> "TensorMap":
+        """Describe a contiguous, prepacked matrix as [row, block, element], to be loaded without a swizzle."""
+        shape = (len(matrix), matrix.shape[1] // block, block)
+        geometry = Geometry(matrix.itemsize, shape, (matrix.shape[1], block), (rows, blocks, block), swizzled=False)
         return cls(matrix, geometry)
 
     @classmethod
     def of_result(cls, out: Tensor, rows: int, columns: int) -> "TensorMap":
-        """For an `Epilogue`, which writes by itself what the copy engine cannot."""
+        """Describe the output of an `Epilogue`. If TMA cannot write it, the epilogue uses ordinary stores."""
         geometry = Geometry(out.itemsize, (1, *out.shape), (0, out.stride(0)), (1, rows, columns))
         return cls(out, geometry if cls.can_write(out) else None)
 
@@ -54,11 +54,11 @@ class TensorMap(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def encode(address: int, geometry: Geometry | None) -> Any:
-    """The driver's form of a `TensorMap`, which needs a current context."""
+    """Encode a `TensorMap` as a `CUtensorMap`. The driver needs a current context for this."""
     if geometry is None:
         return driver.CUtensorMap()
     size, box = geometry.element_size, geometry.box
-    order = f"{box[-1] * size}B" if geometry.reordered else "NONE"
+    swizzle = f"{box[-1] * size}B" if geometry.swizzled else "NONE"
     (encoded,) = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
@@ -69,7 +69,7 @@ def encode(address: int, geometry: Geometry | None) -> Any:
             [driver.cuuint32_t(each) for each in reversed(box)],
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{order}"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

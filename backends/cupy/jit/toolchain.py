@@ -10,8 +10,11 @@ from .compiler import checked, version
 _OLDEST_NVRTC = (12, 6)
 
 
-def obstacle(device: Device) -> str | None:
-    """A driver runs what was built for its own major version of CUDA, or an earlier one."""
+def unsupported_reason(device: Device) -> str | None:
+    """Return why the toolchain cannot serve this GPU, or None if it can.
+
+    A driver runs only what was built for its own major version of CUDA, or for an earlier one.
+    """
     compiler, driver = version(), cupy.cuda.runtime.driverGetVersion() // 1000
     for name, needed in (("NVRTC", compiler[0]), ("CuPy", cupy.cuda.driver.get_build_version() // 1000)):
         if 0 < driver < needed:  # Without a driver there is no GPU, and kernels are only built.

@@ -1,1 +1,1 @@
-"""Launchers of the kernels that use sm_90's own instructions: wgmma and the copy engine."""
+"""Launchers of the kernels that use Hopper's own features: wgmma, TMA and thread block clusters."""

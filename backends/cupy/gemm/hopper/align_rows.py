@@ -1,4 +1,4 @@
-"""Launches hopper/align_rows.cu, for operands that the copy engine cannot follow."""
+"""The launcher of hopper/align_rows.cu, which makes an aligned copy of an operand that TMA cannot read."""
 
 from math import gcd
 
@@ -13,36 +13,43 @@ _THREADS = 256
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
-    """Whether each row is contiguous, and starts on 16 bytes."""
+    """Whether each row is contiguous and starts on a 16-byte boundary, as TMA requires."""
     return tensor.stride(-1) == 1 and _row_alignment(tensor) == 16
 
 
 def with_aligned_rows(plan: Plan, device: Device, tensor: Tensor, buffer: Tensor | None = None) -> Tensor:
-    """A matrix or a stack of them, not empty, or else its copy: in `buffer` if one is given, or in a new workspace."""
+    """Return the tensor if its rows are aligned, or else plan an aligned copy and return that.
+
+    The tensor is a matrix or a batch of matrices, and is not empty. The copy goes to `buffer`, or to a new workspace.
+    """
     if has_aligned_rows(tensor):
         return tensor
     (matrices, rows, k), (*outer, inner), size = (1, *tensor.shape)[-3:], strides(tensor, 3), tensor.itemsize
-    unit, piece = gcd(_row_alignment(tensor), k * size, 8) if inner == 1 else size, _piece_bytes(tensor)
-    pieces = ceil_div(k * size, piece)
+    word_bytes = gcd(_row_alignment(tensor), k * size, 8) if inner == 1 else size
+    vec_bytes = _vector_bytes(tensor)
+    vectors = ceil_div(k * size, vec_bytes)
     copy = aligned_buffer(plan, tensor) if buffer is None else buffer[..., :rows, :]
-    settings = {"THREADS": _THREADS, "TRANSPOSED": outer[1] == 1, "VEC_BYTES": piece}
-    cached_kernel("gemm/hopper/align_rows", device, _THREADS, Word=f"u{8 * unit}", **settings).plan(
+    settings = {"THREADS": _THREADS, "TRANSPOSED": outer[1] == 1, "VEC_BYTES": vec_bytes}
+    cached_kernel("gemm/hopper/align_rows", device, _THREADS, Word=f"u{8 * word_bytes}", **settings).plan(
         plan,
-        ceil_div(matrices * rows * pieces, _THREADS),
-        *(tensor, *(each * size // unit for each in outer), inner, copy),
-        *(matrices, rows, k * size // unit, pieces),
+        ceil_div(matrices * rows * vectors, _THREADS),
+        tensor,
+        *(each * size // word_bytes for each in outer),
+        inner,
+        copy,
+        *(matrices, rows, k * size // word_bytes, vectors),
     )
     return copy[..., :k]
 
 
 def aligned_buffer(plan: Plan, tensor: Tensor) -> Tensor:
-    """A workspace for the copy of a tensor, or of one like it with fewer rows."""
-    piece = _piece_bytes(tensor) // tensor.itemsize
-    return plan.workspace(tensor.new_empty((*tensor.shape[:-1], piece * ceil_div(tensor.shape[-1], piece))))
+    """Declare a workspace for the aligned copy of this tensor, or of one like it with fewer rows."""
+    vec_size = _vector_bytes(tensor) // tensor.itemsize
+    return plan.workspace(tensor.new_empty((*tensor.shape[:-1], vec_size * ceil_div(tensor.shape[-1], vec_size))))
 
 
-def _piece_bytes(tensor: Tensor) -> int:
-    """In a transposed copy neighbouring threads write to different rows, and memory takes 32 bytes at a time."""
+def _vector_bytes(tensor: Tensor) -> int:
+    """In a transposed copy adjacent threads write to different rows, so each writes a whole 32-byte sector."""
     return 32 if tensor.stride(-2) == 1 else 16
 
 

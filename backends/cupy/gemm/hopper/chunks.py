@@ -1,4 +1,4 @@
-"""The aligned copies of an 8-bit GEMM's operands that TMA cannot read: whether they pay, and in which chunks."""
+"""When to make aligned copies of 8-bit operands that TMA cannot read, and how to chunk the GEMM to bound them."""
 
 from itertools import product
 
@@ -14,7 +14,7 @@ from .align_rows import has_aligned_rows
 _MOST_COPIED_BYTES = 60_000_000
 
 Chunk = tuple[slice, slice]
-"""Some of the result's rows and columns."""
+"""A range of the result's rows, and a range of its columns."""
 WHOLE = (slice(None), slice(None))
 
 
@@ -30,9 +30,9 @@ def copy_pays(call: Call[Gemm], gemm: ScaledGemm) -> bool:
 
 
 def split_into_chunks(call: Call[Gemm], gemm: ScaledGemm) -> list[Chunk]:
-    """The chunks whose copies fit the workspace, largest first; none if there is no way to fit them.
+    """Return chunks whose copies fit the workspace, largest first, or an empty list if they cannot be made to fit.
 
-    Which of the two it is follows from the batch's range, so that one call in the range builds the kernels for all.
+    Whether they fit depends only on the batch's range, so that one call builds the kernels for the whole range.
     """
     (m, k), n = gemm.tokens.shape, gemm.weights.shape[-2]
     copies_tokens, copies_weights = (not has_aligned_rows(each) for each in (gemm.tokens, gemm.weights))

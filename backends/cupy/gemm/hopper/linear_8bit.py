@@ -1,4 +1,4 @@
-"""Launches hopper/linear_8bit.cu, and knows where it beats a quantizer followed by a product."""
+"""The launcher of hopper/linear_8bit.cu, and the rules for when its fused quantization beats a separate kernel."""
 
 from collections.abc import Container
 from functools import cache
@@ -20,7 +20,7 @@ MOST_ROWS = 16
 
 
 class Fused(NamedTuple):
-    """A `Tiling` for all of the batch. By its lack of `tokens`, a tuning table tells it from a separate product's."""
+    """A `Tiling` that covers the whole batch. It has no `tokens`, which is how a tuning table tells the two apart."""
 
     row_tiles: int
     row_warps: int
@@ -31,28 +31,28 @@ class Fused(NamedTuple):
     def tiling(self, tokens: int) -> Tiling:
         return Tiling(tokens, *self)
 
-    def slice(self, k: int) -> int:
+    def split_k_size(self, k: int) -> int:
         return WARP_K * ceil_div(k, self.cluster * WARP_K)
 
     def shared_bytes(self, tokens: int, k: int) -> int:
-        """The size of `SharedStorage`."""
+        """Return the size of `SharedStorage` in hopper/linear_8bit.cu."""
         tiling = self.tiling(tokens)
-        workspace = tiling.workspace_bytes(tile_bytes(tiling.outputs, tiling.stage_k))
-        return workspace + tile_bytes(tokens, self.slice(k)) + 128 + tile_bytes(1, 64 * self.cluster + 16)
+        storage = tiling.storage_bytes(tile_bytes(tiling.outputs, tiling.stage_k))
+        return storage + tile_bytes(tokens, self.split_k_size(k)) + 128 + tile_bytes(1, 64 * self.cluster + 16)
 
 
 class _Rule(NamedTuple):
     most_elements: int
-    """Of the tokens."""
+    """The limit on the size of the input, M * K."""
     tiles_per_sm: Container[int]
     fused: Fused
     most_k: int = 2**30
     most_n: int = 2**62
 
 
-# Every cluster quantizes all the tokens anew. The more elements they have, the fewer clusters can be afforded, down to
-# one block on each SM; past that, a separate quantizer is cheaper. With a short K, a block needs more outputs to make
-# up for its start; with few outputs, only larger clusters fill the GPU. The first rule that holds a call serves it.
+# Every cluster quantizes all the tokens again. So the larger the input, the fewer clusters there should be, down to one
+# block on each SM. Beyond that a separate quantizer is cheaper. With a short K, a block needs more outputs to amortize
+# its prologue. With few outputs, only larger clusters fill the GPU. The first rule that matches is used.
 _MANY = range(4, 2**30)
 _RULES = (
     _Rule(32 * 1024, _MANY, Fused(2, 8, 1, 3, cluster=2), most_k=1024),
@@ -71,17 +71,17 @@ _RULES = (
 
 
 def fused_tilings(call: Call[Gemm]) -> tuple[list[Fused], list[Fused]]:
-    """Those whose rules hold the call, and others that fit."""
+    """Return the tilings whose rules match the call, and then others for the tuner. All fit in shared memory."""
     (n, k, _), tiles = call.problem, tiles_per_sm(call)
     rules, elements = [rule for rule in _RULES if k <= rule.most_k and n <= rule.most_n], call.rows * k
-    ruled = [rule.fused for rule in rules if elements <= rule.most_elements and tiles in rule.tiles_per_sm]
-    others = [each._replace(stages=each.stages + more) for each in ruled[:1] for more in (-2, -1, 1)]
+    preferred = [rule.fused for rule in rules if elements <= rule.most_elements and tiles in rule.tiles_per_sm]
+    others = [each._replace(stages=each.stages + more) for each in preferred[:1] for more in (-2, -1, 1)]
     others += [rule.fused for rule in rules if rule.most_elements / 4 <= elements <= 2 * rule.most_elements]
 
     def fitting(tilings: list[Fused]) -> list[Fused]:
         return [t for t in tilings if t.stages >= 2 and t.shared_bytes(call.rows, k) <= call.device.shared_memory]
 
-    return fitting(ruled), fitting(others)
+    return fitting(preferred), fitting(others)
 
 
 def plan_gemm(plan: Plan, call: Call[Gemm], operands: Linear8Bit, out: Tensor, fused: Fused) -> None:
@@ -108,7 +108,7 @@ def _kernel(
     bias: torch.dtype,
     given_scale: bool,
 ) -> tuple[Kernel, int]:
-    """The kernel, and a cluster's outputs."""
+    """Return the kernel, and the number of outputs that one cluster computes."""
     tiling = fused.tiling(tokens)
     kernel = Kernel(
         "gemm/hopper/linear_8bit",
@@ -117,8 +117,8 @@ def _kernel(
         fused.shared_bytes(tokens, k),
         fused.cluster,
         **tiling.constants(),
-        SPLIT_K_SIZE=fused.slice(k),
-        VECS_PER_THREAD=min(ceil_div(tokens * fused.slice(k) * dtype.itemsize, 16 * tiling.threads), 16),
+        SPLIT_K_SIZE=fused.split_k_size(k),
+        VECS_PER_THREAD=min(ceil_div(tokens * fused.split_k_size(k) * dtype.itemsize, 16 * tiling.threads), 16),
         INPUT_ALIGNED=1,
         GIVEN_SCALE=int(given_scale),
         In=dtype,

@@ -1,4 +1,4 @@
-"""Launches hopper/scaled_mm.cu."""
+"""The launcher of hopper/scaled_mm.cu, the persistent, warp-specialized int8 or fp8 GEMM."""
 
 from functools import cache
 
@@ -17,8 +17,8 @@ from .tiling import PROMOTED, Tiling
 from .wgmma import wgmma
 
 
-def serves(gemm: ScaledGemm) -> bool:
-    """Given operands with aligned rows."""
+def supports(gemm: ScaledGemm) -> bool:
+    """Whether the kernel accepts this GEMM, once its operands have aligned rows."""
     (m, k), n = gemm.tokens.shape, gemm.weights.shape[-2]
     exact = gemm.tokens.dtype != torch.int8 or k <= EXACT_INT32_TERMS
     return exact and gemm.weights.numel() > 0 and max(m, n) < 2**30
@@ -27,7 +27,7 @@ def serves(gemm: ScaledGemm) -> bool:
 def plan_gemm(
     plan: Plan, choices: list[tuple[Call[Gemm], Tiling]], gemm: ScaledGemm, out: Tensor, weight_sums: Tensor | None
 ) -> None:
-    """Build every choice, and launch the first."""
+    """Build the kernel of every choice, and add a launch of the first to the plan."""
     (m, k), n, size = gemm.tokens.shape, out.shape[1], out.element_size()
     aligned = TensorMap.can_write(out)
     dtypes = out.dtype, (out if gemm.bias is None else gemm.bias).dtype, getattr(gemm.sizes, "dtype", None)
@@ -40,10 +40,10 @@ def plan_gemm(
         *(*view(gemm.token_scales, 2), *view(gemm.weight_scales, 3), *view(gemm.zero_points), *view(weight_sums)),
         *(*view(gemm.bias), out, out.stride(0), *view(gemm.sizes), gemm.groups, m, n, k),
         maps=(
-            TensorMap.of_lines(gemm.tokens, tiling.tokens),
-            TensorMap.of_lines(gemm.tokens, m % tiling.tokens or 1),
-            TensorMap.of_lines(gemm.weights, tiling.outputs // tiling.cluster),
-            TensorMap.of_result(out, 16, tiling.parcel_row_bytes(size) // size),
+            TensorMap.of_operand(gemm.tokens, tiling.tokens),
+            TensorMap.of_operand(gemm.tokens, m % tiling.tokens or 1),
+            TensorMap.of_operand(gemm.weights, tiling.outputs // tiling.cluster),
+            TensorMap.of_result(out, 16, tiling.subtile_row_bytes(size) // size),
         ),
     )
 
@@ -59,8 +59,9 @@ def _kernel(
     aligned: bool,
 ) -> Kernel:
     stages, integer = tiling.stages(form, out.itemsize, call.device), form in (INT8, INT8_ZERO_POINT)
-    # Beside the sums, registers hold either half as many partial ones, or a tile's deferred 16-bit results.
-    width = tiling.outputs // 2 if form in PROMOTED and tiling.outputs > 128 else tiling.outputs
+    # Beside the accumulators, the registers have room either for half as many partial sums that await promotion, or for
+    # a deferred epilogue's 16-bit results.
+    wgmma_n = tiling.outputs // 2 if form in PROMOTED and tiling.outputs > 128 else tiling.outputs
     return Kernel(
         "gemm/hopper/scaled_mm",
         call.device,
@@ -70,14 +71,14 @@ def _kernel(
         **{field.upper(): value for field, value in tiling._asdict().items()},
         MULTICAST=tiling.cluster,
         STAGES=stages,
-        WGMMA=wgmma(torch.int8 if integer else FP8, width),
-        WGMMA_N=width,
+        WGMMA=wgmma(torch.int8 if integer else FP8, wgmma_n),
+        WGMMA_N=wgmma_n,
         Accumulator=torch.int32 if integer else torch.float32,
         Out=out,
         Bias=bias,
         Size=size or torch.int32,
         PROMOTED=int(form in PROMOTED),
-        DEFERRED_EPILOGUE=int(tiling.rounds(call) > 1 and form not in PROMOTED and out.itemsize == 2),
+        DEFERRED_EPILOGUE=int(tiling.waves(call) > 1 and form not in PROMOTED and out.itemsize == 2),
         BLOCK_SCALES=int(form == FP8_BLOCK),
         ZERO_POINTS=int(form == INT8_ZERO_POINT),
         SWAP_AB=0,

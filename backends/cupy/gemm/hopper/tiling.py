@@ -1,4 +1,4 @@
-"""The tiles of hopper/scaled_mm.cu: which fit, and which are likely to be fastest."""
+"""The tile heuristic of hopper/scaled_mm.cu: which tilings fit, and which are likely to be fastest."""
 
 from functools import cache
 from itertools import product
@@ -10,7 +10,7 @@ from infiniops.ops.scaled_gemm import FP8_BLOCK, FP8_EXACT, INT8_ZERO_POINT
 from infiniops.utils.arithmetic import ceil_div
 
 PROMOTED = (FP8_EXACT, FP8_BLOCK)
-"""The forms whose sums leave the tensor cores after each 128 columns."""
+"""The forms with two-level accumulation: each 128 columns' partial sum is promoted to float32."""
 
 _WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
 
@@ -19,35 +19,40 @@ class Tiling(NamedTuple):
     tokens: int
     outputs: int
     cluster: int
-    """How many blocks, one below the other, share their weights."""
+    """How many blocks, adjacent along M, receive one TMA multicast of the weights."""
     depth: int
-    """A stage holds this many times 128 columns."""
+    """A pipeline stage holds this many times 128 columns."""
 
-    def parcel_row_bytes(self, out_size: int) -> int:
+    def subtile_row_bytes(self, out_size: int) -> int:
         return gcd(self.outputs * out_size, 128)
 
     def shared_bytes(self, form: str, out_size: int, stages: int) -> int:
-        """The size of `SharedStorage`."""
+        """Return the size of `SharedStorage` in scaled_mm_storage.cuh."""
         stage = 128 * self.depth * (self.tokens + self.outputs) + 16
-        terms = 8 * self.outputs + 4 * self.tokens + 4 * (self.tokens + self.outputs) * (form == INT8_ZERO_POINT)
-        terms += 64 * (self.tokens + self.outputs // gcd(self.outputs, 128)) * (form == FP8_BLOCK)
-        return 1024 * ceil_div(stages * stage + 2 * self.tokens * self.parcel_row_bytes(out_size) + terms + 256, 1024)
+        epilogue_inputs = 8 * self.outputs + 4 * self.tokens
+        epilogue_inputs += 4 * (self.tokens + self.outputs) * (form == INT8_ZERO_POINT)
+        block_scales = 64 * (self.tokens + self.outputs // gcd(self.outputs, 128)) * (form == FP8_BLOCK)
+        staging = 2 * self.tokens * self.subtile_row_bytes(out_size)
+        return 1024 * ceil_div(stages * stage + staging + epilogue_inputs + block_scales + 256, 1024)
 
-    def rounds(self, call: Call[Gemm]) -> float:
-        """The tiles that an SM takes on average, at the top of the batch's range and with even groups."""
+    def waves(self, call: Call[Gemm]) -> float:
+        """Return the average number of tiles for each SM, at the top of the batch's range and with equal groups."""
         groups = min(call.problem.groups or 1, call.rows)
-        down = groups * self.cluster * ceil_div(call.rows, groups * self.cluster * self.tokens)
-        return down * ceil_div(call.problem.n, self.outputs) / call.device.sm_count
+        m_tiles = groups * self.cluster * ceil_div(call.rows, groups * self.cluster * self.tokens)
+        return m_tiles * ceil_div(call.problem.n, self.outputs) / call.device.sm_count
 
     def stages(self, form: str, out_size: int, device: Device) -> int:
-        """As many as fit. A small tile leaves room for the next kernel, often a quantizer, to start beside it."""
+        """Return the most pipeline stages that fit in shared memory.
+
+        A small tile leaves room for the next kernel, often a quantizer, to start beside it under PDL.
+        """
         room = device.shared_memory - 2048 * (self.tokens <= 64)
         return sum(self.shared_bytes(form, out_size, stages) <= room for stages in range(1, 33))
 
 
 @cache
 def ranked_tilings(call: Call[Gemm], form: str) -> list[Tiling]:
-    """Best first. Only the best few come with a second depth."""
+    """Return the candidate tilings, in order of estimated cost. The best few also come with half their depth."""
     grouped = call.problem.grouped
     rows = max(call.problem.rows_per_group(call.rows), 16)
     heights = {min(rows, 128)} if grouped else {min(rows, 128), min(rows, 64), min(max(rows // 2, 32), rows, 64)}
@@ -55,28 +60,27 @@ def ranked_tilings(call: Call[Gemm], form: str) -> list[Tiling]:
         _deepened(Tiling(tokens, outputs, cluster, depth=1), call.device, form)
         for tokens, outputs, cluster in product(sorted(heights), _WIDTHS, (1, 2))
         if cluster == 1 or (rows > tokens and not grouped)  # A cluster would pad each group to twice the height.
-        if outputs <= 128 or rows > 64  # Bound by memory, which wants deep stages.
+        if outputs <= 128 or rows > 64  # A small batch is memory-bound, and needs the room for deep stages.
     ]
     ranked = sorted(shapes, key=lambda each: _cost(each, call, form))
     return [*ranked[:10], *(each._replace(depth=max(each.depth // 2, 1)) for each in ranked[:3] if each.depth > 1)]
 
 
 def _cost(tiling: Tiling, call: Call[Gemm], form: str) -> float:
-    """The rounds that the SMs need times a tile's work, and all the tiles' traffic from L2, which they share.
+    """Estimate the cost as the number of waves times one tile's work, plus all the tiles' traffic from L2.
 
-    The weights of the terms were fitted to an H100's times, on 40 shapes of weight at 32 to 4096 rows.
+    The coefficients were fitted to an H100's times, on 40 shapes of weight at 32 to 4096 rows.
     """
-    (tokens, outputs, cluster, depth), rounds = tiling, tiling.rounds(call)
+    (tokens, outputs, cluster, depth), waves = tiling, tiling.waves(call)
     work: float = ceil_div(tokens, 64) * outputs
     if call.rows > 256 and form == FP8_BLOCK and outputs % 128:
-        work *= 1.23  # It straddles blocks of scales.
-    # A cluster waits for its other block at each stage, which matters less while both wait for memory.
+        work *= 1.23  # The tile straddles two blocks of scales.
     work += outputs + (53 if call.rows > 256 else 20) * (cluster - 1) / depth
-    return ceil(rounds) * work + 1.23 * rounds * (tokens + outputs / cluster)
+    return ceil(waves) * work + 1.23 * waves * (tokens + outputs / cluster)
 
 
 def _deepened(tiling: Tiling, device: Device, form: str) -> Tiling:
-    """Deep stages read longer runs of each row and need fewer barriers, but too few stages leave the ring dry."""
+    """Deep stages read more contiguous bytes and need fewer barriers, but with too few stages the pipeline stalls."""
     wanted = 3 if form in PROMOTED else 3 + tiling.cluster
     deeper = (tiling._replace(depth=depth) for depth in (8, 4, 2))
     return next((each for each in deeper if each.stages(form, 2, device) >= wanted), tiling)

@@ -1,10 +1,11 @@
-"""The text of a wgmma instruction, which names each register of its sums and so cannot be a C++ template."""
+"""Generates the PTX of a wgmma instruction, which names each accumulator register and so cannot be a C++ template."""
 
 import torch
 
 from ...jit.compiler import Macro
 
-# The depth and the types; then what follows the operands: their signs, and whether b is transposed.
+# Each dtype has the instruction's K and types, and its trailing immediates: the operands' signs, and whether B is
+# transposed.
 _FORMATS = {
     torch.int8: ("k32.s32.s8.s8", ""),
     torch.float8_e4m3fn: ("k32.f32.e4m3.e4m3", ", 1, 1"),
@@ -14,17 +15,17 @@ _FORMATS = {
 
 
 def wgmma(dtype: torch.dtype, columns: int, a_in_registers: bool = False) -> Macro:
-    """`WGMMA(sums, a, b, keep_sums)` of wgmma.cuh. 16-bit types need `a` in registers."""
+    """Return the macro `WGMMA(acc, a, b, accumulate)` for ptx/wgmma.cuh. 16-bit types need `a` in registers."""
     (types, tail), count = _FORMATS[dtype], columns // 2
-    sums = [f'"+{"r" if dtype == torch.int8 else "f"}"(sums[{i}])' for i in range(count)]
+    acc = [f'"+{"r" if dtype == torch.int8 else "f"}"(acc[{i}])' for i in range(count)]
     a = [f'"r"(a.at[{i}].bits)' for i in range(4)] if a_in_registers else ['"l"(a)']
     names = [f"%{i}" for i in range(count + 2 + len(a))]
-    b_name, keep_name, *a_names = names[count:]
+    b_name, flag_name, *a_names = names[count:]
     a_text = _braced(a_names) if a_in_registers else a_names[0]
     text = f"wgmma.mma_async.sync.aligned.m64n{columns}{types} {_braced(names[:count])}, {a_text}, {b_name}, p{tail};"
     return Macro(
-        f'(sums, a, b, keep_sums) asm volatile("{{ .reg .pred p; setp.ne.u32 p, {keep_name}, 0; {text} }}" '
-        f': {", ".join(sums)} : "l"(b), "r"(keep_sums), {", ".join(a)})'
+        f'(acc, a, b, accumulate) asm volatile("{{ .reg .pred p; setp.ne.u32 p, {flag_name}, 0; {text} }}" '
+        f': {", ".join(acc)} : "l"(b), "r"(accumulate), {", ".join(a)})'
     )
 
 
