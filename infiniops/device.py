@@ -12,18 +12,18 @@ DeviceLike = torch.device | str | int
 
 @dataclass(frozen=True)
 class Device:
-    """What choosing an implementation, a tile or a layout may know of the hardware."""
+    """The facts about the hardware that may decide an implementation, a tiling or a layout."""
 
     kind: str
     """PyTorch's device type, such as "cpu" or "cuda"."""
     name: str
     vendor: str = ""
-    """"nvidia" or "amd" where the kind is "cuda"."""
+    """The vendor is "nvidia" or "amd" if the kind is "cuda", and empty otherwise."""
     architecture: int = 0
     """The compute capability: 90 for sm_90."""
     sm_count: int = 1
     shared_memory: int = 0
-    """The most bytes that one block may opt in to."""
+    """The most bytes of shared memory that one block may opt in to."""
 
     @property
     def has_fp8(self) -> bool:
@@ -32,7 +32,7 @@ class Device:
 
     @property
     def has_wgmma(self) -> bool:
-        """Whether it has Hopper's matrix instructions, which later architectures dropped."""
+        """Whether it has wgmma, Hopper's warpgroup MMA instruction, which later architectures dropped."""
         return self.vendor == "nvidia" and self.architecture == 90
 
     def __str__(self) -> str:
@@ -42,7 +42,7 @@ class Device:
 
 
 def resolve_device(device: DeviceLike | None) -> torch.device:
-    """The device that a user means, with its index: the current GPU for None, where there is one."""
+    """Return the device that a user means, with its index. None means the current GPU, or the CPU if there is none."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:

@@ -43,7 +43,7 @@ def to_fp8_blocks(weight: Tensor) -> Tensor:
     return torch.cat([in_groups(partial(to_fp8, dims=(0, 1)), rows) for rows in weight.split(128)])
 
 
-ROUNDINGS = {  # Of weights, and of activations.
+ROUNDINGS = {  # Each scheme has a rounding for the weights, and one for the activations.
     "w8a8": (to_int8, to_int8),
     "fp8": (to_fp8, to_fp8),
     "fp8_block": (to_fp8_blocks, partial(in_groups, to_fp8)),
@@ -66,7 +66,7 @@ def log_probabilities(model: nn.Module, ids: Tensor) -> Tensor:
 
 
 def divergences(model: nn.Module, texts: Tensor, expected: list[Tensor]) -> Tensor:
-    """For each sequence, in nats a token."""
+    """Return the KL divergence of each sequence, in nats a token."""
     pairs = ((exact, log_probabilities(model, ids)) for ids, exact in zip(texts, expected, strict=True))
     return torch.stack([(exact.exp() * (exact - got)).sum(-1).mean() for exact, got in pairs])
 

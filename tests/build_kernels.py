@@ -59,7 +59,7 @@ def compile_cuda_launches(gpu, built):
     return patch("infiniops_backends.cupy.jit.kernel.Kernel.plan", compile_only)
 
 
-def run_products():
+def run_gemms():
     """The largest tiles need a model's sizes, which the conformance cases stay below."""
     scale = torch.ones(1)
     for m, n in [(1, 4096), (16, 6144), (16, 14336), (32, 28672), (64, 4096), (256, 4096), (4096, 4096)]:
@@ -80,7 +80,7 @@ def run_products():
 
 
 def run_attention():
-    """The widest heads, in the widest dtype and with every option."""
+    """Run the widest heads, in the widest dtype and with every option."""
     index, heads = torch.zeros(1, 1, dtype=torch.int32), torch.ones(8)
     for dtype, stored in [(torch.float32, torch.float32), (torch.bfloat16, FP8)]:
         query, cache = torch.empty(1, 4, 8, 256, dtype=dtype), torch.empty(1, 16, 1, 256, dtype=stored)
@@ -99,7 +99,7 @@ def run_fused():
 
 @contextmanager
 def building(backend, gpu):
-    """Gives the bytes of shared memory of each launch meanwhile, by the kernel's name."""
+    """Compile launches without running them, and yield the shared memory bytes of each, by the name of its kernel."""
     built = defaultdict(list)
     with (
         patch("infiniops.runtime.operator.describe_device", lambda device: gpu),
@@ -114,7 +114,7 @@ def building(backend, gpu):
 def main(backend, target, cases=0):
     operators = load_backend(backend, TARGETS[target]).implementations
     with building(backend, TARGETS[target]) as built:
-        run_products()
+        run_gemms()
         run_attention()
         if "rotate_and_cache" in operators:
             run_fused()

@@ -95,13 +95,13 @@ def prompts_and_mask(model: Any, input_ids: Tensor, settings: Mapping[str, Any])
     """Return both on the CPU, with a row for each output sequence. A pad id is padding unless it is also an EOS id."""
     prompts, pad_id = input_ids.cpu(), setting(model, settings, "pad_token_id")
     if (mask := settings.get("attention_mask")) is not None:
-        live = mask.cpu() != 0
+        valid = mask.cpu() != 0
     elif pad_id is None or int(pad_id) in stop_ids(model, settings):
-        live = torch.ones_like(prompts, dtype=torch.bool)
+        valid = torch.ones_like(prompts, dtype=torch.bool)
     else:
-        live = prompts != int(pad_id)
+        valid = prompts != int(pad_id)
     copies = setting(model, settings, "num_return_sequences") or 1
-    return prompts.repeat_interleave(copies, dim=0), live.repeat_interleave(copies, dim=0)
+    return prompts.repeat_interleave(copies, dim=0), valid.repeat_interleave(copies, dim=0)
 
 
 def new_tokens(model: Any, settings: Mapping[str, Any], prompt: int) -> int:
@@ -127,9 +127,9 @@ def _checked_prompts(input_ids: Any, embedding: Any) -> Tensor:
 
 
 def _checked_mask(model: Any, attention_mask: Any, input_ids: Tensor) -> Tensor:
-    check, live = Checks("hf.generate"), torch.as_tensor(attention_mask) != 0
-    if live.shape != input_ids.shape:
-        raise ValueError(check.wrong("attention_mask", f"of shape {list(input_ids.shape)}", list(live.shape)))
-    if not (model.config.is_encoder_decoder or live[:, -1].all()):
+    check, valid = Checks("hf.generate"), torch.as_tensor(attention_mask) != 0
+    if valid.shape != input_ids.shape:
+        raise ValueError(check.wrong("attention_mask", f"of shape {list(input_ids.shape)}", list(valid.shape)))
+    if not (model.config.is_encoder_decoder or valid[:, -1].all()):
         raise ValueError(check.wrong("attention_mask", "padded on the left", "a prompt that ends in padding"))
-    return live.long()
+    return valid.long()

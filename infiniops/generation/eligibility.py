@@ -43,17 +43,17 @@ def check_call(model: Any, settings: Mapping[str, Any]) -> None:
     )
 
 
-def check_prompts(model: Any, live: Tensor, longest: int, new: int) -> None:
-    """Check the prompts. `live` is their mask, [B, T], and the `longest` of them may get `new` more tokens."""
+def check_prompts(model: Any, valid: Tensor, longest: int, new: int) -> None:
+    """Check the prompts. `valid` is their mask, [B, T], and the `longest` of them may get `new` more tokens."""
     config, tokens = model.config.get_text_config(decoder=True), longest + new
     chunk = getattr(config, "attention_chunk_size", None)
     decline_any(
         {
             "a length that leaves no room for a token": new < 1,
-            "a prompt that ends in padding": not live[:, -1].all(),
+            "a prompt that ends in padding": not valid[:, -1].all(),
             # In `transformers`, such padding takes up room in the window.
             "a sliding window over padding inside a prompt": window_of(config, None)
-            and (live[:, 1:] < live[:, :-1]).any(),
+            and (valid[:, 1:] < valid[:, :-1]).any(),
             "attention in chunks": chunk and tokens > chunk,
             "a rotary embedding that changes with the text's length": _rope_changes(config, tokens),
             "a text that may outrun its learned positions": tokens > max_positions(config) > 0

@@ -22,10 +22,10 @@ def through_our_loop(model: Any, inputs: dict[str, Any], generator: torch.Genera
     """Generate, or raise `Unsupported` before the streamer or a processor has seen anything."""
     check_call(model, settings := dict(inputs))
     input_ids, streamer = settings.pop("input_ids"), settings.pop("streamer", None)
-    prompts, live = prompts_and_mask(model, input_ids, settings)
-    positions = (live.cumsum(dim=1) - 1).where(live, -1)
+    prompts, valid = prompts_and_mask(model, input_ids, settings)
+    positions = (valid.cumsum(dim=1) - 1).where(valid, -1)
     longest_prompt, new = int(positions.max()) + 1, new_tokens(model, settings, prompts.shape[1])
-    check_prompts(model, live, longest_prompt, new)
+    check_prompts(model, valid, longest_prompt, new)
     with Decoder.borrowed(model, len(prompts), longest_prompt, longest_prompt + new) as decoder:
         # The device works on the prompt while `model.generate` prepares, which takes it milliseconds.
         loop = _TokenLoop(decoder, prompts, decoder.prefill(prompts, positions), new, streamer, generator)

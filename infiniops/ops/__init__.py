@@ -1,1 +1,1 @@
-"""The operators: a file holds one operator's, or a close pair's, signature, checks, operands and registration."""
+"""The operators. Each file has the signature, checks, operands and registration of one operator or a close pair."""

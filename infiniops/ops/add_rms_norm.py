@@ -43,7 +43,7 @@ def check_eps(check: Checks, eps: float) -> float:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The norm's definition, in float32."""
+    """Compute the RMSNorm in float32. This is its reference definition."""
     x = x.float()
     return x * (x.square().mean(dim=-1, keepdim=True) + eps).rsqrt() * weight
 
@@ -57,7 +57,7 @@ class AddRMSNorm(Operands):
     addend: Tensor | None
     """[M, K], in the residual's dtype."""
     weight: Tensor
-    """[K] in float16, bfloat16 or float32, as it came."""
+    """[K] in float16, bfloat16 or float32, as the caller gave it."""
     eps: float
 
     def describe(self) -> tuple[Tensor, Elementwise, str]:

@@ -15,8 +15,8 @@ from ..utils.checks import ACTIVATIONS, FLOATS, FP8, INDICES, Checks
 from .kv_cache.checks import CacheScale, cache_options, check_caches, split_scale
 
 LARGEST_HEAD_DIM = 256
-_FARTHEST_CAP = 2.0**50
-"""A cap beyond it, or its reciprocal, changes no result further, and would overflow in a kernel's float32."""
+_SOFTCAP_LIMIT = 2.0**50
+"""The soft cap is clamped between this and its reciprocal. Beyond them results do not change, but float32 overflows."""
 
 
 @operator
@@ -81,7 +81,7 @@ def attention_decode(
         raise ValueError(check.wrong("window", "None or at least 1", window))
     if softcap is not None and not 0 < (softcap := check.number("softcap", softcap)) < math.inf:
         raise ValueError(check.wrong("softcap", "None, or finite and above 0", softcap))
-    softcap = softcap and min(max(softcap, 1 / _FARTHEST_CAP), _FARTHEST_CAP)
+    softcap = softcap and min(max(softcap, 1 / _SOFTCAP_LIMIT), _SOFTCAP_LIMIT)
     for name, each in (("sinks", sinks), ("alibi_slopes", alibi_slopes)):
         if each is not None:
             check.tensor(name, each, FLOATS, (heads,))
@@ -108,7 +108,7 @@ class AttentionDecode(Operands):
     """The outputs are the result and, with the option `LOG_SUM_EXP`, the lse.
 
     On a GPU, lengths and page ids are unchecked: a kernel clamps them to `capacity` and to the cache's pages. The last
-    four operands are float16, bfloat16 or float32, each as it came.
+    four operands are float16, bfloat16 or float32, each as the caller gave it.
     """
 
     query: Tensor
@@ -118,9 +118,9 @@ class AttentionDecode(Operands):
     seq_lens: Tensor
     block_table: Tensor | None
     scale: float
-    """Multiplies q·k. It includes a `k_scale` that came as a number."""
+    """The factor of q·k. It includes a `k_scale` that was given as a number."""
     v_factor: float
-    """Multiplies the result: a `v_scale` that came as a number."""
+    """The factor of the result, which is a `v_scale` that was given as a number."""
     window: int | None
     softcap: float | None
     k_scale: Tensor | None
@@ -136,7 +136,7 @@ class AttentionDecode(Operands):
 
     @property
     def tokens(self) -> int:
-        """T."""
+        """The number of query tokens in each sequence, T."""
         return 1 if self.query.ndim == 3 else self.query.shape[1]
 
     @property
@@ -147,7 +147,7 @@ class AttentionDecode(Operands):
 
     @property
     def reach(self) -> int:
-        """How many of a sequence's last keys its T tokens see between them. No others may be read."""
+        """The number of visible keys: how many of a sequence's last keys its T tokens see. No others may be read."""
         return self.capacity if self.window is None else min(self.window + self.tokens - 1, self.capacity)
 
     def describe(self) -> tuple[Tensor, Attention, str]:
@@ -169,8 +169,8 @@ class AttentionDecode(Operands):
         if self.block_table is not None:
             table, (pages, page_size) = self.block_table.numpy(), self.key_cache.shape[:2]
             starts, ends = np.arange(table.shape[1]) * page_size, lengths.astype(np.int64)[:, None]
-            live = table[(starts < ends) & (starts + page_size > ends - self.reach)]
-            if (bad := live[(live < 0) | (live >= pages)]).size:
+            visible_pages = table[(starts < ends) & (starts + page_size > ends - self.reach)]
+            if (bad := visible_pages[(visible_pages < 0) | (visible_pages >= pages)]).size:
                 raise ValueError(check.wrong("block_table", f"from 0 to {pages - 1} within a sequence", bad[0]))
 
 

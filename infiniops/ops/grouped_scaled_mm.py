@@ -1,4 +1,4 @@
-"""The stacked 8-bit product of mixture-of-experts layers."""
+"""The grouped int8 or fp8 GEMM of mixture-of-experts layers."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ def grouped_scaled_mm(
         scale_b: [G, N]; for fp8 blocks, [G, ceil(K/128), ceil(N/128)].
         m_sizes: [G] row counts, on the same device. A group may be empty.
         out_dtype: float16, bfloat16 or float32.
-        fast_accum: allow the tensor cores' short fp8 accumulator over all of K.
+        fast_accum: allow the tensor cores' reduced-precision fp8 accumulator over all of K.
         out: [M, N] of `out_dtype`, to fill and return.
     """
     check = Checks("grouped_scaled_mm")
@@ -57,7 +57,7 @@ def grouped_scaled_mm(
 
 @dataclass(slots=True)
 class GroupedScaledMM(Operands):
-    """As `ScaledMM`, with a leading G on `b` and `scale_b`.
+    """The operands are those of `ScaledMM`, with a leading G on `b` and `scale_b`.
 
     On a GPU, sizes are unchecked: a kernel takes a negative one as 0, and cuts the groups off at M.
     """
@@ -71,7 +71,7 @@ class GroupedScaledMM(Operands):
     m_sizes: Tensor
 
     def group(self, index: int, rows: slice) -> ScaledMM:
-        """The product of some rows with one group's matrix."""
+        """Return the GEMM of some rows with one group's matrix."""
         scales = self.scale_a[rows], self.scale_b[index]
         return ScaledMM(self.a[rows], self.b[index], *scales, self.out_dtype, self.fast_accum)
 

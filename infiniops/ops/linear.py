@@ -62,7 +62,7 @@ class Linear(Operands):
 
 
 def _lower_generic(weight: QuantizedWeight, bias: Tensor | None) -> tuple[Operator, tuple[Any, ...]]:
-    """A schema cannot hold a weight, so it travels as its fields."""
+    """Return the generic operator and its arguments. A schema cannot hold a weight, so its fields are passed."""
     tensors = [getattr(weight, name) for name in weight.tensor_fields]
     settings = [int(getattr(weight, name)) for name in weight.setting_fields]
     unused = [None] * (QuantizedWeight.MOST_TENSORS - len(tensors))

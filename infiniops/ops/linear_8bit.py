@@ -61,7 +61,7 @@ def linear_fp8(
         bias: [N].
         out: [..., N], to fill and return.
         input_scale: one element, used in place of the tokens' own scales.
-        fast_accum: allow the tensor cores' short accumulator over all of K.
+        fast_accum: allow the tensor cores' reduced-precision accumulator over all of K.
     """
     return _linear(_FP8, FP8, input, weight_packed, weight_scale, bias, out, input_scale, fast_accum)
 
@@ -94,7 +94,7 @@ def _linear(
 
 
 def lower_8bit(weight: EightBitWeight, bias: Tensor | None) -> tuple[Operator, tuple[Any, ...]]:
-    """The registered operator for a weight, and its arguments after the input."""
+    """Return the registered operator for a weight, and its arguments after the input."""
     scale = weight.scale
     if scale.shape == (1, 1):  # As in `linear_fp8`, the scale of a lone block serves as the scale of each output.
         scale = scale[0].expand(weight.shape[0])
@@ -110,7 +110,7 @@ class Linear8Bit(Operands):
     """float32 [N], or with two dimensions for blocks."""
     bias: Tensor | None
     input_scale: Tensor | None
-    """As `Quantize.scale`."""
+    """The given scales of the tokens, in the form of `Quantize.scale`."""
     fast_accum: bool
 
     def describe(self) -> tuple[Tensor, Gemm, str]:
@@ -123,11 +123,11 @@ class Linear8Bit(Operands):
         return (self.input.new_empty((self.input.shape[0], self.weight.shape[0])),)
 
     def quantization(self) -> Quantize:
-        """The first of the operator's two steps."""
+        """Return the operands of the first step, which quantizes the tokens."""
         return Quantize(self.input, self.input_scale, BLOCK if self.weight_scale.ndim == 2 else None, self.weight.dtype)
 
     def gemm(self, q: Tensor, scale: Tensor) -> ScaledMM:
-        """The second step, on the results of the first."""
+        """Return the operands of the second step, the GEMM, given the results of the first."""
         weight_scale = self.weight_scale.T if self.weight_scale.ndim == 2 else self.weight_scale
         return ScaledMM(q, self.weight.T, scale, weight_scale, self.input.dtype, self.fast_accum, self.bias)
 
@@ -135,7 +135,7 @@ class Linear8Bit(Operands):
 def quantize_then_multiply(
     quantize: Quantizer, multiply: Callable[[Call, ScaledMM, Tensor], None]
 ) -> Callable[[Call, Linear8Bit, Tensor], None]:
-    """A backend's `linear_w8a8i8` or `linear_fp8`, made of its own quantizer and its own `scaled_mm`."""
+    """Build a backend's `linear_w8a8i8` or `linear_fp8` from its own quantizer and its own `scaled_mm`."""
 
     def run(call: Call, operands: Linear8Bit, out: Tensor) -> None:
         multiply(call, operands.gemm(*operands.quantization().run(call, quantize)), out)

@@ -43,7 +43,7 @@ def linear_w4(
 
 
 def lower_w4(weight: W4Weight, bias: Tensor | None, activation: str | None) -> tuple[Operator, tuple[Any, ...]]:
-    """The registered operator, and its arguments after the input."""
+    """Return the registered operator, and its arguments after the input."""
     parts = (weight.codes, weight.scales, weight.zeros, weight.shape[0], weight.group_size, weight.layout)
     return _OPERATOR, (*parts, bias, weight.order, activation)
 
@@ -76,7 +76,11 @@ class LinearW4A16(Operands):
         return replace(self, weight=self.weight.unpack())
 
     def tokens(self, call: Call, quantize: Quantizer) -> tuple[Tensor, Tensor | None]:
-        """What multiplies `weight.stored`: [M, K'], and None; or int8 from a backend's `quantize`, and scales [M]."""
+        """Return the tokens [M, K'] that multiply `weight.stored`, and their scales.
+
+        With int8 activations they come from the backend's `quantize`, and the scales are [M]. Otherwise the scales are
+        None.
+        """
         x = self.input if self.weight.order is None else take_columns(self.input, self.weight.order)
         return Quantize(x).run(call, quantize) if self.activation else (x, None)
 

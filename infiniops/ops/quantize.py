@@ -73,7 +73,7 @@ class Quantize(Operands):
     x: Tensor
     """[M, K]."""
     scale: Tensor | None = None
-    """float32, flat, with an element for each scale of the output; None to find them."""
+    """The given scales: float32 and flat, with an element for each scale of the output. None means dynamic scales."""
     block: int | None = None
     dtype: torch.dtype = torch.int8
     symmetric: bool = True
@@ -91,14 +91,14 @@ class Quantize(Operands):
         return (q, scale) if self.symmetric else (q, scale, self.x.new_empty((m,), dtype=torch.int32))
 
     def run(self, call: Call, quantize: Quantizer) -> tuple[Tensor, Tensor]:
-        """The codes and scales from a backend's quantizer, for its GEMM to multiply."""
+        """Run a backend's quantizer, and return the codes and scales for its GEMM."""
         q, scale = self.allocate()
         if scale.numel():
             quantize(call, self, q, scale)
         return q, scale
 
     def plan(self, plan: Plan, call: Call, quantize: Callable[..., None]) -> tuple[Tensor, Tensor]:
-        """As `run`, for a backend that plans. The codes and scales are workspaces."""
+        """Add a backend's quantizer to a plan, and return the workspaces that will hold the codes and scales."""
         q, scale = map(plan.workspace, self.allocate())
         if scale.numel():
             quantize(plan, call, self, q, scale)

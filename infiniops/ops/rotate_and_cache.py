@@ -1,4 +1,4 @@
-"""All that lies between the Q, K and V products and attention: head norms, the rotary embedding, the cache write."""
+"""The fused step between the QKV projection and attention: QK norm, rotary embedding (RoPE) and KV cache write."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +39,7 @@ def rotate_and_cache(
     computed in float32 and rounded once, to the query's dtype. The query of a skipped token is rotated too.
 
     Args:
-        query: [tokens, H, D] with D even, such as a slice of a joined product.
+        query: [tokens, H, D] with D even, such as a slice of a joined QKV projection.
         key: [tokens, Hkv, D], in the query's dtype.
         value: likewise.
         cos: [tokens, D].
@@ -63,7 +63,7 @@ def rotate_and_cache(
     rotation = (query, cos, sin, q_norm, k_norm, check_eps(check, eps))
     write = check_write(check, key, value, key_cache, value_cache, slots, k_scale, v_scale)
     with torch.no_grad():
-        if torch.compiler.is_compiling() or write.without_kernels():  # Such writes have ways of their own.
+        if torch.compiler.is_compiling() or write.without_kernels():  # These writes cannot use the fused kernel.
             rotated, write = RotateAndCache(*rotation, write).rotate()
             run_write(write)
         else:
@@ -73,20 +73,20 @@ def rotate_and_cache(
 
 @dataclass(slots=True)
 class RotateAndCache(Operands):
-    """The output is the rotated query. `cos`, `sin` and the norms are float16, bfloat16 or float32, as they came."""
+    """The output is the rotated query. `cos`, `sin` and the norms are float16, bfloat16 or float32, as given."""
 
     query: Tensor
     """[tokens, H, D]."""
     cos: Tensor
     """[tokens, D]. Its two halves may differ."""
     sin: Tensor
-    """Likewise, in the same dtype."""
+    """[tokens, D], in the dtype of `cos`."""
     q_norm: Tensor | None
     """[D]."""
     k_norm: Tensor | None
     eps: float
     write: WriteKVCache
-    """Its key is not yet normed or rotated."""
+    """The cache write, whose key is not yet normed or rotated."""
 
     def describe(self) -> tuple[Tensor, Attention, str]:
         return self.query, Attention(self.query.shape[1], *self.write.key.shape[1:]), PLAIN
@@ -101,7 +101,7 @@ class RotateAndCache(Operands):
         check_slots("rotate_and_cache", self.write.slots, self.write.capacity)
 
     def rotate(self) -> tuple[Tensor, WriteKVCache]:
-        """The operator's definition: the rotated query, and the write that is left to do."""
+        """Return the rotated query and the write that remains. This is the operator's reference definition."""
         key = self._rotate(self.write.key, self.k_norm)
         return self._rotate(self.query, self.q_norm).contiguous(), WriteKVCache(key, *self.write.arguments()[1:])
 

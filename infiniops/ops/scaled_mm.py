@@ -1,4 +1,4 @@
-"""The product of two 8-bit matrices."""
+"""The scaled GEMM of two int8 or two fp8 matrices."""
 
 from dataclasses import dataclass
 
@@ -35,7 +35,7 @@ def scaled_mm(
         bias: [N].
         zero_point_a: for int8 only: integers; one element, [M] or [M, 1].
         out_dtype: float16, bfloat16 or float32.
-        fast_accum: allow the tensor cores' short fp8 accumulator over all of K.
+        fast_accum: allow the tensor cores' reduced-precision fp8 accumulator over all of K.
         out: [M, N] of `out_dtype`, to fill and return.
     """
     check = Checks("scaled_mm")
@@ -44,7 +44,7 @@ def scaled_mm(
     check.tensor("b", b, (a.dtype,), (k, "N"))
     n = b.shape[1]
     blocks = (count_blocks(k), count_blocks(n))
-    # A single block is also a whole tensor, and means the same.
+    # The scale of a single block is the same as a per-tensor scale, and is treated as one.
     if a.dtype == FP8 and isinstance(scale_b, Tensor) and blocks != (1, 1) and fits(scale_b, blocks):
         check.tensor("scale_a", scale_a, SCALES, (m, blocks[0]))
         check.tensor("scale_b", scale_b, SCALES)
@@ -68,7 +68,7 @@ class ScaledMM(Operands):
     a: Tensor
     b: Tensor
     scale_a: Tensor
-    """float32 [M]; a whole-tensor scale has stride 0. Block scales keep their two dimensions."""
+    """float32 [M]; a per-tensor scale has stride 0. Block scales keep their two dimensions."""
     scale_b: Tensor
     """float32 [N], likewise."""
     out_dtype: torch.dtype

@@ -1,4 +1,4 @@
-"""The gate of a SwiGLU block."""
+"""The gated activation of a SwiGLU block."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ def silu_mul(gate: Tensor, up: Tensor, out: Tensor | None = None) -> Tensor:
     """`gate * sigmoid(gate) * up`, computed in float32 and rounded once.
 
     Args:
-        gate: [..., N], such as one half of a joined product.
+        gate: [..., N], such as one half of a joined gate and up projection.
         up: of the same shape and dtype.
         out: likewise, to fill and return.
     """

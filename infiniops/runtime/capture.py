@@ -19,7 +19,7 @@ class Graph(Generic[Result]):
     def __init__(self, fn: Callable[..., Result], example_inputs: tuple[Any, ...]) -> None:
         # Holding `fn` keeps alive the weights that the recorded kernels point at.
         self._fn, self._backend = fn, forced_backend()
-        with torch.inference_mode(False):  # Or the graph could be called only in inference mode.
+        with torch.inference_mode(False):  # Otherwise the graph could be called only in inference mode.
             self._inputs = [x.detach().clone() if isinstance(x, Tensor) else x for x in example_inputs]
         gpus = [x.device for x in self._inputs if isinstance(x, Tensor) and x.is_cuda]
         if gpus and any(isinstance(x, Tensor) and x.device != gpus[0] for x in self._inputs):
@@ -70,7 +70,10 @@ def capture(fn: Callable[..., Result], *example_inputs: Any) -> Graph[Result]:
 
 
 def _copy(recorded: Sequence[Any], given: Sequence[Any]) -> None:
-    """A source may be one of the targets, as when outputs are fed back: it is read before any is written."""
+    """Copy each given tensor into its recorded one.
+
+    A source may also be a target, as when outputs are fed back as inputs, so it is cloned before anything is written.
+    """
     pairs = [(old, new) for old, new in zip(recorded, given, strict=True) if isinstance(old, Tensor) and old is not new]
     written = [old.untyped_storage() for old, _ in pairs]
     for old, new in [(old, new.clone() if new.untyped_storage() in written else new) for old, new in pairs]:

@@ -29,21 +29,24 @@ one graph."""
 
 def follow_offset(written: Tensor) -> None:
     """Make the graph that is being traced write wherever `written` lies in each call."""
-    comptime(_settle_when_traced)
+    comptime(_defer_to_end_of_trace)
 
 
-def _settle_when_traced(context: ComptimeContext) -> None:
-    """Defer `_settle` to the end of tracing, when all of the graph's inputs are known."""
+def _defer_to_end_of_trace(context: ComptimeContext) -> None:
+    """Defer `_resolve_aliasing` to the end of tracing, when all of the graph's inputs are known."""
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
     written: Any = context.get_local("written").as_fake()
     if (storage := written.untyped_storage()) not in _followed:
         _followed.add(storage)
-        output.add_graph_finalizer(partial(_settle, output, storage))
+        output.add_graph_finalizer(partial(_resolve_aliasing, output, storage))
 
 
-def _settle(output: Any, storage: UntypedStorage, module: GraphModule) -> None:
-    """Views with no common element are compiled as separate tensors, so that one graph serves every offset. Others get
-    a graph for each."""
+def _resolve_aliasing(output: Any, storage: UntypedStorage, module: GraphModule) -> None:
+    """Make the graph right for every offset of the inputs that share `storage`.
+
+    Views with no common element are compiled as separate tensors, so that one graph serves every offset. Views that
+    overlap or require gradients get a guard on their offsets, and so a graph for each offset.
+    """
     inputs = [each for each in output.graphargs if getattr(each.fake_tensor, "layout", None) == torch.strided]
     views = [each for each in inputs if each.fake_tensor.untyped_storage() is storage]
     if len(views) < 2:
@@ -64,14 +67,14 @@ def _settle(output: Any, storage: UntypedStorage, module: GraphModule) -> None:
 
 
 def _label(module: GraphModule, label: str) -> None:
-    """The keys of the compiler's caches hold a graph's code, but neither offsets nor which inputs share memory."""
+    """Put `label` in the graph's code, as the compiler's cache keys hold the code but neither offsets nor aliasing."""
     with module.graph.inserting_before(module.graph.output_node()):
         module.graph.call_function(torch._assert, (True, label))
     module.recompile()
 
 
 def _footprint(view: Tensor) -> NDArray[np.uint8]:
-    """An array of the view's bytes, for NumPy to compare addresses. It must not be read."""
+    """Return an array over the view's bytes, so that NumPy can test for overlap. It must not be read."""
     strides = [stride * view.itemsize for stride in view.stride()]
     interface = {"shape": (*view.shape, view.itemsize), "strides": (*strides, 1), "data": (view.data_ptr(), True)}
     return np.asarray(SimpleNamespace(__array_interface__={**interface, "typestr": "|u1", "version": 3}))

@@ -15,16 +15,16 @@ from typing import Any
 import torch
 
 _lock = Lock()
-"""Held to capture a graph or to free one."""
+"""This lock is held while a graph is captured or freed."""
 _dropped: list[tuple[Any, torch.cuda.Stream]] = []
-"""Graphs that wait for the lock. The garbage collector may drop one at any time, even inside a capture."""
+"""These graphs are freed once the lock is held. The garbage collector may drop one even inside a capture."""
 _spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
-"""Those of graphs that are gone. cuBLAS keeps a workspace for each stream that it has seen, which a live graph's
-replays may be using: so a new graph can take over only a dead one's."""
+"""The streams of freed graphs. cuBLAS keeps a workspace for each stream that it has seen, and a graph's replays may be
+using it. So a new graph can reuse only the stream of one that has been freed."""
 
 
 class CudaGraph:
-    """The kernels that `run` launches. Capturing them runs none."""
+    """A CUDA graph of the kernels that `run` launches. Capturing them does not run them."""
 
     def __init__(self, run: Callable[[], None], device: torch.device) -> None:
         if torch.cuda.is_current_stream_capturing():
@@ -33,7 +33,8 @@ class CudaGraph:
             _free_dropped()
             torch.cuda.empty_cache()  # A capture can neither use cached memory nor free it.
             spare = _spare_streams[device]
-            # PyTorch deals out each priority's 32 streams in turn. A usual one may be another thread's too.
+            # PyTorch hands out each priority's 32 streams round-robin, so a stream of the default priority may also be
+            # another thread's.
             stream = spare.pop() if spare else torch.cuda.Stream(device, priority=-1)
             with torch.cuda.stream(stream):
                 graph = _capture(run, stream)
@@ -76,7 +77,7 @@ def _free_dropped() -> None:
 
 
 class _DriverGraph:
-    """As `torch.cuda.CUDAGraph`, with a private memory pool, but it leaves the random number generator alone."""
+    """A graph like `torch.cuda.CUDAGraph`, with a private memory pool, that leaves the random generator alone."""
 
     def __init__(self, run: Callable[[], None], stream: torch.cuda.Stream) -> None:
         from cuda.bindings import driver
@@ -105,7 +106,7 @@ class _DriverGraph:
 
     @contextmanager
     def _in_context(self) -> Iterator[None]:
-        """A thread may have another GPU's context, or none yet."""
+        """Make the graph's context current, as the calling thread may have another GPU's context, or none yet."""
         _checked(self._driver.cuCtxPushCurrent(self._context))
         try:
             yield
@@ -114,7 +115,7 @@ class _DriverGraph:
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
-    """A driver call's result, which follows its status."""
+    """Raise if a driver call failed, or else return the result that follows its status."""
     if returned[0]:
         raise RuntimeError(f"capture: the CUDA driver reported {returned[0].name}")
     return returned[-1]

@@ -13,7 +13,7 @@ from .catalog import OPERATORS
 
 @cache
 def installed_backends() -> dict[str, EntryPoint]:
-    """The entry points by name. One whose name is taken goes by `name@module`, so that none hides another."""
+    """Return the entry points by name. One whose name is taken is listed as `name@module`, so that none is hidden."""
     found: dict[str, EntryPoint] = {}
     for entry in sorted(entry_points(group="infiniops.backends"), key=_precedence):
         found[f"{entry.name}@{entry.value.partition(':')[0]}" if entry.name in found else entry.name] = entry
@@ -24,7 +24,7 @@ def installed_backends() -> dict[str, EntryPoint]:
 
 @cache
 def load_backend(name: str, device: Device) -> Registry | str:
-    """A backend's registry, or the reason that it has none for this device."""
+    """Return a backend's registry, or the reason that it has none for this device."""
     entry = installed_backends()[name]
     try:
         if not isinstance(backend := entry.load(), Backend):
@@ -33,31 +33,31 @@ def load_backend(name: str, device: Device) -> Registry | str:
             return reason if isinstance(reason, str) else "declines this device"
         if not isinstance(registry := import_module(backend.module).REGISTRY, Registry):
             return f"has a {backend.module}.REGISTRY that is no Registry"
-        fault = next(_faults(registry), None) or next(_layouts_taken(registry, entry, device), None)
+        fault = next(_faults(registry), None) or next(_layout_clashes(registry, entry, device), None)
         return f"has a wrong REGISTRY: {fault}" if fault else registry
     except Exception as error:  # One broken backend must leave the others working.
         return f"failed to import ({type(error).__name__}: {error})"
 
 
 def load_backends(device: Device) -> dict[str, Registry]:
-    """The backends that run on a device."""
+    """Return the backends that run on a device."""
     loaded = {name: load_backend(name, device) for name in installed_backends()}
     return {name: registry for name, registry in loaded.items() if isinstance(registry, Registry)}
 
 
 def available_backends(device: DeviceLike | None = None) -> list[str]:
-    """The names of the backends that run on `device`; for None, on the CPU or the current GPU."""
+    """Return the names of the backends that run on `device`. None means the CPU or the current GPU."""
     devices = {resolve_device(device), resolve_device("cpu" if device is None else device)}
     return sorted({name for each in devices for name in load_backends(describe_device(each))})
 
 
 def _precedence(entry: EntryPoint) -> tuple[bool, str, str]:
-    """The order that decides who keeps a name that two backends claim. The built-in ones come first."""
+    """Return the sort key that decides which of two backends keeps a contested name. Built-in ones come first."""
     return not entry.value.startswith("infiniops_backends."), entry.name, entry.value
 
 
 def _faults(registry: Registry) -> Iterator[str]:
-    """Mistakes that would break other backends' calls, or leave a kernel unused without a word."""
+    """Yield the mistakes that would break other backends' calls, or silently leave a kernel unused."""
     for operator, found in registry.implementations.items():
         if operator not in OPERATORS:
             yield unknown("operator", operator, OPERATORS)
@@ -85,8 +85,8 @@ def _faults(registry: Registry) -> Iterator[str]:
                 yield f"it needs an Implementation of {operator} with layouts={read}"
 
 
-def _layouts_taken(registry: Registry, entry: EntryPoint, device: Device) -> Iterator[str]:
-    """A weight knows its layout only by name, so a kernel would misread another backend's of the same name."""
+def _layout_clashes(registry: Registry, entry: EntryPoint, device: Device) -> Iterator[str]:
+    """Yield the clashes of layout names. A weight knows its layout only by name, so a kernel would misread it."""
     for layout in registry.layouts:
         for name, other in installed_backends().items():
             found = load_backend(name, device) if _precedence(other) < _precedence(entry) else None

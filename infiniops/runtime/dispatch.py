@@ -38,7 +38,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def forced_backend() -> str | None:
-    """The backend named by `use_backend`, or else by INFINIOPS_BACKEND."""
+    """Return the backend named by `use_backend`, or else by INFINIOPS_BACKEND."""
     if name := _forced.get():
         return name
     if name := os.environ.get("INFINIOPS_BACKEND"):
@@ -47,7 +47,7 @@ def forced_backend() -> str | None:
 
 
 def survey(call: Call) -> tuple[list[Candidate], dict[str, str]]:
-    """The implementations that accept a call, fastest first, and each other backend's reason."""
+    """Return the implementations that accept a call, fastest first, and each other backend's reason."""
     verdicts = {name: _consider(name, call) for name in installed_backends()}
     accepted = [Candidate(name, found) for name, found in verdicts.items() if not isinstance(found, str)]
     accepted.sort(key=lambda c: (call.layout in c.implementation.layouts, c.implementation.rank(call)), reverse=True)
@@ -73,7 +73,7 @@ def choose(call: Call, forced: str | None) -> Candidate:
 
 
 def choose_layout(call: Call, forced: str | None, scheme: str) -> Layout | None:
-    """The layout for a scheme that is preferred by the backend that would serve `call` with a plain weight."""
+    """Return the layout for a scheme that is preferred by the backend that would serve `call` with a plain weight."""
     for name in [forced] if forced else [candidate.backend for candidate in survey(call)[0][:1]]:
         registry = load_backend(name, call.device)
         if not isinstance(registry, str):

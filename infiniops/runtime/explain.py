@@ -8,7 +8,7 @@ from .operator import describe_call
 
 
 def explain(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """Say which backend `operator(*args, **kwargs)` would run on and why not each other one. Nothing runs."""
+    """Say which backend `operator(*args, **kwargs)` would run on, and why the others would not. Nothing runs."""
     call, forced = describe_call(lambda: operator(*args, **kwargs)), forced_backend()
     accepted, reasons = survey(call)
     chosen = next((name for name, _ in accepted if forced in (None, name)), None)

@@ -1,4 +1,4 @@
-"""Argument checks, whose errors name the operator, the argument, what came and what fits."""
+"""Argument checks, whose errors name the operator, the argument, what was expected and what was given."""
 
 import math
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ class Checks:
         return int(self._scalar(name, value, Integral, "an int"))
 
     def _scalar(self, name: str, value: Any, kind: type, expected: str) -> Any:
-        if isinstance(value, np.ndarray) and value.ndim == 0:  # As torch.compile presents a NumPy scalar.
+        if isinstance(value, np.ndarray) and value.ndim == 0:  # This is how torch.compile presents a NumPy scalar.
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, kind):
             raise TypeError(self.wrong(name, expected, type(value).__name__))

@@ -32,7 +32,7 @@ def test_triton_serves_where_cupy_cannot_run(monkeypatch, request, driver, nvrtc
     monkeypatch.setattr("cupy.cuda.driver.get_build_version", lambda: cupy)
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", lambda: (0, *nvrtc))
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcGetSupportedArchs", lambda: (0, [80, 90]))
-    gpu = Device("cuda", request.node.name, "nvidia", architecture)  # A verdict is kept for each device.
+    gpu = Device("cuda", request.node.name, "nvidia", architecture)  # Discovery caches its result for each device.
     accepted, declined = survey(Call("quantize_int8", gpu, torch.bfloat16, 1, Elementwise(64)))
     assert accepted[0].backend == ("nvidia" if reason else "cupy")
     assert declined.get("cupy", "").startswith(reason)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numba
 import pytest
-from runtime.test_cold_start import PRODUCTS, printed_by
+from runtime.test_cold_start import OPERATOR_CALLS, printed_by
 from support import GPU_TARGETS
 
 from infiniops_backends.cupy.jit.compiler import build
@@ -30,7 +30,7 @@ def damage(folder, pattern, how):
 
 @pytest.fixture
 def unwritable(tmp_path):
-    """Below a file, which stops root too."""
+    """Return a path below a regular file, which even root cannot create."""
     (tmp_path / "file").touch()
     return str(tmp_path / "file/cache")
 
@@ -113,8 +113,8 @@ def test_triton_rebuilds_damaged_files_and_compiles_without_a_cache(tmp_path, un
 @pytest.mark.parametrize("where", GPU_TARGETS)
 def test_a_gpu_runs_whatever_the_state_of_the_cache(where, tmp_path, unwritable):
     def results(folder):
-        code = PRODUCTS + "print(*products(torch.ones(7, 4096, device=device).half()).unique().tolist())"
-        return printed_by(code, where, INFINIOPS_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder))
+        code = "print(*run_operators(torch.ones(7, 4096, device=device).half()).unique().tolist())"
+        return printed_by(OPERATOR_CALLS + code, where, INFINIOPS_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder))
 
     assert results(tmp_path) == ["4096.0"]
     damage(tmp_path, "*", "halved")

@@ -1,4 +1,4 @@
-"""8-bit products at a model's sizes. Tiles follow the sizes, and the conformance cases are too small for most."""
+"""8-bit GEMMs at a model's sizes. Tiles follow the sizes, and the conformance cases are too small for most."""
 
 import pytest
 import torch
@@ -19,8 +19,8 @@ def scales(*shape):
     return 0.01 + 0.01 * torch.rand(shape, device="cuda")
 
 
-def product(form, m, n, k, sizes=None, out_dtype=torch.bfloat16):
-    """A function that runs it into a result full of NaN, and the result in float64."""
+def make_gemm(form, m, n, k, sizes=None, out_dtype=torch.bfloat16):
+    """Return a function that runs the GEMM into an output full of NaN, and the exact result in float64."""
     groups = () if sizes is None else (len(sizes),)
     a, weights, options = codes(form, m, k), codes(form, *groups, n, k), {"fast_accum": form == "fp8"}
     tokens = a.double()
@@ -53,7 +53,7 @@ def product(form, m, n, k, sizes=None, out_dtype=torch.bfloat16):
 @pytest.mark.parametrize("n", [4096, 6144, 8200, 28672])
 def test_every_batch(device, form, n):
     for m in (1, 3, 5, 13, 30, 64, 100, 200, 1000):
-        run, exact = product(form, m, n, 4224)
+        run, exact = make_gemm(form, m, n, 4224)
         assert_rows_close(run(), exact)
 
 
@@ -63,7 +63,7 @@ def test_every_batch(device, form, n):
     ("n", "k", "out_dtype"), [(1536, 4096, torch.half), (1537, 3420, torch.half), (1540, 144, torch.float)]
 )
 def test_the_last_tile_and_the_same_bits_every_time(device, form, n, k, out_dtype):
-    run, exact = product(form, 8352, n, k, out_dtype=out_dtype)
+    run, exact = make_gemm(form, 8352, n, k, out_dtype=out_dtype)
     first = run()
     assert_rows_close(first, exact)
     assert all(torch.equal(run(), first) for _ in range(20))
@@ -73,7 +73,7 @@ def test_the_last_tile_and_the_same_bits_every_time(device, form, n, k, out_dtyp
 @pytest.mark.parametrize("form", ["int8", "fp8_block"])
 @pytest.mark.parametrize(("m", "n"), [(9, 5000), (60, 9000), (150, 2000), (700, 7000)])
 def test_every_tiling_that_the_tuner_may_choose(device, form, m, n):
-    run, exact = product(form, m, n, 2320)
+    run, exact = make_gemm(form, m, n, 2320)
     for result in each_candidate(run):
         assert_rows_close(result, exact)
 
@@ -83,7 +83,7 @@ def test_every_tiling_that_the_tuner_may_choose(device, form, m, n):
 @pytest.mark.parametrize(("groups", "most"), [(5, 900), (32, 90), (100, 12)])
 def test_uneven_groups(device, form, groups, most):
     sizes = torch.randint(-most // 3, most, (groups,)).clamp(min=0).tolist()
-    run, exact = product(form, sum(sizes) + 75, 3000, 1040, sizes)
+    run, exact = make_gemm(form, sum(sizes) + 75, 3000, 1040, sizes)
     assert_rows_close(run(), exact)
 
 
@@ -101,7 +101,7 @@ def test_group_sizes_that_add_up_past_32_bits_are_cut_off_at_m(device):
 @CUPY
 @pytest.mark.parametrize("code", [torch.int8, FP8])
 @pytest.mark.parametrize("m", [1, 3, 7, 13])
-def test_a_linear_layer_is_its_quantizer_and_its_product(device, code, m):
+def test_a_linear_layer_is_its_quantizer_and_its_gemm(device, code, m):
     quantize, linear = (infiniops.quantize_fp8, infiniops.linear_fp8)
     if code == torch.int8:
         quantize, linear = (infiniops.quantize_int8, infiniops.linear_w8a8i8)
@@ -125,7 +125,7 @@ def test_expanded_operands(device):
 @on(GPU_TARGETS)
 @pytest.mark.parametrize("m", [2, 300])
 def test_a_weight_that_the_previous_kernel_wrote(device, m):
-    """Kernels start before the last has ended, and must read nothing until it has."""
+    """With programmatic dependent launch a kernel starts before the previous one ends, and must wait to read."""
     x, one = torch.ones(m, 2048, device=device), torch.ones(1, device=device)
     weight = torch.ones(4096, 2048, device=device)
 
@@ -140,7 +140,7 @@ def test_a_weight_that_the_previous_kernel_wrote(device, m):
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(4096, 14336, 4096), (4096, 8192, 3420), (512, 28672, 3420), (1, 60000, 3421)]
 )
-def test_scratch_memory_stays_under_64_mb(device, m, n, k):
+def test_the_workspace_stays_under_64_mb(device, m, n, k):
     x, weight, scale = torch.randn(m, k, device=device).half(), codes("int8", n, k), scales(n)
     out = x.new_empty(m, n)
     torch.cuda.reset_peak_memory_stats()
@@ -160,17 +160,17 @@ def test_quantizing_more_rows_than_a_grid_has_blocks(device):
 @CUPY
 @pytest.mark.parametrize("k", [3417, 3418, 3420, 3416])
 @pytest.mark.parametrize(
-    "awkward",
+    "relayout",
     [lambda x: x, lambda x: x.mT.contiguous().mT, lambda x: x.repeat_interleave(2, -1)[..., 1::2]],
     ids=["rows", "columns", "spaced"],
 )
-def test_operands_that_are_copied_for_the_copy_engine(device, k, awkward):
+def test_operands_that_are_copied_for_tma(device, k, relayout):
     a, weights, one = codes("int8", 300, k), codes("int8", 3, 200, k), torch.ones(1, device=device)
     sizes, options = torch.tensor([0, 0, 300], device=device), {"out_dtype": torch.float32}
     exact = (a.double() @ weights[2].double().T).float()
-    for _ in range(2):  # The long way, and the short.
-        assert torch.equal(infiniops.scaled_mm(awkward(a), awkward(weights)[2].T, one, one, **options), exact)
-        grouped = infiniops.grouped_scaled_mm(a, awkward(weights).mT, one, one.expand(3, 200), sizes, **options)
+    for _ in range(2):  # The first call takes the slow path, and the second runs the cached plan.
+        assert torch.equal(infiniops.scaled_mm(relayout(a), relayout(weights)[2].T, one, one, **options), exact)
+        grouped = infiniops.grouped_scaled_mm(a, relayout(weights).mT, one, one.expand(3, 200), sizes, **options)
         assert torch.equal(grouped, exact)
 
 
@@ -179,6 +179,6 @@ def test_operands_that_are_copied_for_the_copy_engine(device, k, awkward):
 @pytest.mark.parametrize(("m", "n"), [(3, 1000), (700, 1000), (300, 1001)])
 def test_operands_too_large_to_copy_at_once(device, form, m, n, monkeypatch):
     monkeypatch.setattr("infiniops_backends.cupy.gemm.hopper.chunks._MOST_COPIED_BYTES", 600 * 777)
-    run, exact = product(form, m, n, 777)
+    run, exact = make_gemm(form, m, n, 777)
     for _ in range(2):
         assert_rows_close(run(), exact)

@@ -1,4 +1,4 @@
-"""4-bit products at a model's sizes. Tiles follow the sizes, and the conformance cases are too small for most."""
+"""4-bit GEMMs at a model's sizes. Tiles follow the sizes, and the conformance cases are too small for most."""
 
 import pytest
 import torch
@@ -18,8 +18,8 @@ def random_weight(n, k, group_size=128, act_order=False):
     return W4Weight.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx).prepack()
 
 
-def product(m, weight, dtype=torch.bfloat16, activation=None):
-    """A function that runs it into a result full of NaN, and the result in float64."""
+def make_gemm(m, weight, dtype=torch.bfloat16, activation=None):
+    """Return a function that runs the GEMM into an output full of NaN, and the exact result in float64."""
     n, k = weight.shape
     x, bias = torch.randn(m, k, device="cuda").to(dtype), torch.randn(n, device="cuda")
     q, scale, _ = infiniops.quantize_int8(x)
@@ -33,7 +33,7 @@ def product(m, weight, dtype=torch.bfloat16, activation=None):
 def test_every_batch(device, n, activation):
     weight = random_weight(n, 4224)
     for m in (1, 2, 3, 7, 13, 30, 64, 100, 200, 1000):
-        run, exact = product(m, weight, activation=activation)
+        run, exact = make_gemm(m, weight, activation=activation)
         assert_rows_close(run(), exact)
 
 
@@ -43,7 +43,7 @@ def test_every_batch(device, n, activation):
 def test_every_group_size_and_the_same_bits_every_time(device, group_size, dtype, activation):
     weight = random_weight(4601, 3420, group_size)
     for m in (16, 50, 2100):
-        run, exact = product(m, weight, dtype, activation)
+        run, exact = make_gemm(m, weight, dtype, activation)
         first = run()
         assert_rows_close(first, exact)
         assert all(torch.equal(run(), first) for _ in range(10))
@@ -53,7 +53,7 @@ def test_every_group_size_and_the_same_bits_every_time(device, group_size, dtype
 @pytest.mark.parametrize("activation", [None, "int8"])
 @pytest.mark.parametrize(("m", "n"), [(2, 3000), (13, 5000), (60, 9000), (700, 4600)])
 def test_every_tiling_that_the_tuner_may_choose(device, m, n, activation):
-    run, exact = product(m, random_weight(n, 2320), activation=activation)
+    run, exact = make_gemm(m, random_weight(n, 2320), activation=activation)
     for result in each_candidate(run):
         assert_rows_close(result, exact)
 
@@ -63,7 +63,7 @@ def test_every_tiling_that_the_tuner_may_choose(device, m, n, activation):
 def test_act_order(device, k):
     weight = random_weight(4096, k, act_order=True)
     for m in (1, 3, 16, 100, 1030):
-        run, exact = product(m, weight)
+        run, exact = make_gemm(m, weight)
         assert_rows_close(run(), exact)
 
 

@@ -55,8 +55,8 @@ def test_running_a_step_ahead_changes_no_stopping_padding_or_streaming(monkeypat
         stops, streamer = torch.stack([endless[0, 6 + first], endless[1, 6 + second]]), Mock()
         model.generation_config.eos_token_id = stops.tolist()
         ended = torch.isin(endless[:, 6:], stops).int()
-        live = ended.cumsum(dim=1) - ended == 0
-        expected = torch.cat([PROMPTS, (endless[:, 6:] * live)[:, live.any(dim=0)]], dim=1)
+        valid = ended.cumsum(dim=1) - ended == 0
+        expected = torch.cat([PROMPTS, (endless[:, 6:] * valid)[:, valid.any(dim=0)]], dim=1)
         tokens = hf.generate(model, PROMPTS, 12, attention_mask=PROMPTS != 0, streamer=streamer)
         assert torch.equal(tokens.cpu(), expected)
         assert torch.equal(torch.column_stack([call.args[0] for call in streamer.put.call_args_list]), expected)

@@ -36,7 +36,7 @@ def contents(cache):
 
 
 def exact(query, keys, values):
-    """Of one token's [H, D] over [keys, Hkv, D]."""
+    """Return the exact attention of one token's [H, D] over [keys, Hkv, D]."""
     query = query.double().unflatten(0, (keys.shape[1], -1)) / math.sqrt(query.shape[1])
     weights = torch.einsum("grd,kgd->grk", query, keys.double()).softmax(dim=2)
     return torch.einsum("grk,kgd->grd", weights, values.double()).flatten(0, 1)
@@ -48,7 +48,7 @@ def in_order(cache, batch):
 
 
 def test_every_option_on_numbers_that_can_be_followed_by_hand(device):
-    """Keys 0 to 3 have the products 0, 2, 4, 6 and the values 1, 2, 4, 8. The two tokens see keys 1, 2 and 2, 3."""
+    """Keys 0 to 3 have the scores 0, 2, 4, 6 and the values 1, 2, 4, 8. The two tokens see keys 1, 2 and 2, 3."""
     keys, values = torch.tensor([[0, 1, 2, 3], [2, 4, 8, 16]], dtype=torch.int8, device=device).view(2, 1, 4, 1, 1)
     query, one = torch.ones(1, 2, 1, 1, device=device), torch.ones(1, device=device)
     options = {"scale": np.float32(0.5), "k_scale": 4 * one, "v_scale": 0.5, "window": np.int32(2), "softcap": 5}
@@ -56,8 +56,8 @@ def test_every_option_on_numbers_that_can_be_followed_by_hand(device):
     out, lse = attention_decode(
         query, keys, values, length, **options, sinks=3 * one, alibi_slopes=one, return_lse=True
     )
-    for token, (product, value) in enumerate([(2, 2), (4, 4)]):
-        older, newer = math.exp(5 * math.tanh(product / 5) - 1), math.exp(5 * math.tanh((product + 2) / 5))
+    for token, (score, value) in enumerate([(2, 2), (4, 4)]):
+        older, newer = math.exp(5 * math.tanh(score / 5) - 1), math.exp(5 * math.tanh((score + 2) / 5))
         total = older + newer + math.exp(3)
         assert out[0, token].item() == pytest.approx((older + 2 * newer) * value / total, rel=0.002)
         assert lse[0, token].item() == pytest.approx(math.log(total), abs=0.002)
@@ -120,7 +120,7 @@ def test_stale_slots_are_never_read(device, stored):
 
 
 def test_every_fp8_byte_in_a_cache_decodes_as_in_pytorch(device):
-    """A lone value is the result, and the lse of a lone key is its product with the query."""
+    """A lone value is the result, and the lse of a lone key is its dot product with the query."""
     values = torch.arange(256, dtype=torch.uint8, device=device).view(FP8).view(1, 1, 1, 256)
     keys, query = values.float().nan_to_num().to(FP8), torch.eye(256, device=device).half()[None]
     out, lse = attention_decode(query, keys, values, torch.tensor([1], device=device), scale=1, return_lse=True)
@@ -212,7 +212,7 @@ def test_one_graph_stays_right_as_the_lengths_change(device, kv_cache):
 @pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (128, 1)])
 @pytest.mark.parametrize("batch", [1, 3, 20, 32, 33])
 def test_a_few_sequences_of_very_different_lengths(device, kv_cache, heads, kv_heads, batch):
-    """Up to 32 sequences get teams of their own where there are enough, and otherwise share them."""
+    """Up to 32 sequences get their own split-KV workers if there are enough, and otherwise use stream-K."""
     cache = cached(*torch.randn(2, 8192, kv_heads, 128, device=device).bfloat16(), kv_cache)
     query, (keys, values) = torch.randn(batch, heads, 128, device=device).bfloat16(), contents(cache)
     for longest, window in itertools.product([2, 100, 400, 2000, 8192], [None, 700]):
@@ -257,10 +257,10 @@ def test_a_split_sequence_gives_the_same_bits_every_time(device, kv_cache):
 
 @on(GPU_TARGETS)
 @FORMATS
-def test_scratch_does_not_grow_with_the_context(device, kv_cache):
+def test_the_workspace_does_not_grow_with_the_context(device, kv_cache):
     query = torch.randn(4, 8, 128, device=device).bfloat16()
 
-    def scratch(length):
+    def workspace_bytes(length):
         cache = PagedKVCache(length // 16, 16, 2, 128, kv_cache=kv_cache, device=device, dtype=query.dtype)
         inputs = (query, torch.full((4,), length, device=device), in_order(cache, 4))
         torch.cuda.reset_peak_memory_stats()
@@ -268,7 +268,7 @@ def test_scratch_does_not_grow_with_the_context(device, kv_cache):
         DecodeAttention(cache)(*inputs)
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
-    assert scratch(1024) >= scratch(2**17)
+    assert workspace_bytes(1024) >= workspace_bytes(2**17)
 
 
 @on(GPU_TARGETS)

@@ -16,7 +16,7 @@ from infiniops.nn import DecodeAttention, LinearFP8, LinearW4, LinearW8A8, Paged
 from infiniops.runtime.dispatch import forced_backend
 
 
-def product(a, b, **options):
+def gemm(a, b, **options):
     one = torch.ones(1, device=a.device)
     return infiniops.scaled_mm(a, b, one, one, out_dtype=torch.float32, **options)
 
@@ -43,12 +43,12 @@ def test_a_mean_in_the_activations_cancels_no_digits(device):
 
 def test_k_is_no_multiple_of_16(device):
     ones = filled((5, 3420), 1, FP8, device)
-    assert (product(ones, ones.T) == 3420).all()
+    assert (gemm(ones, ones.T) == 3420).all()
 
 
 @pytest.mark.parametrize("m", [0, 1, 8, 16, 17])
 def test_tiny_and_empty_batches(device, m):
-    result = product(filled((m, 64), 1, torch.int8, device), filled((64, 64), 1, torch.int8, device))
+    result = gemm(filled((m, 64), 1, torch.int8, device), filled((64, 64), 1, torch.int8, device))
     assert result.shape == (m, 64)
     assert (result == 64).all()
 
@@ -57,7 +57,7 @@ def test_tiny_and_empty_batches(device, m):
 @pytest.mark.parametrize("m", [1, 3, 5, 8352])
 @pytest.mark.parametrize("blocks", [False, True])
 def test_the_last_tile_of_rows(device, m, blocks):
-    """test_large_products.py has the GPU's, with a weight of full size."""
+    """test_large_gemms.py tests this on a GPU, with a weight of full size."""
     rows, weight = torch.arange(1.0, m + 1)[:, None], filled((24, 256), 1, FP8, device)
     scales = (rows.expand(m, 2), torch.ones(2, 1)) if blocks else (rows, torch.ones(1))
     result = infiniops.scaled_mm(filled((m, 256), 1, FP8, device), weight.T, *scales, out_dtype=torch.float32)
@@ -69,7 +69,7 @@ def test_the_last_tile_of_rows(device, m, blocks):
 )
 def test_int8_sums_neither_saturate_nor_overflow(device, code, m, k, total):
     a = filled((m, k), code, torch.int8, device)
-    assert (product(a, a.T) == total).all()
+    assert (gemm(a, a.T) == total).all()
 
 
 @pytest.mark.parametrize("m", [1, 128])
@@ -77,12 +77,12 @@ def test_fp8_sums_keep_small_terms_beside_a_large_one(device, m):
     a = torch.ones(m, 16384, device=device)
     a[:, 0] = 256
     a = a.to(FP8)
-    assert ((product(a, a[:16].T) - 81919).abs() <= 0.002 * 81919).all()
+    assert ((gemm(a, a[:16].T) - 81919).abs() <= 0.002 * 81919).all()
 
 
 def test_every_fp8_byte_decodes_as_in_pytorch(device):
     codes = torch.arange(256, dtype=torch.uint8, device=device).view(FP8)[:, None]
-    result = product(codes, filled((1, 1), 1, FP8, device))
+    result = gemm(codes, filled((1, 1), 1, FP8, device))
     torch.testing.assert_close(result, codes.float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -98,7 +98,7 @@ def test_fp8_as_a_gpu_without_fp8_instructions_handles_it(device):
         patch.object(Device, "has_wgmma", False),
     ):
         encoded = infiniops.quantize_fp8(x, torch.ones(1, device=device))[0]
-        decoded = product(codes, filled((1, 1), 1, FP8, device))
+        decoded = gemm(codes, filled((1, 1), 1, FP8, device))
         cache, one = codes.view(1, 1, 1, 256), torch.ones(1, dtype=torch.int32, device=device)
         attended = infiniops.attention_decode(x.new_zeros(1, 1, 256), torch.zeros_like(cache), cache, one)
         for seed in range(8):
@@ -111,10 +111,10 @@ def test_fp8_as_a_gpu_without_fp8_instructions_handles_it(device):
 
 def test_int8_zero_points_do_not_overflow(device):
     a, zero_point = filled((2, 2**17 - 128), -128, torch.int8, device), torch.tensor([128], device=device)
-    assert (product(a, a.T, zero_point_a=zero_point) == 256 * 128 * a.shape[1]).all()
+    assert (gemm(a, a.T, zero_point_a=zero_point) == 256 * 128 * a.shape[1]).all()
 
 
-def experts_product(a, weights, sizes):
+def grouped_gemm(a, weights, sizes):
     ones = torch.ones(weights.shape[:2], device=a.device)
     sizes = torch.tensor(sizes, device=a.device)
     return infiniops.grouped_scaled_mm(a, weights.mT, ones[0, :1], ones, sizes, out_dtype=torch.float32)
@@ -123,13 +123,13 @@ def experts_product(a, weights, sizes):
 @pytest.mark.parametrize(("sizes", "rows"), [([0, 3, 0, 2], [256] * 3 + [512] * 2 + [0] * 3), ([0] * 4, [0] * 8)])
 def test_empty_experts_and_spare_rows(device, sizes, rows):
     weights = torch.arange(1, 5, device=device)[:, None, None].expand(4, 16, 128).to(FP8)
-    assert experts_product(filled((8, 128), 1, FP8, device), weights, sizes).T.tolist() == [rows] * 16
+    assert grouped_gemm(filled((8, 128), 1, FP8, device), weights, sizes).T.tolist() == [rows] * 16
 
 
 @on(GPU_TARGETS)
 def test_group_sizes_out_of_range_stay_inside_the_tensors(device):
     weights = torch.arange(1, 5, device=device)[:, None, None].expand(4, 16, 128).to(FP8)
-    result = experts_product(filled((4, 128), 1, FP8, device), weights, [-9, 1, 2**62, 2**62])
+    result = grouped_gemm(filled((4, 128), 1, FP8, device), weights, [-9, 1, 2**62, 2**62])
     assert result[:, 0].tolist() == [256, 384, 384, 384]
 
 
@@ -138,7 +138,7 @@ def test_experts_past_2_to_the_31_elements(device):
     """On a CPU, only the expert that is touched takes memory. The reference would multiply by them all."""
     weights = torch.empty(64, 14336, 4096, dtype=torch.int8, device=device)
     weights[63] = 1
-    assert (experts_product(weights[63, :1], weights, [0] * 63 + [1]) == 4096).all()
+    assert (grouped_gemm(weights[63, :1], weights, [0] * 63 + [1]) == 4096).all()
 
 
 @pytest.mark.parametrize(("code", "linear"), [(torch.int8, infiniops.linear_w8a8i8), (FP8, infiniops.linear_fp8)])
@@ -207,7 +207,7 @@ def test_a_nan_passes_through_an_8_bit_cache(device, kv_cache):
 
 def test_expanded_operands(device):
     a, b = filled((1, 1), 2, torch.int8, device).expand(3, 40), filled((1, 5), 3, torch.int8, device).expand(40, 5)
-    assert (product(a, b) == 240).all()
+    assert (gemm(a, b) == 240).all()
 
 
 @on(COMPILED_TARGETS)
@@ -220,7 +220,7 @@ def test_autocast_changes_nothing(device):
 
 @on([target("cpu", "cpu")])
 def test_serving_on_a_cpu_compiles_nothing_after_one_call_at_each_power_of_two(device):
-    """test_graphs.py has the GPU's."""
+    """test_graphs.py tests this on a GPU."""
     layers, x, cache = [LinearW4(64, 70), LinearW8A8(64, 70)], torch.ones(512, 64), torch.ones(1, 16, 2, 16)
 
     def serve(m, width):
@@ -237,7 +237,7 @@ def test_serving_on_a_cpu_compiles_nothing_after_one_call_at_each_power_of_two(d
 
 @on(CPU_TARGETS)
 def test_a_cpu_gives_the_same_bits_every_time(device):
-    """test_serving.py has the GPU's."""
+    """test_serving.py tests this on a GPU."""
     layers, x = [kind(4096, 70) for kind in (LinearW4, LinearW8A8, LinearFP8)], torch.randn(3, 4096)
     cache, lengths = torch.randn(3, 512, 1, 32), torch.tensor([512, 5, 301])
 
@@ -250,7 +250,7 @@ def test_a_cpu_gives_the_same_bits_every_time(device):
 
 
 @on([target("cpu", "cpu"), *GPU_TARGETS])  # The reference's whole sums would take many times the result's 4 GB.
-def test_product_past_2_to_the_31_elements(device):
+def test_gemm_past_2_to_the_31_elements(device):
     a, weight = filled((32769, 16), 1, torch.int8, device), filled((65536, 16), 1, torch.int8, device)
     one = torch.ones(1, device=device)
     result = infiniops.scaled_mm(a, weight.T, one, one)

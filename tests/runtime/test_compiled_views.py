@@ -6,7 +6,7 @@ from support import DEFAULT_DISPATCH, FP8
 
 import infiniops
 
-LAYERS = 10  # More than the compiler would compile graphs for.
+LAYERS = 10  # This is more than the number of graphs that Dynamo would compile.
 
 
 def assert_compiled_is_eager(function, pool, arguments, layers=range(LAYERS), **options):

@@ -13,7 +13,7 @@ from infiniops.nn import DecodeAttention, GroupedLinear, LinearFP8, LinearW4, Li
 
 
 def decoding_step(device):
-    """A function of tokens [B, 128] and lengths [B] that chains every operator."""
+    """Return a function of tokens [B, 128] and lengths [B] that chains every operator."""
     made = {"device": device, "dtype": torch.float16}
     up, down = LinearW4(128, 256, **made), LinearW8A8(256, 128, **made)
     blocked, sizes = LinearFP8(256, 256, **made, block_scales=True), torch.tensor([0, 1, 0], device=device)

@@ -39,18 +39,18 @@ class Decode(Problem):
         if heads % kv_heads:
             raise ValueError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}")
         self.window = ceil_div(context, 8) if windowed else None
-        self._reach = context if self.window is None else self.window + tokens - 1
+        self._visible_keys = context if self.window is None else self.window + tokens - 1
         lengths = [context] + [ceil_div(context, 64) if skewed else context] * (m - 1)
         self.seq_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
         starts, ends = torch.arange(0, context, page_size, device=device), self.seq_lens[:, None]
-        live = (starts < ends) & (starts + page_size > ends - self._reach)
-        pages = int(live.sum())
-        self.block_table = self.seq_lens.new_zeros(live.shape).masked_scatter(live, self._shuffled(pages))
+        valid = (starts < ends) & (starts + page_size > ends - self._visible_keys)
+        pages = int(valid.sum())
+        self.block_table = self.seq_lens.new_zeros(valid.shape).masked_scatter(valid, self._shuffled(pages))
         self.query = self._normal(m, tokens, heads, head_dim)
         (self.key_cache, self.k_scale), (self.value_cache, self.v_scale) = (
             _quantize(self._normal(pages, page_size, kv_heads, head_dim), dtype, dynamic) for _ in range(2)
         )
-        keys = sum(min(length, self._reach) for length in lengths)
+        keys = sum(min(length, self._visible_keys) for length in lengths)
         self.flops = 4 * tokens * heads * keys * head_dim
         self.nbytes = 2 * (keys * kv_heads * (head_dim * dtype.itemsize + 4 * dynamic) + self.query.nbytes)
 
@@ -80,7 +80,7 @@ class Decode(Problem):
 
     def dense(self, length: int) -> list[Tensor]:
         """Gather the keys and values that the sequences of this length see, as float32 [sequences, Hkv, keys, D]."""
-        positions = torch.arange(max(length - self._reach, 0), length, device=self.device)
+        positions = torch.arange(max(length - self._visible_keys, 0), length, device=self.device)
         page_size = self.key_cache.shape[1]
         slots = self.block_table[self.seq_lens == length][:, positions // page_size], positions % page_size
         return [

@@ -30,15 +30,15 @@ def attention_decode(draw: Draw) -> Case:
     tokens = draw.pick("T", 1, 2) if batch > 9 else draw.size("T", (1, 1, 1, 4), (1, 2, 3, 5, 9))
     lengths = _lengths(draw, batch, tokens)
     options = _options(draw, kv_heads * ratio, head_dim)
-    table, live = _pages(draw, lengths, options.get("window", 2**40) + tokens - 1)
+    table, valid = _pages(draw, lengths, options.get("window", 2**40) + tokens - 1)
 
-    slots, size = (*live.shape, kv_heads), 1 if stored == dtype else draw.pick("code_size", 3, 40, 100)
+    slots, size = (*valid.shape, kv_heads), 1 if stored == dtype else draw.pick("code_size", 3, 40, 100)
     # Key scales only shrink the logits, so that `spread` stays their bound.
-    options["k_scale"] = _scale(draw, "k_scale", 2 ** -(4 * draw.normal(*slots).abs()).clamp(max=12) / size, live)
-    options["v_scale"] = _scale(draw, "v_scale", 2 ** (3 * draw.normal(*slots)).clamp(-6, 6) / size, live)
+    options["k_scale"] = _scale(draw, "k_scale", 2 ** -(4 * draw.normal(*slots).abs()).clamp(max=12) / size, valid)
+    options["v_scale"] = _scale(draw, "v_scale", 2 ** (3 * draw.normal(*slots)).clamp(-6, 6) / size, valid)
     keys, values = torch.full((2, *slots, head_dim), torch.nan if stored.is_floating_point else 111.0)
-    keys[live] = size * draw.normal(int(live.sum()), kv_heads, head_dim)
-    values[live] = size * (draw.normal(int(live.sum()), kv_heads, head_dim) + draw.normal(kv_heads, 1))
+    keys[valid] = size * draw.normal(int(valid.sum()), kv_heads, head_dim)
+    values[valid] = size * (draw.normal(int(valid.sum()), kv_heads, head_dim) + draw.normal(kv_heads, 1))
     keys, values = saturate(keys, stored), saturate(values, stored)
     spread = draw.pick("logit_spread", 1.0, 3.0)
     lead = (batch, tokens) if tokens > 1 or draw.sometimes("query_4d", 0.15) else (batch,)
@@ -152,30 +152,30 @@ def _options(draw: Draw, heads: int, head_dim: int) -> dict[str, Any]:
     return options
 
 
-def _pages(draw: Draw, lengths: Tensor, reach: int) -> tuple[Tensor | None, Tensor]:
+def _pages(draw: Draw, lengths: Tensor, visible_keys: int) -> tuple[Tensor | None, Tensor]:
     """Draw a block table, with -1 for each page that no token sees, and a [pages, page_size] mask of the seen slots."""
     longest = max(lengths.tolist(), default=0)
     dense = draw.sometimes("dense", 0.25)
     page_size = longest + 3 if dense else draw.size("page_size", (16, 32, 64), (1, 3, 4, 50, 256))
     positions = torch.arange((1 if dense else ceil_div(longest, page_size) + 1) * page_size).view(-1, page_size)
-    seen = (positions < lengths[:, None, None]) & (positions >= lengths[:, None, None] - reach)
+    seen = (positions < lengths[:, None, None]) & (positions >= lengths[:, None, None] - visible_keys)
     if dense:
         return None, seen[:, 0]
     used = seen.any(dim=2)
-    table, live = torch.full(used.shape, -1), torch.zeros(int(used.sum()) + 3, page_size, dtype=torch.bool)
-    table[used] = draw.permutation(len(live))[3:]
-    live[table[used]] = seen[used]
-    return table, live
+    table, valid = torch.full(used.shape, -1), torch.zeros(int(used.sum()) + 3, page_size, dtype=torch.bool)
+    table[used] = draw.permutation(len(valid))[3:]
+    valid[table[used]] = seen[used]
+    return table, valid
 
 
-def _scale(draw: Draw, name: str, scales: Tensor, live: Tensor | None = None) -> CacheScale:
-    """Draw a form of cache scale from `scales` [pages, page_size, Hkv]. The per-slot form is NaN where not `live`."""
+def _scale(draw: Draw, name: str, scales: Tensor, valid: Tensor | None = None) -> CacheScale:
+    """Draw a form of cache scale from `scales` [pages, page_size, Hkv]. The per-slot form is NaN where not `valid`."""
     form = draw.pick(name, None, None, "float", "one", "heads", "slots", "slots") if scales.numel() else None
     if form in (None, "float"):
         return None if form is None else float(scales[0, 0, 0])
     scales = scales.to(draw.size(f"{name}_dtype", (torch.float32,), FLOATS))
     if form == "slots":
-        return scales if live is None else scales.where(live[..., None], torch.nan)
+        return scales if valid is None else scales.where(valid[..., None], torch.nan)
     return scales[0, 0] if form == "heads" else scales[0, 0, 0].view(draw.pick(f"{name}_shape", (), (1,), (1, 1)))
 
 

@@ -12,10 +12,10 @@ _QUERY_CHUNK = 512
 
 
 class PrefillAttention:
-    """Serves all the layers of one prefill. `live` is [B, T], and False for padding."""
+    """Serves all the layers of one prefill. `valid` is [B, T], and False for padding."""
 
-    def __init__(self, live: Tensor, padded: bool) -> None:
-        self._live, self._padded = live, padded
+    def __init__(self, valid: Tensor, padded: bool) -> None:
+        self._valid, self._padded = valid, padded
         self._masks: dict[tuple[range, range, int | None], Tensor] = {}
 
     def __call__(self, layer: DecodeAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -47,13 +47,13 @@ class PrefillAttention:
         """The additive mask, [B, 1, rows, columns]. Padding sees itself, because a fully masked row becomes NaN."""
         if (mask := self._masks.get((rows, columns, window))) is not None:
             return mask
-        queries, keys = (torch.arange(each.start, each.stop, device=self._live.device) for each in (rows, columns))
-        seen = (keys < queries[:, None]) & self._live[:, None, columns.start : columns.stop]
+        queries, keys = (torch.arange(each.start, each.stop, device=self._valid.device) for each in (rows, columns))
+        seen = (keys < queries[:, None]) & self._valid[:, None, columns.start : columns.stop]
         if window is not None:
             seen &= keys > queries[:, None] - window
         seen |= keys == queries[:, None]
         mask = torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)[:, None]
-        if self._live.shape[1] <= _QUERY_CHUNK:  # A longer prompt's masks would take quadratic memory.
+        if self._valid.shape[1] <= _QUERY_CHUNK:  # A longer prompt's masks would take quadratic memory.
             self._masks[rows, columns, window] = mask
         return mask
 

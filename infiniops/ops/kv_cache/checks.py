@@ -1,4 +1,4 @@
-"""What the operators that read and write a KV cache check alike."""
+"""The argument checks shared by the operators that read and write a KV cache."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ def check_caches(
 
 
 def split_scale(check: Checks, name: str, scale: CacheScale, cache: Tensor) -> tuple[Tensor | None, float]:
-    """A scale as a tensor, [Hkv] or [pages, page_size, Hkv], and a number. One of the two does nothing."""
+    """Return a scale as a tensor, [Hkv] or [pages, page_size, Hkv], and a factor. The unused one is None or 1."""
     if scale is None:
         return None, 1.0
     if not isinstance(scale, Tensor):

@@ -32,7 +32,7 @@ def _trace(operands: WriteKVCache) -> None:
 def _new_page(
     key: Tensor, value: Tensor, dtype: torch.dtype, k_scale: Tensor | None, v_scale: Tensor | None, *factors: float
 ) -> WriteKVCache:
-    """A write of the tokens, in order, to a new cache of one page."""
+    """Return the operands that write the tokens, in order, to a new cache of one page."""
     keys, values = (key.new_empty(1, *key.shape, dtype=dtype) for _ in range(2))
     k_scale, v_scale = (
         scale if scale is None or scale.ndim == 1 else scale.new_empty(keys.shape[:3]) for scale in (k_scale, v_scale)

@@ -42,7 +42,7 @@ def check_write(
 
 @dataclass(slots=True)
 class WriteKVCache(Operands):
-    """On a GPU, slots are unchecked: a kernel skips those past `capacity`."""
+    """The operands of a cache write. On a GPU, slots are unchecked: a kernel skips those past `capacity`."""
 
     key: Tensor
     value: Tensor
@@ -53,7 +53,7 @@ class WriteKVCache(Operands):
     """float16, bfloat16 or float32: [Hkv] to divide by, or [pages, page_size, Hkv] to compute, write and divide by."""
     v_scale: Tensor | None
     k_factor: float
-    """What to divide by where there is no `k_scale`."""
+    """The divisor of the keys where there is no `k_scale`."""
     v_factor: float
 
     @property
@@ -71,19 +71,19 @@ class WriteKVCache(Operands):
         check_slots("write_kv_cache", self.slots, self.capacity)
 
     def targets(self) -> list[Tensor]:
-        """What the call writes: the caches, then the scales that it computes."""
+        """Return the tensors that the call writes: the caches, and then the scales that it computes."""
         computed = [scale for scale in (self.k_scale, self.v_scale) if scale is not None and scale.ndim == 3]
         return [self.key_cache, self.value_cache, *computed]
 
     def without_kernels(self) -> Callable[[], None] | None:
-        """Where there are scales to compute in another dtype."""
+        """Return the PyTorch fallback if the call must compute scales in a dtype that no kernel writes."""
         return None if all(scale.dtype in ACTIVATIONS for scale in self.targets()[2:]) else self.write_by_indexing
 
     def arguments(self) -> list[Any]:
         return [getattr(self, name) for name in self.__match_args__]
 
     def rows(self) -> list[Tensor]:
-        """What each token puts into the `targets`."""
+        """Return the rows that the tokens put into each of the `targets`."""
         if not self.options():
             return [self.key, self.value]
         key, *k_scale = divide_and_store(self.key, self.key_cache.dtype, self.k_scale, self.k_factor)
@@ -91,7 +91,7 @@ class WriteKVCache(Operands):
         return [key, value, *k_scale, *v_scale]
 
     def write_by_indexing(self) -> None:
-        """The operator's definition."""
+        """Write with PyTorch's indexing. This is the operator's reference definition."""
         if self.key.numel():
             self.scatter(self.rows())
 
@@ -107,12 +107,12 @@ class WriteKVCache(Operands):
         kept = (slots >= 0) & (slots < self.capacity)
         token = torch.arange(slots.shape[0], device=slots.device).where(kept, kept.int().argmax())
         slots = slots[token].long().clamp(0, self.capacity - 1)
-        place = (slots // page_size, slots % page_size)
+        location = (slots // page_size, slots % page_size)
         for new, target in zip(rows, map(to_be_written, self.targets()), strict=True):
             if target.dtype == torch.float8_e8m0fnu:  # PyTorch cannot index it.
                 new, target = new.view(torch.uint8), target.view(torch.uint8)
             wide = torch.float32 if target.itemsize == 1 else target.dtype  # Inductor has no `where` for fp8.
-            target[place] = new[token].to(wide).where(kept.any(), target[place].to(wide)).to(target.dtype)
+            target[location] = new[token].to(wide).where(kept.any(), target[location].to(wide)).to(target.dtype)
 
 
 def check_slots(operator: str, slots: Tensor, capacity: int) -> Tensor:
