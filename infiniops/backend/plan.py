@@ -45,8 +45,8 @@ class Plan:
         self.launches.append(Launch(tensors, run))
 
     def run(self) -> None:
-        for tensors, run in self.launches:
-            run([tensor.data_ptr() for tensor in tensors])
+        for launch in self.launches:
+            launch.run([*map(Tensor.data_ptr, launch.tensors)])
 
 
 @contextmanager

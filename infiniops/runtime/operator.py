@@ -12,6 +12,7 @@ from ..backend import PLAIN, Call, Implementation, Plan
 from ..backend.plan import without_plan_cache
 from ..device import describe_device
 from ..utils.arithmetic import next_power_of_two
+from ..utils.torch_internals import current_gpu
 from .catalog import OPERATORS as OPERATORS
 from .dispatch import choose, forced_backend
 from .library import define, forbid_backward
@@ -91,7 +92,7 @@ class Operator:
         launch = _bind(call, first, operands, outputs)
         if first.is_cpu:
             operands.check_indices()
-        if first.is_cuda and first.device.index != torch.cuda.current_device():
+        if first.is_cuda and first.get_device() != current_gpu():
             with torch.cuda.device(first.device):
                 launch()
         else:

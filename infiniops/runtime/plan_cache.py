@@ -5,7 +5,8 @@ addresses, so that is the cache's key.
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
+from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -32,7 +33,6 @@ Result = TypeVar("Result")
 _MOST_PLANS = 16384
 _TENSORS = frozenset({Tensor, nn.Parameter})
 _CONSTANTS = frozenset({bool, int, float, str, torch.dtype})
-_WEIGHT_CONSTANTS = frozenset({bool, int, str, tuple, torch.Size})
 
 _plans: dict[tuple[Any, ...], CachedPlan | None] = {}
 """None marks a call whose plan cannot be cached."""
@@ -87,13 +87,23 @@ def _signature(
             key += value.shape, value.stride(), value.dtype, value.device, address % ALIGNMENT
         elif kind in _CONSTANTS:
             key += kind, value
-        elif isinstance(value, QuantizedWeight):
-            key.append(kind)
-            for field in vars(value).values():
-                (key if type(field) in _WEIGHT_CONSTANTS else values).append(field)
+        elif weight_fields := _weight_fields(kind):
+            get_fields, constants = weight_fields
+            fields = get_fields(value)
+            key += kind, fields[:constants]
+            values += fields[constants:]
         else:
             return None
     return tuple(key), tensors, addresses
+
+
+@cache
+def _weight_fields(kind: type) -> tuple[Callable[[Any], tuple[Any, ...]], int] | None:
+    """For a weight format, a getter of its constants and then its tensors, and the number of constants."""
+    if not issubclass(kind, QuantizedWeight):
+        return None
+    constants = ("shape", "layout", *kind.setting_fields)
+    return attrgetter(*constants, *kind.tensor_fields), len(constants)
 
 
 def _on_current_gpu(value: Any) -> bool:

@@ -55,7 +55,7 @@ def spy(allocated, monkeypatch):
     def launcher(plan, call, operands, *outputs):
         spy.plans += 1
         for tensors in spy.pointers(plan, operands, *outputs):
-            plan.launch(tensors, spy.launches.append)
+            plan.launch(tensors, lambda addresses: spy.launches.append(list(addresses)))
 
     spy.implementation = Implementation(plan=launcher)
     monkeypatch.setattr("infiniops.runtime.operator.choose", lambda call, forced: Candidate("spy", spy.implementation))
