@@ -157,7 +157,7 @@ def test_compile_accepts_an_input_that_requires_grad():
 
 @on(GPU_TARGETS)
 def test_threads_and_streams_give_the_bits_of_a_serial_run(device):
-    backend = infiniops.dispatch.forced_backend()
+    backend = infiniops.runtime.dispatch.forced_backend()
     jobs = [(decoding_step(device), step_inputs(batch, device)) for batch in (1, 4)]
     expected = [step(*inputs) for step, inputs in jobs]
     torch.cuda.synchronize()
