@@ -14,8 +14,7 @@ import torch.distributed as dist
 import typer
 from torch import Tensor
 
-from ..config import QuantizationConfig
-from .options import CONFIG_HELP, DeviceName, Model
+from .options import Adapter, DefaultedConfig, DeviceName, Model
 from .ranks import Rank, run_on_rank
 from .stages import Stages
 
@@ -24,9 +23,8 @@ _EXAMPLE = "What is the capital of France?"
 
 def generate(
     model: Model,
-    config: Annotated[
-        str | None, typer.Option(help=f"{CONFIG_HELP} By default w8a8, unless the checkpoint is quantized already.")
-    ] = None,
+    config: DefaultedConfig = None,
+    adapter: Adapter = None,
     prompt: Annotated[
         str | None,
         typer.Option(help="The prompt, or else the standard input. The model's chat template is applied to it."),
@@ -43,11 +41,17 @@ def generate(
     """Quantize a model and stream its answer to a prompt. Under torchrun, the model is sharded over the ranks."""
     options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling = {name: value for name, value in options.items() if value is not None}
-    run_on_rank(device, partial(_answer, model, config, prompt, max_new_tokens, sampling))
+    run_on_rank(device, partial(_answer, model, config, adapter, prompt, max_new_tokens, sampling))
 
 
 def _answer(
-    model: str, config: str | None, prompt: str | None, max_new_tokens: int, sampling: dict[str, Any], rank: Rank
+    model: str,
+    config: str | None,
+    adapter: str | None,
+    prompt: str | None,
+    max_new_tokens: int,
+    sampling: dict[str, Any],
+    rank: Rank,
 ) -> None:
     """Load the model and generate. Every check that needs no weights comes before they are downloaded."""
     from .. import hf  # This comes first, because its error names the missing extra.
@@ -56,30 +60,18 @@ def _answer(
     import transformers
 
     from ..generation.arguments import checked_seed, checked_settings
-    from ..hf.architecture.meta_model import read_meta_model
-    from ..hf.tokenizer import encode_prompt, load_tokenizer
+    from ..hf.text_model import TextModel
+    from ..hf.tokenizer import encode_prompt
     from ..models.context_length import check_length
 
-    chosen = None if config is None else QuantizationConfig.load(config)
     checked_settings(max_new_tokens, sampling)
     checked_seed(sampling.get("seed"))
     with Stages(model, quiet=not rank.is_first) as stages:
-        files = hf.files.ModelFiles(model)
-        weightless = read_meta_model(files).model
-        if not weightless.can_generate():
-            raise ValueError(f"{model} is a {type(weightless).__name__}, which does not generate text")
-        tokenizer = load_tokenizer(files, weightless.config)
+        source = TextModel(model, config, adapter)
+        weightless, tokenizer = source.weightless, source.tokenizer
         input_ids = encode_prompt(tokenizer, _piped_prompt(rank) if prompt is None else prompt)
         check_length(weightless, input_ids.numel() + max_new_tokens)
-        default = None if files.settings.quantizes_weights else "w8a8"
-        quantized = hf.load(
-            model,
-            chosen or default,
-            revision=files.commit,
-            device=rank.device,
-            mesh=rank.mesh,
-            progress=stages.quantizing,
-        )
+        quantized = source.load(device=rank.device, mesh=rank.mesh, progress=stages.quantizing)
         stages.begin("Building kernels")
         run = partial(hf.generate, quantized, input_ids, tokenizer=tokenizer, num_return_sequences=1)
         run(min(2, max_new_tokens))

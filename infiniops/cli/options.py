@@ -16,6 +16,10 @@ def refuse_meta(device: str | None) -> str | None:
 
 
 Model = Annotated[str, typer.Argument(help="A model on the Hugging Face Hub, or a folder.")]
+DefaultedConfig = Annotated[
+    str | None, typer.Option(help=f"{CONFIG_HELP} By default w8a8, unless the checkpoint is quantized already.")
+]
+Adapter = Annotated[str | None, typer.Option(help="A PEFT LoRA adapter on the Hugging Face Hub, or its folder.")]
 DeviceName = Annotated[
     str | None,
     typer.Option(help="The device to run on. The default is the GPU, if there is one.", callback=refuse_meta),

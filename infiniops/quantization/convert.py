@@ -12,6 +12,7 @@ from ..nn.join import join_with_siblings
 from ..nn.parallel.row_parallel import is_sharded
 from ..nn.quantized_linear import QuantizedLinear
 from ..utils.weight_checks import check_float_weight
+from .adapters import base_modules, check_wrappers, finish_wrappers
 
 Model = TypeVar("Model", bound=nn.Module)
 Progress = Callable[[int, int], None]
@@ -23,7 +24,8 @@ def quantize_(
 ) -> Model:
     """Swap the model's `nn.Linear` layers in place, one at a time. If the config does not fit, nothing changes.
 
-    The config's `kv_cache`, if it has one, becomes `model.infiniops_kv_cache`.
+    The config's `kv_cache`, if it has one, becomes `model.infiniops_kv_cache`. A PEFT LoRA adapter stays in floating
+    point, and the config's patterns name the layers as they were before PEFT wrapped them.
 
     Args:
         model: any module that contains linear layers.
@@ -43,8 +45,10 @@ def quantize_(
         join_with_siblings(model, names[0], swapped)
         if progress:
             progress(done, len(plan))
-    mark_quantized(model, config)
-    set_kv_cache(model, config.kv_cache or getattr(model, "infiniops_kv_cache", None))
+    finish_wrappers(model)
+    base = base_modules(model)[""].module
+    mark_quantized(base, config)
+    set_kv_cache(base, config.kv_cache or getattr(base, "infiniops_kv_cache", None))
     return model
 
 
@@ -75,7 +79,7 @@ def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
 def plan_layers(
     model: nn.Module, config: QuantizationConfig, spared: Container[str] = ()
 ) -> list[tuple[list[str], QuantizationConfig]]:
-    """List each layer to swap by all of its names. The plan holds no layer, so each is freed as it is replaced."""
+    """List each layer to swap by all of its paths. The plan holds no layer, so each is freed as it is replaced."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: model must be a torch.nn.Module, got {type(model).__name__}")
     if isinstance(model, nn.Linear):
@@ -87,13 +91,13 @@ def plan_layers(
             "quantize_: the model is sharded, and its slices would round differently from the whole; give hf.load the "
             "config together with the mesh"
         )
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules = base_modules(model)
     names_of: dict[nn.Linear, list[str]] = {}
-    for name, module in modules.items():
+    for name, (_, module, _) in modules.items():
         if (
             isinstance(module, nn.Linear)
             and name not in spared
-            and is_swappable(module, modules[name.rpartition(".")[0]])
+            and is_swappable(module, modules[name.rpartition(".")[0]].module)
         ):
             names_of.setdefault(module, []).append(name)
     plan = []
@@ -104,13 +108,15 @@ def plan_layers(
                 raise ValueError(
                     f"quantize_: {names[0]} has hooks, which swapping would lose; remove them or ignore it"
                 )
+            for name in names:
+                check_wrappers(f"quantize_: {name}", modules[name])
             plan.append((names, layer_config))
         if any(config.for_layer(name) != layer_config for name in names):
             raise ValueError(f"quantize_: {' and '.join(names)} are one layer, but the config treats them differently")
     _check_patterns(config, list(modules), [name for names, _ in plan for name in names])
-    if not plan and not any(isinstance(module, QuantizedLinear) for module in modules.values()):
+    if not plan and not any(isinstance(each.module, QuantizedLinear) for each in modules.values()):
         warnings.warn("quantize_: the model has no nn.Linear that the config quantizes", stacklevel=3)
-    return plan
+    return [([modules[name].path for name in names], layer_config) for names, layer_config in plan]
 
 
 def is_swappable(linear: nn.Linear, parent: nn.Module) -> bool:

@@ -3,6 +3,7 @@ import re
 import sys
 from unittest.mock import patch
 
+import peft
 import pytest
 import torch
 import transformers
@@ -100,6 +101,21 @@ def quantize(model, output, *arguments):
 def before_the_weights():
     with patch("infiniops.hf.files.ModelFiles.tensors", side_effect=AssertionError("the weights were fetched")):
         yield
+
+
+def test_an_adapter_changes_the_answer_and_brings_its_tokenizer(model, capsys):
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    names = Tokenizer(models.WordLevel({f"t{each}": each for each in range(base.config.vocab_size)}, unk_token="t1"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=names).save_pretrained(adapter := model / "adapter")
+    config = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False, lora_alpha=4096)
+    peft.get_peft_model(base, config).save_pretrained(adapter)
+    plain, adapted = (
+        infiniops.hf.load(model, "w8a8", adapter=each, device="cpu").generate(torch.tensor([[1]]), max_new_tokens=2)
+        for each in (None, adapter)
+    )
+    assert not torch.equal(plain, adapted)
+    assert not generate(model, "--adapter", adapter)
+    assert capsys.readouterr().out.startswith(names.decode(adapted[0, 1:].tolist()))
 
 
 def test_a_folder_may_have_any_name(model, monkeypatch, tmp_path_factory):

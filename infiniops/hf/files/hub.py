@@ -22,7 +22,9 @@ A model without its generation config or chat template would give different text
 class Snapshot:
     """The commit's file list tells which files exist, so that a failed download is never mistaken for absence."""
 
-    def __init__(self, repo: str, revision: str | None, subfolder: str, token: str | bool | None) -> None:
+    def __init__(
+        self, repo: str, revision: str | None, subfolder: str, token: str | bool | None, role: str = "model"
+    ) -> None:
         self._repo, self._subfolder, self._token = repo, PurePosixPath(subfolder), token
         config = escape(str(self._subfolder / "config.json"))
         try:  # This resolves the revision and caches the file list. Offline, it gives the cached commit.
@@ -31,7 +33,7 @@ class Snapshot:
             )
         except Exception as error:
             raise FileNotFoundError(
-                f"the model {repo!r} is not a folder here, and could not be fetched from the Hugging Face Hub "
+                f"the {role} {repo!r} is not a folder here, and could not be fetched from the Hugging Face Hub "
                 f"(check its name and revision, your access to it and the network): {summarize_error(error)}"
             ) from error
         self.folder, self.commit = Path(root, subfolder), Path(root).name

@@ -18,12 +18,15 @@ from .tokenizer_files import PREPROCESSOR_FOLDERS, is_preprocessor_file
 WEIGHTS_KEY = "transformers_weights"
 """The key in config.json that names a weights file to read in place of model.safetensors."""
 
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelFiles:
     """Files on the Hub all come from one commit. This object holds the access token, so no model may keep it."""
+
+    role = "model"
+    """What the files are called in messages."""
 
     def __init__(
         self,
@@ -33,21 +36,27 @@ class ModelFiles:
         subfolder: str | os.PathLike[str] | None = None,
         token: str | bool | None = None,
     ) -> None:
-        self.source = expand_path("the model's name or folder", name_or_path)
+        self.source = expand_path(f"the {self.role}'s name or folder", name_or_path)
         self.subfolder = _check_subfolder(subfolder)
         if not isinstance(revision, str | None):
             raise TypeError(f"revision must be a string, got {type(revision).__name__}")
         if not isinstance(token, str | bool | None):
             raise TypeError(f"token must be a string or a bool, got {type(token).__name__}")
         if Path(self.source).is_file():
-            raise FileNotFoundError(f"{self.source} is a file; a model is a folder with a config.json and safetensors")
-        self._hub = None if Path(self.source).is_dir() else Snapshot(self.source, revision, self.subfolder, token)
+            raise FileNotFoundError(
+                f"{self.source} is a file; a model is a folder with a config and safetensors, as is an adapter"
+            )
+        is_folder = Path(self.source).is_dir()
+        self._hub = None if is_folder else Snapshot(self.source, revision, self.subfolder, token, self.role)
         if revision is not None and not self._hub:
             raise ValueError(
                 f"{self.source} is a folder, which has no revision {revision!r}: only a model on the Hub has"
             )
         self.commit = self._hub.commit if self._hub else None
         self.folder = self._hub.folder if self._hub else Path(self.source, self.subfolder).absolute()
+        self.check_contents()
+
+    def check_contents(self) -> None:
         if not self._hub and not self.find("config.json"):
             roll_back_killed_saves(self.folder)
         if not self.find("config.json"):
@@ -75,14 +84,15 @@ class ModelFiles:
 
     def refuse_adapter(self) -> None:
         """`transformers` applies an adapter that lies beside a model, so the weights alone would be another model."""
-        if not self.find(_ADAPTER):
+        if not self.find(ADAPTER_CONFIG):
             return
-        remedy = "merge it into the float model with peft's merge_and_unload(), and save that to another folder"
+        remedy = "give it as adapter= to hf.load, or as --adapter to generate or serve, beside its base model"
         if self.find("config.json"):
             place = "a downloaded copy" if self._hub else self.folder
-            remedy += f". To load the model without it, move {_ADAPTER} out of {place}"
+            remedy += f". To load the model without it, move {ADAPTER_CONFIG} out of {place}"
         raise NotImplementedError(
-            f"{self.source} holds a PEFT adapter ({_ADAPTER}), which InfiniOps does not apply. To use it, {remedy}"
+            f"{self.source} holds a PEFT adapter ({ADAPTER_CONFIG}), which is applied only on request. To use it, "
+            f"{remedy}"
         )
 
     def preprocessor_files(
@@ -143,7 +153,7 @@ class ModelFiles:
             with path.open("rb") as start:
                 pointer = start.read(len(_LFS_POINTER)) == _LFS_POINTER
             fault = "only a pointer: run `git lfs pull`" if pointer else f"cut off or damaged ({error})"
-            raise ValueError(f"cannot read the model {self.source}: {path.name} is {fault}") from None
+            raise ValueError(f"cannot read the {self.role} {self.source}: {path.name} is {fault}") from None
 
 
 def _check_subfolder(subfolder: str | os.PathLike[str] | None) -> str:

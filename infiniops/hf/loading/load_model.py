@@ -22,8 +22,10 @@ from ..architecture.linear_layers import configurable_layers, left_in_floating_p
 from ..architecture.model_classes import untie_embeddings
 from ..architecture.weight_access import layers_read_directly
 from ..files import ModelFiles
+from ..files.adapter_files import Adapters, find_adapters
 from ..files.passthrough import keep_passthrough
 from .cpu_model import CpuModel, build_cpu_model
+from .lora import apply_adapters
 
 
 def load(
@@ -33,6 +35,7 @@ def load(
     revision: str | None = None,
     subfolder: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
+    adapter: Adapters | None = None,
     device: DeviceLike | None = None,
     dtype: torch.dtype | Literal["auto"] | None = None,
     mesh: DeviceMesh | None = None,
@@ -51,19 +54,23 @@ def load(
         revision: a branch, tag or commit on the Hub. Every file comes from the commit that it names at the start.
         subfolder: where the model is, inside the repository or folder.
         token: for a private or gated model; by default, the one from `hf auth login`. It is not kept.
+        adapter: a PEFT LoRA adapter's folder or name on the Hub, or a dict of several by name. The result is then a
+            `PeftModel`, whose first adapter is active.
         device: by default, the mesh's kind of device, or else the GPU where there is one.
         dtype: of the activations; by default, the checkpoint's ("auto") on a GPU and float32 on a CPU.
         mesh: the ranks to split the layers among, in one dimension. Each of them makes this call.
         progress: called after each quantized layer.
     """
     check = Checks("hf.load")
+    if adapter is not None and mesh is not None:
+        raise NotImplementedError("hf.load: an adapter cannot be sharded over a mesh; merge it into the float model")
     device = resolve_device(device) if mesh is None else device_in(mesh, device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
     if dtype not in (*ACTIVATIONS, "auto"):
         raise TypeError(check.wrong("dtype", f"{', '.join(map(str, ACTIVATIONS))} or 'auto'", repr(dtype)))
     config = None if config is None else QuantizationConfig.load(config)
     files = ModelFiles(name_or_path, revision=revision, subfolder=subfolder, token=token)
-    files.refuse_adapter()
+    adapters = find_adapters(files, adapter, token)
     settings, stored_config = files.settings, files.quantization_config
     cpu_model = build_cpu_model(files, None if dtype == "auto" else dtype)
     model = cpu_model.model
@@ -91,7 +98,7 @@ def load(
         sharding.finish(model)
     else:
         keep_passthrough(model, files, cpu_model.unused)
-    return model.to(device).requires_grad_(False)
+    return apply_adapters(model.to(device).requires_grad_(False), adapters)
 
 
 def _check_config_matches(

@@ -20,6 +20,7 @@ from ...config.parsers.compressed_tensors import write_settings
 from ...models.sharding import refuse_to_save
 from ...nn import QuantizedLinear
 from ...nn.parallel.row_parallel import is_sharded
+from ...quantization.adapters import has_adapter
 from ...utils.paths import expand_path
 from ...utils.settings_file import JsonObject
 from ..architecture.config_match import config_describes
@@ -51,6 +52,11 @@ def save(
         tokenizer: a tokenizer or a processor, in place of the one that came with the model.
         portable: if False, also write what `hf.load` reads but `transformers` or vLLM does not.
     """
+    if isinstance(model, nn.Module) and has_adapter(model):
+        raise NotImplementedError(
+            "hf.save: the model has a PEFT adapter, which a checkpoint cannot hold. Save the model as loaded without "
+            "it, keep the adapter in a folder of its own, and give that to hf.load as adapter="
+        )
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"hf.save: model must be a transformers model, got {type(model).__name__}")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):

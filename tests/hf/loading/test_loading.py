@@ -99,12 +99,10 @@ def test_generation_settings_in_an_older_config_are_kept(tmp_path):
 
 def test_an_adapter_is_refused_with_or_without_its_model(tmp_path):
     (save(tmp_path) / "adapter_config.json").write_text("{}")
-    with pytest.raises(
-        NotImplementedError, match=rf"adapter.*merge_and_unload.*move adapter_config\.json out of {tmp_path}"
-    ):
+    with pytest.raises(NotImplementedError, match=rf"adapter=.*move adapter_config\.json out of {tmp_path}"):
         hf.load(tmp_path)
     (tmp_path / "config.json").unlink()
-    with pytest.raises(NotImplementedError, match=r"adapter.*merge_and_unload"):
+    with pytest.raises(NotImplementedError, match="adapter="):
         hf.load(tmp_path)
 
 
