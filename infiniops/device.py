@@ -45,6 +45,8 @@ def resolve_device(device: DeviceLike | None) -> torch.device:
     """Return the device that a user means, with its index. None means the current GPU, or the CPU if there is none."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
+    if not isinstance(device, DeviceLike):
+        raise TypeError(f"device must be a torch.device, a string or an index, got {device!r:.100}")
     try:
         device = torch.device(device)
     except RuntimeError:

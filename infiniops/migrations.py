@@ -15,7 +15,10 @@ from .formats.w4 import W4Weight
 # Each old module's new one, and the old and new names of what pickles record in it.
 _MOVED = {
     "infiniops.w4_weight": ("infiniops.formats.w4", {"W4Weight": "W4Weight"}),
-    "infiniops.nn.convert": ("infiniops.quantization.convert", {"_refuse_to_save": "_refuse_to_save"}),
+    "infiniops.nn.convert": (
+        "infiniops.quantization.convert",
+        {"quantize_": "quantize_", "_refuse_to_save": "_refuse_to_save"},
+    ),
     "infiniops.nn.summed": (
         "infiniops.nn.parallel.row_parallel",
         {f"SummedLinear{kind}": f"RowParallelLinear{kind}" for kind in ("", "W8A8", "FP8", "W4")},

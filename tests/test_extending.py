@@ -10,7 +10,7 @@ FORMAT_ROW = """
 import infiniops
 infiniops.formats.schemes.FORMATS["w6a16"] = Int6Weight
 """
-EXPORT = "infiniops.relu_squared = relu_squared"
+EXPORT = "infiniops.relu_squared = infiniops.nn.functional.relu_squared = relu_squared"
 CHECKS = """
 from infiniops.backend import Implementation
 from infiniops.conformance import check_case

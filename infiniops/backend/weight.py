@@ -98,6 +98,8 @@ class QuantizedWeight(ABC):
     def quantize(cls, weight: Tensor, group_size: int = 128, symmetric: bool = False) -> Self:
         """Round a float [N, K] or [E, N, K] weight to nearest."""
         check = Checks(f"{cls.__name__}.quantize")
+        if not hasattr(cls, "scheme"):
+            raise TypeError(f"{check.operator}: this class has no scheme; call quantize_weight(weight, scheme)")
         check_float_weight(check.operator, weight, MATRIX, EXPERTS)
         check_group_size(check.operator, group_size)
         if symmetric not in (False, True):
@@ -253,8 +255,13 @@ class QuantizedWeight(ABC):
         return self.map_tensors(Tensor.clone)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles are plain, so that they open on any device and in any later version."""
-        return self.unpack()._reduce_as_it_is()
+        """Pickles are plain, so that they open on any device and in any later version.
+
+        A view, such as one expert of a stack, is copied, because PyTorch would write its whole storage.
+        """
+        plain = self.unpack()
+        compact = plain.map_tensors(lambda each: each if each.nbytes == each.untyped_storage().nbytes() else own(each))
+        return compact._reduce_as_it_is()
 
     def _reduce_as_it_is(self) -> tuple[Any, ...]:
         """The constructor's arguments. PyTorch cannot unpickle an fp8 tensor, so one travels as bytes and a dtype."""
@@ -273,8 +280,11 @@ def is_fp8(tensor: Tensor) -> bool:
 def _alike(caller: str, weights: Sequence[_Weight]) -> list[_Weight]:
     """The weights in the plain layout, once it is checked that they differ only in their sizes and values."""
     check = Checks(caller)
-    if not isinstance(weights, Sequence) or not all(isinstance(each, QuantizedWeight) for each in weights):
+    if not isinstance(weights, Sequence):
         raise TypeError(check.wrong("weights", "a list of QuantizedWeights", type(weights).__name__))
+    for each in weights:
+        if not isinstance(each, QuantizedWeight):
+            raise TypeError(check.wrong("weights", "a list of QuantizedWeights", f"one with a {type(each).__name__}"))
     if not weights:
         raise ValueError(check.wrong("weights", "one weight or more", "none"))
     first, *others = ((each.scheme, each.settings, list(each.tensors), str(each.device)) for each in weights)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import count
 
 import torch
+from torch import Tensor
 
 from ..device import DeviceLike, resolve_device
 from ..runtime import catalog
@@ -15,6 +16,7 @@ from . import cases  # noqa: F401 (importing it registers the generators)
 from .case import Case, Expected, LayoutError
 from .draw import Draw
 from .generator import GENERATORS
+from .plan_check import PlanOnCopies
 
 OPERATORS = tuple(sorted(catalog.OPERATORS))
 SEEDS = range(200)
@@ -42,7 +44,7 @@ def make_case(operator: str, seed: int, device: DeviceLike) -> Case:
 
 
 def check_case(operator: str, seed: int, backend: str, device: DeviceLike) -> None:
-    """Run a case eagerly and then, on a GPU, in a CUDA graph, which must give the same bits.
+    """Run a case eagerly and then, on a GPU, in a CUDA graph and from another call's plan, with the same bits.
 
     Raises `ConformanceError`, or `BackendError` if the backend declines the case.
     """
@@ -59,7 +61,7 @@ def check_case(operator: str, seed: int, backend: str, device: DeviceLike) -> No
         except LayoutError as error:
             raise failure("its layout", error) from error
         try:
-            fault = _rank_fault(case, backend) or next(_faults(case), None)
+            fault = _rank_fault(case, backend) or next(_faults(case, copyable=seed not in FAR_SEEDS), None)
         except BackendError:
             raise
         except Exception as error:
@@ -75,12 +77,22 @@ def _rank_fault(case: Case, backend: str) -> str | None:
     return None if isinstance(rank, int | float) else f"its rank must be a number, got {rank!r}"
 
 
-def _faults(case: Case) -> Iterator[str]:
+def _faults(case: Case, copyable: bool) -> Iterator[str]:
     results = [result.clone() for result in case.run()]
     for expected, result in zip(case.expected, results, strict=True):
         if fault := expected.fault(result):
             yield fault
-    if results[0].is_cuda and results[0].numel():
-        for expected, result, replayed in zip(case.expected, results, capture(case.run)(), strict=True):
-            if fault := Expected(expected.name, result.dtype, result.cpu().double()).fault(replayed):
-                yield f"a graph's replay differs from the eager result: {fault}"
+    if not results[0].is_cuda or not results[0].numel():
+        return
+    reruns = {"a graph's replay": lambda: capture(case.run)()}
+    if copyable:
+        reruns["the result from another call's cached plan"] = lambda: _run_with_another_plan(case)
+    for name, rerun in reruns.items():
+        for expected, result, repeated in zip(case.expected, results, rerun(), strict=True):
+            if fault := Expected(expected.name, result.dtype, result.cpu().double()).fault(repeated):
+                yield f"{name} differs from the eager result: {fault}"
+
+
+def _run_with_another_plan(case: Case) -> tuple[Tensor, ...]:
+    with PlanOnCopies():
+        return case.run()

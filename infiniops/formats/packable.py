@@ -1,7 +1,8 @@
 """The base of the formats whose tensors a backend may rearrange for its kernels."""
 
 from functools import partial
-from typing import Self
+from inspect import get_annotations
+from typing import Any, Self
 
 import torch
 
@@ -16,6 +17,12 @@ class PackableWeight(QuantizedWeight):
 
     A layout rearranges one matrix at a time, and leaves the `shared_fields` alone.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        formats = (base for base in cls.__mro__ if issubclass(base, PackableWeight))
+        if not any("layout" in get_annotations(base) for base in formats):
+            raise TypeError(f"{cls.__name__}: a PackableWeight needs the field `layout: str = PLAIN`")
 
     def prepack(self) -> Self:
         layout = choose_layout(self._decode_call(describe_device(self.device)), forced_backend(), self.scheme)

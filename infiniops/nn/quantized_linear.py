@@ -35,6 +35,10 @@ class QuantizedLinear(WeightModule):
 
     def __init__(self, linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None = None) -> None:
         super().__init__()
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(
+                "QuantizedLinear takes no sizes: use from_float or from_weight, or a class such as LinearW4"
+            )
         device = None if device is None else resolve_device(device)
         weight = FORMATS[config.scheme].quantize_checked(linear.weight, config.group_size, config.symmetric, device)
         self._set_up(weight.prepack(), None if linear.bias is None else linear.bias.detach().to(device, copy=True))

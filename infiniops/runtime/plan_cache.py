@@ -87,6 +87,8 @@ def _signature(
             key += value.shape, value.stride(), value.dtype, value.device, address % ALIGNMENT
         elif kind in _CONSTANTS:
             key += kind, value
+        elif kind is list and all(type(each) is int for each in value):  # A custom op gets `SymInt[]` as a list.
+            key.append(tuple(value))
         elif weight_fields := _weight_fields(kind):
             get_fields, constants = weight_fields
             fields = get_fields(value)

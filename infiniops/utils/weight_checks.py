@@ -25,12 +25,14 @@ def check_group_size(caller: str, group_size: int) -> None:
 def check_float_weight(caller: str, weight: Tensor, *shapes: Shape, name: str = "weight") -> None:
     """Check that a weight of one of `shapes`, by default [N, K], can be quantized."""
     Checks(caller).tensor(name, weight, FLOATS, *shapes or [MATRIX])
+    if weight.layout != torch.strided:
+        raise TypeError(f"{caller}: {name} must be a dense tensor, got the layout {weight.layout}")
     if weight.is_meta or not weight.numel():
         return
     # A NaN or an infinity reaches one of the extremes, and these reductions need no temporary of the weight's size.
     values = weight.detach()
-    if not (values.amin().isfinite() and values.amax().isfinite()):
-        raise ValueError(f"{caller}: {name} must be finite, got one that holds NaN or infinity")
+    if not (values.amin().float().isfinite() and values.amax().float().isfinite()):
+        raise ValueError(f"{caller}: {name} must be finite in float32, got one that holds NaN or infinity")
 
 
 def check_linear(

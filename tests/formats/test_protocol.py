@@ -11,12 +11,14 @@ import torch
 from support import DEFAULT_DISPATCH, relative_error
 
 from infiniops import QuantizationConfig, QuantizedWeight, W4Weight, quantize_weight
+from infiniops.formats.packable import PackableWeight
 from infiniops.formats.schemes import FORMATS
+from infiniops.nn import QuantizedLinear
 
 EVERY_SCHEME = pytest.mark.parametrize("scheme", FORMATS)
 MATRIX_AND_STACK = pytest.mark.parametrize("experts", [(), (3,)], ids=["matrix", "stack"])
 ROUNDING = {"w8a8": 0.01, "fp8": 0.03, "fp8_block": 0.03, "w4a16": 0.11, "w4a8": 0.11}
-"""The relative error of normal values, from the number of levels."""
+"""The relative error of normal values, from the number of levels. Any other format must do as well as 4 bits."""
 
 
 def assert_same(weight, other):
@@ -35,7 +37,7 @@ def test_a_weight_approximates_the_float_one(scheme, experts):
     weight = quantize_weight(original, scheme)
     assert isinstance(weight, QuantizedWeight)
     assert (weight.scheme, weight.shape, weight.layout) == (scheme, (*experts, 130, 200), "plain")
-    assert relative_error(weight.dequantize(), original.detach()) < ROUNDING[scheme]
+    assert relative_error(weight.dequantize(), original.detach()) < ROUNDING.get(scheme, 0.15)
     assert torch.equal(weight.dequantize(torch.bfloat16), weight.dequantize().bfloat16())
     assert torch.equal(weight.dequantize(torch.float64).float(), weight.dequantize())
     assert weight.nbytes == sum(tensor.untyped_storage().nbytes() for tensor in weight.tensors.values())
@@ -178,3 +180,37 @@ def test_empty_and_meta_weights(scheme, device, shape):
     weight = quantize_weight(torch.ones(shape, device=device), scheme).prepack()
     for same in (weight, weight.shard(0, 0, 1), weight.shard(1, 0, 1), QuantizedWeight.concat([weight])):
         assert (same.shape, same.dequantize().shape, same.device.type) == (shape, shape, device)
+
+
+@pytest.mark.parametrize("scheme", FORMATS)
+def test_a_pickled_expert_leaves_the_stack_behind(scheme):
+    expert = quantize_weight(torch.randn(32, 128, 128), scheme).expert(3)
+    assert len(stored := pickle.dumps(expert)) < 2 * expert.nbytes
+    assert torch.equal(pickle.loads(stored).dequantize(), expert.dequantize())
+
+
+@pytest.mark.parametrize("scheme", FORMATS)
+def test_the_widest_float32_range_stays_finite(scheme):
+    original = torch.tensor([[2e38, -2e38, 1e38]])
+    assert relative_error(quantize_weight(original, scheme).dequantize(), original) < 0.15
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda weight: weight.concat([weight, torch.ones(2, 16)]), "got one with a Tensor"),
+        (lambda weight: weight.to(torch.float16), "device must be a torch.device"),
+        (lambda weight: QuantizedWeight.quantize(torch.ones(2, 16)), "call quantize_weight"),
+        (lambda weight: QuantizedLinear(16, 2), "use from_float or from_weight"),
+        (lambda weight: quantize_weight(torch.ones(2, 16).to_sparse(), "fp8"), "must be a dense tensor"),
+        (lambda weight: quantize_weight(torch.full((2, 16), 1e300, dtype=torch.float64), "fp8"), "finite in float32"),
+    ],
+)
+def test_a_mistake_is_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(quantize_weight(torch.ones(2, 16), "w8a8"))
+
+
+def test_a_packable_format_needs_a_layout_field():
+    with pytest.raises(TypeError, match="needs the field `layout"):
+        type("Forgetful", (PackableWeight,), {})

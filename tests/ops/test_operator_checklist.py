@@ -4,10 +4,12 @@ import pytest
 from support import CPU
 
 from infiniops.bench import WORKLOADS
-from infiniops.bench.cases.suite import load_suite
+from infiniops.bench.cases.suite import built_in_suites, load_suite
 from infiniops.conformance import OPERATORS, implements
 from infiniops.conformance.generator import GENERATORS
 from infiniops.runtime.discovery import load_backend
+
+GPU_CASES = [case for name in built_in_suites() if name != "quick" for case in load_suite(name)]
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
@@ -18,6 +20,7 @@ def test_an_operator_has_a_reference_cases_and_a_workload(operator):
         f"a `@case_generator` named {operator} in infiniops/conformance/cases/": operator in GENERATORS,
         "a workload in infiniops/bench/cases/workloads.py": workloads,
         "a line in configs/suites/quick.yaml": workloads & {case.workload for case in load_suite("quick")},
+        "a line in another suite, at a GPU's sizes": workloads & {case.workload for case in GPU_CASES},
     }
     missing = [part for part, found in parts.items() if not found]
     assert not missing, f"{operator} needs {', and '.join(missing)}"

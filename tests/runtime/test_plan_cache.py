@@ -18,11 +18,13 @@ import infiniops
 from infiniops import quantize_int8, silu_mul
 from infiniops.backend import Implementation, Plan
 from infiniops.backend.plan import without_plan_cache
-from infiniops.conformance import make_case
+from infiniops.conformance import implements, make_case
+from infiniops.conformance.plan_check import PlanOnCopies
 from infiniops.runtime import plan_cache, planner
 from infiniops.runtime.dispatch import Candidate, forced_backend
 from infiniops.runtime.operator import OPERATORS
 from infiniops_backends.cupy.jit.kernel import Kernel
+from infiniops_backends.cupy.registry import REGISTRY as CUDA_REGISTRY
 
 
 @pytest.fixture
@@ -238,6 +240,26 @@ def test_an_out_that_is_filled_through_a_copy_gets_each_calls_result(spy):
         assert silu_mul(torch.ones(4), torch.full((4,), value), out=torch.zeros(8)[::2]).eq(value).all()
 
 
+def test_a_list_of_settings_is_part_of_the_key(spy):
+    """The custom op of `linear` gets a format's settings that way."""
+    operator = plan_cache.with_plan_cache(lambda x, settings: silu_mul(x, x))
+    for settings in ([32, 1], [32, 1], [64, 1]):
+        operator(torch.ones(4), settings)
+    assert (spy.plans, len(spy.launches)) == (2, 3)
+
+
+@pytest.mark.parametrize("keeps_an_address", [False, True])
+def test_conformance_exposes_a_plan_that_keeps_an_address(spy, keeps_an_address):
+    def launcher(plan, call, operands, out):
+        kept = operands.up.data_ptr()
+        plan.launch((out, operands.up), lambda to: ctypes.memmove(to[0], kept if keeps_an_address else to[1], 16))
+
+    spy.implementation = Implementation(plan=launcher)
+    with PlanOnCopies():
+        result = silu_mul(torch.ones(4), torch.ones(5)[1:])
+    assert result.tolist() == [0 if keeps_an_address else 1] * 4
+
+
 def test_compiling_one_operator_does_not_count_against_the_others():
     torch.compiler.reset()
     x = torch.randn(2, 8)
@@ -246,7 +268,7 @@ def test_compiling_one_operator_does_not_count_against_the_others():
             assert torch.equal(torch.compile(operator, backend="eager", fullgraph=True)(x)[1], operator(x)[1])
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", [name for name in OPERATORS if implements(CUDA_REGISTRY, name)])
 def test_cached_plans_of_the_cuda_launchers_point_where_the_slow_path_does(allocated, monkeypatch, name):
     """Every plan is kept alive, so an address that two slow calls share is an argument's."""
     launches, plans, run, checked = [], [], Plan.run, 0

@@ -126,7 +126,8 @@ class W4Weight(PackableWeight):
         groups = 1 if group_size == -1 else ceil_div(k, width)
         grouped = pad(matrix.float(), (0, groups * width - k)).unflatten(1, (groups, width))
         low, high = grouped.amin(2, keepdim=True).clamp(max=0), grouped.amax(2, keepdim=True).clamp(min=0)
-        scales = (torch.maximum(-low, high) / 7.5 if symmetric else (high - low) / 15).clamp(min=SMALLEST_SCALE)
+        # The halves are exact, and their difference cannot overflow.
+        scales = ((torch.maximum(-low, high) if symmetric else high / 2 - low / 2) / 7.5).clamp(min=SMALLEST_SCALE)
         zeros = torch.full_like(scales, 8) if symmetric else (-low / scales).round().clamp(0, 15)
         codes = (grouped / scales).round_().add_(zeros).clamp_(0, 15).byte().flatten(1)[:, :k]
         return cls.from_codes(codes, scales[..., 0], zeros[..., 0].byte(), group_size=group_size)
