@@ -13,6 +13,7 @@ from .check import check
 from .generate import generate
 from .info import info
 from .quantize import quantize
+from .serve import serve
 from .tune import tune
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, quantize, info, check, bench, tune):
+for command in (generate, serve, quantize, info, check, bench, tune):
     app.command()(command)
 
 

@@ -1,8 +1,5 @@
 """`infiniops quantize`."""
 
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +8,7 @@ import typer
 from ..config import QuantizationConfig
 from ..utils.paths import expand_path
 from .options import CONFIG_HELP, DeviceName, Model
-from .stages import Stages
+from .stages import Stages, termination_interrupts
 
 
 def quantize(
@@ -56,16 +53,6 @@ def quantize(
             progress=stages.quantizing,
         )
         stages.begin("Saving")
-        with _termination_interrupts():
+        with termination_interrupts():
             hf.save(quantized, folder, overwrite=overwrite, portable=portable)
     print(f"Saved {model} to {folder}")
-
-
-@contextmanager
-def _termination_interrupts() -> Iterator[None]:
-    """Treat SIGTERM as Ctrl-C, so that a save cleans up after `kill` or a job's time limit."""
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, usual)

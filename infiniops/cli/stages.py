@@ -1,6 +1,9 @@
-"""The progress bar of a command that loads a model."""
+"""The progress bar of a command that loads a model, and how such a command is stopped."""
 
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from rich.console import Console
@@ -31,3 +34,13 @@ class Stages:
 
     def begin(self, description: str) -> None:
         self._bar.reset(self._task, description=description, total=None)
+
+
+@contextmanager
+def termination_interrupts() -> Iterator[None]:
+    """Treat SIGTERM as Ctrl-C, so that a command cleans up after `kill` or a job's time limit."""
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)

@@ -23,7 +23,7 @@ class AdapterFiles(ModelFiles):
     def check_contents(self) -> None:
         if find_spec("peft") is None:
             raise ModuleNotFoundError(
-                "adapters need the `lora` extra: run `pip install '.[lora]'` in the InfiniOps checkout", name="peft"
+                "adapters need the `lora` extra: run `pip install '.[hf,lora]'` in the InfiniOps checkout", name="peft"
             )
         from peft import LoraConfig
 

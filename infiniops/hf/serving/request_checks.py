@@ -1,0 +1,140 @@
+"""What a request may ask of the server.
+
+`transformers` trusts its clients: it passes `generation_config` on to `generate`, where a setting can name code on the
+Hub, and `chat_template_kwargs` to the tokenizer, where one can replace the template. It also drops images without a
+word, and answers many malformed requests with an internal error.
+"""
+
+import inspect
+from typing import Annotated, Any, Literal
+
+from fastapi import HTTPException
+from fastapi.responses import JSONResponse
+from jinja2 import TemplateError
+from pydantic import BaseModel, ConfigDict, Field, Json, NonNegativeInt, PositiveInt, ValidationError, field_validator
+from transformers import PreTrainedTokenizerBase
+
+_DEFAULT_NEW_TOKENS = 1024
+_TOKENIZER_OPTIONS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - {"documents"}
+_TEXT_TYPES = [None, "message", "function_call", "function_call_output", "reasoning"]
+_TEXT_TYPES += ["text", "input_text", "output_text", "reasoning_text"]
+
+_Probability = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Sampling(BaseModel):
+    """The settings that a request's `generation_config` may hold."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    do_sample: bool | None = None
+    max_new_tokens: PositiveInt = _DEFAULT_NEW_TOKENS
+    min_new_tokens: NonNegativeInt | None = None
+    min_p: _Probability | None = None
+    repetition_penalty: float | None = Field(None, gt=0)
+    top_k: NonNegativeInt | None = None
+
+
+class _Request(BaseModel):
+    """The fields that the routes have in common. The server checks that there are no unknown ones."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    max_output_tokens: PositiveInt | None = None
+    n: Literal[1] | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: str | list[str] | None = None
+    stream: bool | None = None
+    temperature: float | None = Field(None, ge=0)
+    top_p: _Probability | None = None
+    generation_config: Json[_Sampling] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_variables(cls, given: dict[str, Any] | None) -> dict[str, Any] | None:
+        if options := sorted(_TOKENIZER_OPTIONS & (given or {}).keys()):
+            raise ValueError(f"it may set the template's variables, but not {', '.join(options)}")
+        return given
+
+    @field_validator("messages", "input", mode="before", check_fields=False)
+    @classmethod
+    def _only_text(cls, given: Any) -> Any:
+        for item in given if isinstance(given, list) else ():
+            if isinstance(item, dict):
+                if item.get("type") not in _TEXT_TYPES:
+                    raise ValueError(f"this server takes only text, and got a part of the type {item['type']!r}")
+                cls._only_text(item.get("content") or item.get("output"))
+        return given
+
+
+class _Message(BaseModel):
+    role: str
+    content: str | list[dict[str, Any]] | None = None
+
+
+class ChatRequest(_Request):
+    messages: list[_Message] = Field(min_length=1)
+
+
+class CompletionRequest(_Request):
+    prompt: str = Field(min_length=1)
+
+
+class ResponseRequest(_Request):
+    input: str | list[dict[str, Any]] = Field(min_length=1)
+
+
+class CheckedHandler:
+    """Stands before one of the server's handlers, and answers a bad request with the status 400."""
+
+    def __init__(self, handler: Any, schema: type[_Request]) -> None:
+        self._handler, self._schema = handler, schema
+
+    async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
+        try:
+            return await self._handler.handle_request(self._checked(body), request_id)
+        except ValidationError as error:
+            first = error.errors()[0]
+            return _refusal(400, f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+        except HTTPException as error:
+            return _refusal(error.status_code, str(error.detail))
+        except KeyError as error:
+            return _refusal(400, f"a part of the request lacks the field {error}")
+        except (TemplateError, ValueError) as error:
+            return _refusal(400, str(error))
+
+    def _checked(self, body: dict[str, Any]) -> dict[str, Any]:
+        request, body = self._schema.model_validate(body), {key: each for key, each in body.items() if each is not None}
+        # Version 5.17 streams a response unless told not to, and reads only the older name of a chat's limit.
+        body.setdefault("stream", False)
+        if request.max_completion_tokens and "messages" in body:
+            body["max_tokens"] = body.pop("max_completion_tokens")
+        if request.temperature or request.generation_config:
+            sampling = request.generation_config or _Sampling.model_validate({})
+            if request.temperature and sampling.do_sample is None:
+                sampling.do_sample = True  # Otherwise a model that is greedy by default would ignore the temperature.
+            body["generation_config"] = sampling.model_dump_json(exclude_none=True)
+        return body
+
+
+class RefuseBrowsers:
+    """ASGI middleware that refuses any request with an `Origin` header, which browsers add to every POST.
+
+    Leaving out CORS headers is not enough: it does not stop a page whose host name was rebound to this address.
+    """
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        from_browser = scope["type"] == "http" and b"origin" in dict(scope["headers"])
+        app = _refusal(403, "requests from web pages are not allowed") if from_browser else self._app
+        await app(scope, receive, send)
+
+
+def _refusal(status: int, message: str) -> JSONResponse:
+    """An error in OpenAI's format, whose message its clients show."""
+    return JSONResponse({"error": {"message": message, "type": "invalid_request_error"}}, status)
