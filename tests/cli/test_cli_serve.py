@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import openai
 import peft
@@ -21,6 +22,7 @@ from tiny_models import SIZES, save
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from infiniops import hf
+from infiniops.hf.serving.model_manager import _load_and_warm_up
 
 TEMPLATE = (
     "{% for each in messages %}{{ raise_exception('no system') if each.role == 'system' }}t2 {{ each.content }} "
@@ -122,6 +124,8 @@ def test_requests_at_once_each_get_their_own_answer(client, folder, model):
 def test_a_temperature_samples(client, folder, model):
     first, second = (words(chat(client, folder, temperature=2.0, seed=1)) for _ in range(2))
     assert first == second != greedy(model, "t2 t5 t17 t3")
+    assert words(chat(client, folder, temperature=1e-40)) == greedy(model, "t2 t5 t17 t3")
+    assert words(chat(client, folder, temperature=1, logit_bias={"7": 100})) == ["t7"] * 12
     narrowed = chat(client, folder, temperature=2.0, extra_body={"generation_config": '{"top_k": 1}'})
     assert words(narrowed) == greedy(model, "t2 t5 t17 t3")
 
@@ -140,6 +144,7 @@ def test_bad_requests_are_refused_and_the_server_goes_on(client, folder, model, 
         ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": "many", "stream": True}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
+        ({"tools": [3]}, "tools.0"),
         ({"n": 2}, "n: "),
         ({"extra_body": {"generation_config": json.dumps({"custom_generate": other})}}, "custom_generate"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "t5"}}}, "not chat_template"),
@@ -185,6 +190,13 @@ def test_weights_that_do_not_load_get_one_sentence(folder, tmp_path):
     with started(log := tmp_path / "log", tmp_path) as process:
         assert process.wait(300) == 1
     assert re.fullmatch(r"Loading .*\ninfiniops: .* lacks model\.safetensors.*\n", log.read_text())
+
+
+def test_a_text_stops_before_it_outruns_learned_positions(tmp_path):
+    model = _load_and_warm_up(partial(hf.load, save(tmp_path, "gpt2", n_positions=8)), torch.device("cpu"))
+    assert model.generate(torch.tensor([[5, 17]]), max_new_tokens=7).shape == (1, 9)
+    with pytest.raises(ValueError, match="more than the model's 8 positions"):
+        model.generate(torch.tensor([[5, 17]]), max_new_tokens=8)
 
 
 def test_a_mistake_is_found_before_the_model_loads(folder, monkeypatch):

@@ -15,6 +15,8 @@ import torch
 import transformers
 from transformers.cli.serving import model_manager as theirs
 
+from ...models.context_length import has_learned_positions, max_positions
+from ...quantization.adapters import base_modules
 from ..text_model import TextModel
 
 
@@ -30,8 +32,19 @@ def _load_and_warm_up(load: Callable[..., Any], device: torch.device) -> Any:
     """A prefill and a decoding step build the first kernels, and show that the model runs."""
     transformers.logging.disable_progress_bar()
     model, prompt = load(device=device), torch.ones(1, 2, dtype=torch.long, device=device)
+    if has_learned_positions(model):
+        base_modules(model)[""].module.register_forward_pre_hook(_check_positions, with_kwargs=True)
     model.generate(input_ids=prompt, attention_mask=prompt, max_new_tokens=2)
     return model
+
+
+def _check_positions(model: Any, args: Any, inputs: dict[str, Any]) -> None:
+    """A position past the end of a learned table would ruin the CUDA context, and with it every later request."""
+    limit = max_positions(model.config.get_text_config(decoder=True))
+    new = inputs["decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"].shape[1]
+    # Versions differ in the keyword that holds the cache.
+    if new + sum(each.get_seq_length() for each in inputs.values() if isinstance(each, transformers.Cache)) > limit:
+        raise ValueError(f"the prompt and the answer need more than the model's {limit} positions")
 
 
 class _Loader:

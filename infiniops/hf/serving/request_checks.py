@@ -15,6 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field, Json, NonNegativeInt, Positiv
 from transformers import PreTrainedTokenizerBase
 
 _DEFAULT_NEW_TOKENS = 1024
+_MIN_TEMPERATURE = 1e-5
+"""A lower one is greedy. It could make the scores infinite, and sampling from those would ruin the CUDA context."""
 _TOKENIZER_OPTIONS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - {"documents"}
 _TEXT_TYPES = [None, "message", "function_call", "function_call_output", "reasoning"]
 _TEXT_TYPES += ["text", "input_text", "output_text", "reasoning_text"]
@@ -31,7 +33,7 @@ class _Sampling(BaseModel):
     max_new_tokens: PositiveInt = _DEFAULT_NEW_TOKENS
     min_new_tokens: NonNegativeInt | None = None
     min_p: _Probability | None = None
-    repetition_penalty: float | None = Field(None, gt=0)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     top_k: NonNegativeInt | None = None
 
 
@@ -40,6 +42,8 @@ class _Request(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
+    frequency_penalty: float | None = Field(None, gt=-1, le=2)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     max_output_tokens: PositiveInt | None = None
@@ -48,6 +52,7 @@ class _Request(BaseModel):
     stop: str | list[str] | None = None
     stream: bool | None = None
     temperature: float | None = Field(None, ge=0)
+    tools: list[dict[str, Any]] | None = None
     top_p: _Probability | None = None
     generation_config: Json[_Sampling] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -112,6 +117,10 @@ class CheckedHandler:
         body.setdefault("stream", False)
         if request.max_completion_tokens and "messages" in body:
             body["max_tokens"] = body.pop("max_completion_tokens")
+        if request.logit_bias:  # `transformers` takes only floats, and clients usually send integers.
+            body["logit_bias"] = request.logit_bias
+        if request.temperature and request.temperature < _MIN_TEMPERATURE:
+            body["temperature"] = request.temperature = 0.0
         if request.temperature or request.generation_config:
             sampling = request.generation_config or _Sampling.model_validate({})
             if request.temperature and sampling.do_sample is None:

@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import on, target
-from tiny_models import FUSED, OURS, PROMPTS, save
+from tiny_models import FUSED, OURS, PROMPTS, build, save
 from transformers.pytorch_utils import Conv1D
 
 from infiniops import QuantizationConfig, hf, quantize_
@@ -96,6 +96,7 @@ def by_transformers(base, config, adapter):
     return quantize_(model, config)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_an_adapter_gives_pefts_results(base, tmp_path, kind):
     reference = expected(base, W4_HEAD, adapter := train(base, tmp_path, **ADAPTERS[kind]))
@@ -152,6 +153,22 @@ def test_transposed_layers_take_an_adapter(tmp_path):
     base = save(tmp_path / "base", "gpt2")
     adapter = train(base, tmp_path / "adapter", target_modules=["c_attn", "c_proj"], fan_in_fan_out=True)
     assert_same_logits(by_load(base, W4, adapter), expected(base, W4, adapter))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("model_type", "shape", "settings"),
+    [
+        ("llama", {"tie_word_embeddings": True}, {"trainable_token_indices": [5, 17]}),
+        ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, {}),
+    ],
+)
+def test_tied_embeddings_and_experts_take_an_adapter(tmp_path, model_type, shape, settings):
+    build("cpu", model_type, **shape).save_pretrained(base := tmp_path / "base")
+    reference = expected(base, W4, adapter := train(base, tmp_path / "adapter", **settings))
+    for route in (by_load, by_peft):
+        assert_same_logits(route(base, W4, adapter), reference)
 
 
 def test_a_head_that_the_adapter_holds_is_quantized_in_place_of_the_models(base, tmp_path):
