@@ -17,7 +17,7 @@ class PlanOnCopies(TorchFunctionMode):
         if getattr(func, "namespace", None) == "infiniops":
             func(*(self._copy(arg) if isinstance(arg, Tensor) else arg for arg in args))
             for copy in self._copies:
-                copy.untyped_storage().fill_(0)
+                copy.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return func(*args, **kwargs or {})
 
     def _copy(self, tensor: Tensor) -> Tensor:

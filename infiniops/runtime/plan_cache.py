@@ -76,7 +76,7 @@ def _signature(
     key: list[Any] = [operator, forced_backend(), *kwargs]
     tracks_gradients = torch.is_grad_enabled()
     for value in values:
-        kind = type(value)
+        kind: type = type(value)
         if value is None:
             key.append(None)
         elif kind in _TENSORS:
