@@ -14,7 +14,7 @@ KV_CACHE_KEY = "infiniops_kv_cache"
 """Our own key in config.json, which other readers ignore. A `kv_cache_scheme` would make them expect stored scales."""
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
-_INLINE_KEYS = ("quantization_config", "compression_config")
+INLINE_KEYS = ("quantization_config", "compression_config")
 
 
 class CheckpointSettings(NamedTuple):
@@ -42,7 +42,7 @@ def read_checkpoint_settings(source: str, find_file: Callable[[str], Path | None
     separate = next((read_json_object(path) for name in SETTINGS_FILES if (path := find_file(name))), {})
     with prefix_errors(source):
         configs = (model_config, model_config.get("text_config") or {})
-        found = [config.pop(key, None) for config in configs for key in _INLINE_KEYS]
+        found = [config.pop(key, None) for config in configs for key in INLINE_KEYS]
         parser = parse(next(filter(None, found), {}), separate)
         kv_cache = model_config.pop(KV_CACHE_KEY, parser and parser.kv_cache)
         require_supported(KV_CACHE_KEY, kv_cache, [*KV_CACHES, None])

@@ -1,7 +1,8 @@
 """Hugging Face models: loading and saving them quantized, and generating through our cache, attention and graphs.
 
-`load` is in loading/, `save` in saving/ and `generate` in generation.py. The first two build on files/, which gives a
-model's files from a folder or the Hub, and on architecture/, which inspects a model without its weights.
+`load` and `InfiniOpsConfig` are in loading/, `save` in saving/ and `generate` in generation.py. Loading and saving
+build on files/, which gives a model's files from a folder or the Hub, and on architecture/, which inspects a model
+without its weights.
 """
 
 from importlib.util import find_spec
@@ -13,6 +14,7 @@ if find_spec("transformers") is None:
 
 from .generation import generate
 from .loading.load_model import load
+from .loading.quantizer import InfiniOpsConfig
 from .saving.save_model import save
 
-__all__ = ["generate", "load", "save"]
+__all__ = ["InfiniOpsConfig", "generate", "load", "save"]

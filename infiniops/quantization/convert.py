@@ -67,12 +67,16 @@ def set_kv_cache(model: nn.Module, kv_cache: str | None) -> None:
 
 def mark_quantized(model: nn.Module, config: QuantizationConfig) -> None:
     vars(model)["infiniops_config"] = config
-    if hasattr(model, "save_pretrained"):
+    if hasattr(model, "can_generate"):
+        from .save_hook import install_save_hook
+
+        install_save_hook(model)
+    elif hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse_to_save
 
 
 def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
-    """`transformers` would write a folder that it then loads, without an error, into random weights."""
+    """Another library would write a folder that it cannot load. Models pickled by version 0.1.0 name this too."""
     raise NotImplementedError("save_pretrained cannot write quantized layers: use infiniops.hf.save(model, folder)")
 
 

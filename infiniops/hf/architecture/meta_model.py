@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig
@@ -46,7 +46,7 @@ def read_meta_model(files: ModelFiles) -> "MetaModel":
         Path(folder, "config.json").write_text(json.dumps(keys))
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = files.source
-        return MetaModel(config, model_class(config))
+        return MetaModel.build(config, model_class(config))
 
 
 @contextmanager
@@ -71,15 +71,19 @@ def _keys_with_value(wanted: object, keys: JsonObject, prefix: str = "") -> Iter
 class MetaModel:
     """A model without weights, and the renamings and conversions that `transformers` applies when it loads one."""
 
-    def __init__(self, config: Any, kind: Any) -> None:
-        self.config, self.stated_dtype = config, config.dtype or config.get_text_config(decoder=True).dtype
+    def __init__(self, model: Any, conversions: Sequence[object], config: Any) -> None:
+        """`config` is the checkpoint's, of which a text-only model has only a part."""
+        self.model, self.config = model, config
+        self.state = model.state_dict()
+        self.linears = linear_shapes(model)
+        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+
+    @classmethod
+    def build(cls, config: Any, kind: Any) -> Self:
         with torch.device("meta"):
-            self.model = kind._from_config(config_for(kind, deepcopy(config)), dtype=torch.float32)
-        self.state = self.model.state_dict()
-        self.linears = linear_shapes(self.model)
-        changes = get_model_conversion_mapping(self.model)
-        self._renamings = [change for change in changes if isinstance(change, WeightRenaming)]
-        self._converters = [change for change in changes if isinstance(change, WeightConverter)]
+            model = kind._from_config(config_for(kind, deepcopy(config)), dtype=torch.float32)
+        return cls(model, get_model_conversion_mapping(model), config)
 
     def model_key(self, key: str) -> tuple[str, bool]:
         """Return the model's name for a stored tensor, and whether it loads unconverted: not stacked or split."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...config.parsers.compressed_tensors import CONFIG_KEY
 from ...utils.settings_file import read_json_object
-from .tokenizer_files import TEMPLATES_FOLDER
+from .tokenizer_files import TEMPLATES_FOLDER, is_preprocessor_file
 
 FILES_KEY = "infiniops_files"
 
@@ -39,6 +39,13 @@ def read_manifest(folder: Path) -> Manifest:
         return {path.relative_to(folder).as_posix(): "" for path in paths}
     weights = [path for path in folder.glob("*.safetensors") if path.name in listed and path.is_file()]
     return listed | {"config.json": ""} if all(_fingerprint(path) == listed[path.name] for path in weights) else {}
+
+
+def has_foreign_preprocessors(folder: Path) -> bool:
+    """Whether the folder holds a tokenizer's or a processor's file that a save did not write, or that has changed."""
+    listed = read_manifest(folder) if folder.is_dir() else {}
+    paths = [path for path in folder.glob("*") if path.is_file() and is_preprocessor_file(path.name)]
+    return any(listed.get(path.name) != _fingerprint(path) for path in paths)
 
 
 def _fingerprint(path: Path) -> str:

@@ -1,31 +1,30 @@
-"""`hf.load`, which loads a quantized checkpoint, or quantizes a float one layer by layer."""
+"""`hf.load`, which finds a model's files and class, and calls `from_pretrained` with our quantizer."""
 
 import os
-from collections import defaultdict
-from dataclasses import replace
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from transformers import GenerationConfig
 
-from ...checkpoints import read_layer
-from ...config import CheckpointSettings, ConfigLike, QuantizationConfig
+from ...checkpoints.stored_layer import is_quantized_part
+from ...config import ConfigLike, QuantizationConfig
 from ...device import DeviceLike, resolve_device
-from ...models.sharding import Sharding, device_in
-from ...nn import QuantizedLinear
-from ...nn.join import join_with_siblings
-from ...quantization.convert import Progress, mark_quantized, plan_layers, quantize_linear, set_kv_cache
+from ...models.sharding import device_in
+from ...quantization.convert import Progress
 from ...utils.checks import ACTIVATIONS, Checks
-from ..architecture.config_match import config_describes
-from ..architecture.linear_layers import configurable_layers, left_in_floating_point, linear_shapes, turn_into_linear
-from ..architecture.model_classes import untie_embeddings
-from ..architecture.weight_access import layers_read_directly
+from ...utils.settings_file import read_json_object
+from ..architecture.meta_model import MetaModel, read_meta_model
+from ..architecture.model_classes import outside_language_model, text_only_class
+from ..errors import errors_from_reading
 from ..files import ModelFiles
 from ..files.adapter_files import Adapters, find_adapters
-from ..files.passthrough import keep_passthrough
-from .cpu_model import CpuModel, build_cpu_model
+from .loader import Loader
 from .lora import apply_adapters
+from .placement import Placement
+from .quantizer import ConfigWithLoader
 
 
 def load(
@@ -71,103 +70,48 @@ def load(
     config = None if config is None else QuantizationConfig.load(config)
     files = ModelFiles(name_or_path, revision=revision, subfolder=subfolder, token=token)
     adapters = find_adapters(files, adapter, token)
-    settings, stored_config = files.settings, files.quantization_config
-    cpu_model = build_cpu_model(files, None if dtype == "auto" else dtype)
-    model = cpu_model.model
-    if config and cpu_model.stored:
-        _check_config_matches(config, files, cpu_model, device)
-    plan = {} if config is None or cpu_model.stored else _plan(model, config)
-    for name in cpu_model.stored.keys() & layers_read_directly(model) if cpu_model.stored else ():
-        _dequantize(cpu_model, settings, name)
-    quantized = plan | {name: stored_config and stored_config.for_layer(name) for name in cpu_model.stored}
-    sharding = None if mesh is None else Sharding(model, mesh, linear_shapes(model), quantized)
-    loaded, done = set[str](), 0
-    for name in _largest_first(linear_shapes(model)):
-        model.set_submodule(name, _move_layer(cpu_model, settings, name, plan.get(name), device, sharding).eval())
-        loaded.add(name)
-        join_with_siblings(model, name, loaded)
-        if progress and name in quantized:
-            progress(done := done + 1, len(quantized))
-    if isinstance(model.get_output_embeddings(), QuantizedLinear):
-        untie_embeddings(model.config)
-        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
-    set_kv_cache(model, (config.kv_cache if config else None) or settings.kv_cache)
-    if quantized and (quantized_by := config if plan else stored_config):
-        mark_quantized(model, quantized_by)
-    if sharding:
-        sharding.finish(model)
-    else:
-        keep_passthrough(model, files, cpu_model.unused)
-    return apply_adapters(model.to(device).requires_grad_(False), adapters)
+    loader = Loader(config, files, Placement({"": device}), mesh, progress)
+    return apply_adapters(_from_pretrained(files, loader, None if dtype == "auto" else dtype), adapters)
 
 
-def _check_config_matches(
-    config: QuantizationConfig, files: ModelFiles, cpu_model: CpuModel, device: torch.device
-) -> None:
-    """Refuse a config that differs from a quantized checkpoint's layers in more than `kv_cache`.
-
-    Quantizing twice would add the two errors, and ignoring the config would mislead.
-    """
-    own, weights = files.quantization_config, replace(config, kv_cache=None)
-    assert own
-    only_cache = config.kv_cache and not config.names_scheme and weights == QuantizationConfig()
-    if only_cache or weights in (replace(own, kv_cache=None), QuantizationConfig(own.scheme)):
-        return
-    for name in configurable_layers(cpu_model.model, cpu_model.stored):
-        layer = read_layer(files.settings, cpu_model.stored[name], device) if name in cpu_model.stored else None
-        if not config_describes(config, name, layer):
-            raise ValueError(
-                f"hf.load: {files.source} is already quantized, as {own.scheme}, and cannot be quantized again by "
-                f"{config}, which differs on {name}; give no config, or one that sets only kv_cache"
-            )
-
-
-def _largest_first(shapes: dict[str, tuple[int, int]]) -> list[str]:
-    """Order the layers so that the largest load while the device has the most room for temporaries.
-
-    Siblings stay together, so that the memory freed by joining them is reused.
-    """
-    largest: dict[str, int] = defaultdict(int)
-    for name, (n, k) in shapes.items():
-        parent = name.rpartition(".")[0]
-        largest[parent] = max(largest[parent], n * k)
-    return sorted(shapes, key=lambda name: -largest[name.rpartition(".")[0]])
+def _from_pretrained(files: ModelFiles, loader: Loader, dtype: torch.dtype | None) -> Any:
+    """`transformers` gets the tensors and configs from us, so that it fetches nothing from another commit."""
+    meta, tensors = read_meta_model(files), files.tensors()
+    if (kind := text_only_class(meta.model.config)) and _lacks_towers(meta, tensors):
+        meta = MetaModel.build(meta.config, kind)
+    path, what = files.find("generation_config.json"), f"the model {files.source}"
+    keys = read_json_object(path) if path else dict(files.settings.model_config)  # Older models use config.json.
+    with errors_from_reading(what):
+        read = GenerationConfig.from_dict if path else GenerationConfig.from_model_config
+        generation = read(keys) if meta.model.can_generate() else None
+    try:
+        return type(meta.model).from_pretrained(
+            None,
+            config=meta.model.config,
+            state_dict=tensors,
+            dtype=dtype or _stored_dtype(meta.config, tensors),
+            generation_config=generation,
+            quantization_config=ConfigWithLoader(loader),
+            ignore_mismatched_sizes=True,  # The loader's own error names them.
+        )
+    except Exception:
+        with nullcontext() if loader.is_running else errors_from_reading(what):
+            raise
 
 
-def _move_layer(
-    cpu_model: CpuModel,
-    settings: CheckpointSettings,
-    name: str,
-    config: QuantizationConfig | None,
-    device: torch.device,
-    sharding: Sharding | None,
-) -> nn.Module:
-    """Turn a memory-mapped linear layer into its final form on the device.
-
-    A layer is sharded after it is quantized, so that its codes and scales are those of the unsharded model.
-    """
-    linear = cpu_model.model.get_submodule(name)
-    layer: nn.Module = linear
-    if name in cpu_model.stored:
-        layer = read_layer(settings, cpu_model.stored[name], device)
-        layer.bias = linear.bias
-    elif config:
-        layer = quantize_linear(linear, config, device)
-    elif name not in cpu_model.dtypes:  # It is tied to the embeddings, and moves with them.
-        return layer
-    layer = sharding.cut(name, layer) if sharding else layer
-    return layer.to(device, None if isinstance(layer, QuantizedLinear) else cpu_model.dtypes[name])
+def _lacks_towers(meta: MetaModel, tensors: dict[str, Tensor]) -> bool:
+    """Some checkpoints were stripped to their text layers, and still name the multimodal class."""
+    towers = outside_language_model(meta.model)
+    wanted = {name for name in meta.state if name.rpartition(".")[0] in towers}
+    return bool(wanted) and not any(meta.model_key(key)[0] in wanted for key in tensors)
 
 
-def _dequantize(cpu_model: CpuModel, settings: CheckpointSettings, name: str) -> None:
-    linear = cpu_model.model.get_submodule(name)
-    cpu_model.dtypes[name] = linear.weight.dtype
-    linear.weight = nn.Parameter(read_layer(settings, cpu_model.stored.pop(name), torch.device("cpu")).dequantize())
-
-
-def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfig]:
-    skipped = left_in_floating_point(model)
-    for name in linear_shapes(model):
-        if name not in skipped and config.for_layer(name):
-            turn_into_linear(model, name)
-    return {name: layer_config for names, layer_config in plan_layers(model, config, skipped) for name in names}
+def _stored_dtype(config: Any, tensors: dict[str, Tensor]) -> torch.dtype:
+    stated = config.dtype or config.get_text_config(decoder=True).dtype
+    floats = [
+        tensor
+        for key, tensor in tensors.items()
+        if tensor.dtype in ACTIVATIONS and not is_quantized_part(key.rpartition(".")[2], tensor)
+    ]
+    by_tensors = max(floats, key=Tensor.numel).dtype if floats else torch.float32
+    return stated if stated in ACTIVATIONS else by_tensors

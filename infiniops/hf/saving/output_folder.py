@@ -24,9 +24,19 @@ _MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|gen
 
 
 def check_destination(
-    folder: Path, source: str, overwrite: bool, quantized: bool, arriving: Collection[str] = ()
+    folder: Path,
+    source: str,
+    overwrite: bool,
+    quantized: bool,
+    arriving: Collection[str] = (),
+    keeps_preprocessors: bool = False,
 ) -> None:
-    """Run the checks that are possible before the slow work. `arriving` names the new files that are known so far."""
+    """Run the checks that are possible before the slow work.
+
+    Args:
+        arriving: the new files that are known so far.
+        keeps_preprocessors: whether the folder's tokenizer and processor files stay, as the save writes none.
+    """
     if os.path.lexists(folder) and not folder.is_dir():
         raise NotADirectoryError(f"hf.save: {folder} is a file, not a folder")
     try:
@@ -38,14 +48,16 @@ def check_destination(
     roll_back_killed_saves(folder)
     if not overwrite and source and any(map(folder.samefile, _source_folders(Path(source)))):
         raise ValueError(f"hf.save: {folder} is the model's own source; {_REMEDY}")
-    _check_replaceable(folder, read_manifest(folder), overwrite, quantized, arriving)
+    _check_replaceable(folder, read_manifest(folder), overwrite, quantized, arriving, keeps_preprocessors)
 
 
-def outdated_files(folder: Path, overwrite: bool, quantized: bool, new: Manifest) -> list[str]:
+def outdated_files(
+    folder: Path, overwrite: bool, quantized: bool, new: Manifest, keeps_preprocessors: bool
+) -> list[str]:
     """Return the files to remove. The checks run again, because another program may have written there meanwhile."""
     old = read_manifest(folder)
-    _check_replaceable(folder, old, overwrite, quantized, new)
-    names = _list_files(folder, (*old, *new))
+    _check_replaceable(folder, old, overwrite, quantized, new, keeps_preprocessors)
+    names = _list_files(folder, (*old, *new), keeps_preprocessors)
     ours = [name for name in names if name in old and not (folder / name).is_dir()]
     # Someone added these to the old tokenizer, and a different tokenizer would read them as its own.
     strays = [name for name in names if is_always_read(name) and name not in old]
@@ -60,14 +72,14 @@ def outdated_files(folder: Path, overwrite: bool, quantized: bool, new: Manifest
 
 
 def _check_replaceable(
-    folder: Path, old: Manifest, overwrite: bool, quantized: bool, arriving: Collection[str]
+    folder: Path, old: Manifest, overwrite: bool, quantized: bool, arriving: Collection[str], keeps_preprocessors: bool
 ) -> None:
     config = read_json_object(folder / "config.json") if (folder / "config.json").exists() else None
     if config is not None and "model_type" not in config:
         raise FileExistsError(f"hf.save: {folder} has a config.json that is not a model's; choose another folder")
     if overwrite:
         return
-    others = [name for name in _list_files(folder, (*old, *arriving)) if name not in old]
+    others = [name for name in _list_files(folder, (*old, *arriving), keeps_preprocessors) if name not in old]
     _refuse(
         folder,
         [
@@ -99,12 +111,13 @@ def _source_folders(source: Path) -> list[Path]:
     ]
 
 
-def _list_files(folder: Path, written: Collection[str]) -> list[str]:
+def _list_files(folder: Path, written: Collection[str], keeps_preprocessors: bool) -> list[str]:
     """List the folder, and the subfolders that a save writes to. Links to folders are not followed."""
     inner = {*PREPROCESSOR_FOLDERS, *(name.partition("/")[0] for name in written if "/" in name)}
     paths = list(folder.iterdir())
     paths += [each for path in paths if path.name in inner and not path.is_symlink() for each in path.rglob("*")]
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
+    names = sorted(path.relative_to(folder).as_posix() for path in paths)
+    return [name for name in names if not (keeps_preprocessors and is_preprocessor_file(name))]
 
 
 def _is_model_file(name: str) -> bool:

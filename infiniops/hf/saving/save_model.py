@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from copy import deepcopy
 from pathlib import Path
@@ -30,6 +31,7 @@ from ..architecture.model_classes import configs_of, head_name, outside_language
 from ..files.atomic_write import atomic_write
 from ..files.manifest import FILES_KEY, manifest_of
 from ..files.model_files import WEIGHTS_KEY
+from ..loading.quantizer import InfiniOpsConfig
 from .output_folder import check_destination, outdated_files
 from .portability import check_portable
 from .source_files import passthrough_of, write_preprocessor_files
@@ -38,7 +40,13 @@ from .unused_weights import convert_unused_weights, matrix_names
 
 
 def save(
-    model: Any, folder: str | os.PathLike[str], *, overwrite: bool = False, tokenizer: Any = None, portable: bool = True
+    model: Any,
+    folder: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    tokenizer: Any = None,
+    portable: bool = True,
+    max_shard_size: int | str | None = None,
 ) -> None:
     """Write the model as compressed-tensors, which `hf.load` and `transformers` read. No weight changes.
 
@@ -49,8 +57,10 @@ def save(
         model: from `hf.load`, or a `transformers` model after `quantize_`.
         folder: the files that InfiniOps wrote there are replaced, and files that are no model's stay.
         overwrite: also replace any other model or tokenizer in the folder, or float weights by quantized ones.
-        tokenizer: a tokenizer or a processor, in place of the one that came with the model.
+        tokenizer: a tokenizer or a processor, in place of the one that came with the model. False writes none, and
+            leaves the one in the folder as it is.
         portable: if False, also write what `hf.load` reads but `transformers` or vLLM does not.
+        max_shard_size: of each weights file, in bytes or as a string such as "5GB", which is the default.
     """
     if isinstance(model, nn.Module) and has_adapter(model):
         raise NotImplementedError(
@@ -59,19 +69,21 @@ def save(
         )
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"hf.save: model must be a transformers model, got {type(model).__name__}")
-    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+    keeps = tokenizer is False
+    if tokenizer is not None and not keeps and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"hf.save: tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
     if is_sharded(model):
         refuse_to_save()
+    shard_size = _shard_size_argument(max_shard_size)
     folder = Path(expand_path("hf.save: folder", folder))
     layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
     for name, layer in layers.items():
         check_writable(name, layer.scheme)
     quantized = bool(layers)
-    check_destination(folder, "" if hub_commit(model) else model.name_or_path, overwrite, quantized)
-    meta = MetaModel(model.config, type(model))
+    check_destination(folder, "" if hub_commit(model) else model.name_or_path, overwrite, quantized, (), keeps)
+    meta = MetaModel.build(model.config, type(model))
     # This comes before the folder is made: one with the model's name on the Hub would be mistaken for the source.
-    lacks_processor = outside_language_model(model) and not isinstance(tokenizer, ProcessorMixin)
+    lacks_processor = outside_language_model(model) and not keeps and not isinstance(tokenizer, ProcessorMixin)
     passthrough = passthrough_of(model, meta, needs_preprocessors=tokenizer is None or bool(lacks_processor))
     tensors, schemes = _collect_tensors(model, meta)
     unused, unused_schemes = convert_unused_weights(passthrough, schemes)
@@ -87,13 +99,14 @@ def save(
         config["quantization_config"] = write_settings(every_scheme, floats, head, _quantized_by(model, schemes))
     if not meta.first_converted(schemes):
         tensors = _revert_conversions(model, tensors)
-    with atomic_write(folder, lambda: outdated_files(folder, overwrite, quantized, config[FILES_KEY])) as new:
-        write_preprocessor_files(new, passthrough, tokenizer)
+    with atomic_write(folder, lambda: outdated_files(folder, overwrite, quantized, config[FILES_KEY], keeps)) as new:
+        if not keeps:
+            write_preprocessor_files(new, passthrough, tokenizer)
         # `save_pretrained` would refuse generation settings that many published models have.
         if generation := getattr(model, "generation_config", None):
             generation.to_json_file(new / "generation_config.json")
         try:
-            save_torch_state_dict(unused | tensors, new)
+            save_torch_state_dict(unused | tensors, new, **shard_size)
         except SafetensorError as error:
             raise OSError(f"hf.save: cannot write the weights to {folder}: {error}") from None
         config[FILES_KEY] = manifest_of(new)
@@ -102,8 +115,19 @@ def save(
             shutil.copymode(new / "config.json", path)
 
 
+def _shard_size_argument(size: int | str | None) -> dict[str, Any]:
+    if size is None:
+        return {}
+    is_text = isinstance(size, str) and re.fullmatch(r"\d*\.?\d+ *[KMGT]B", size.strip().upper())
+    if not is_text and not (type(size) is int and size > 0):
+        raise ValueError(f"hf.save: max_shard_size must be a number of bytes or a size such as '5GB', got {size!r}")
+    return {"max_shard_size": size}
+
+
 def _config_of(model: Any, untied: bool) -> JsonObject:
     config = deepcopy(model.config)
+    if isinstance(getattr(config, "quantization_config", None), InfiniOpsConfig):  # It is no checkpoint format.
+        del config.quantization_config
     config.architectures = [type(model).__name__]
     for each in configs_of(config):
         each.dtype = model.dtype

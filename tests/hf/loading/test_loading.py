@@ -124,8 +124,8 @@ def test_a_config_without_a_cache_format_keeps_the_models(tmp_path):
     assert quantize_(model, QuantizationConfig("w8a8", ignore=())).infiniops_kv_cache == "fp8"
 
 
-def test_save_pretrained_of_a_quantized_model_names_what_works(tmp_path):
-    with pytest.raises(NotImplementedError, match=r"hf\.save"):
+def test_save_pretrained_of_a_quantized_model_does_not_replace_its_source(tmp_path):
+    with pytest.raises(ValueError, match="own source"):
         hf.load(save(tmp_path), "w8a8", device="cpu").save_pretrained(tmp_path)
 
 

@@ -140,8 +140,7 @@ def test_a_scheme_with_no_writer_is_refused_before_anything_is_written(tmp_path,
 def test_a_model_that_hf_load_did_not_load_round_trips(tmp_path):
     model = float_model(tie_word_embeddings=True)
     assert_round_trip(model, tmp_path / "float")
-    with pytest.raises(NotImplementedError, match=r"infiniops\.hf\.save"):
-        quantize_(model, QuantizationConfig(ignore=())).save_pretrained(tmp_path / "saved")
+    quantize_(model, QuantizationConfig(ignore=())).save_pretrained(tmp_path / "saved")
     assert_round_trip(model, tmp_path / "saved")
 
 

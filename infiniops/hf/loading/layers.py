@@ -1,0 +1,133 @@
+"""Turns the memory-mapped linear layers into their final form on the device, one at a time."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from ...checkpoints import read_layer
+from ...config import QuantizationConfig
+from ...models.sharding import Sharding
+from ...nn import QuantizedLinear
+from ...nn.join import join_with_siblings
+from ...quantization.convert import Progress, plan_layers, quantize_linear
+from ...quantization.weights import quantize_weight
+from ..architecture.config_match import config_describes
+from ..architecture.linear_layers import configurable_layers, left_in_floating_point, linear_shapes, turn_into_linear
+from ..architecture.weight_access import layers_read_directly
+from ..files import ModelFiles
+from .checkpoint import Checkpoint
+from .internals import dtypes_when_loaded, withhold_weights
+from .placement import Placement
+
+_CPU = torch.device("cpu")
+
+
+class Layers:
+    """The model's linear layers. Their weights are withheld from `transformers`, which would cast or copy them all."""
+
+    def __init__(
+        self, model: Any, files: ModelFiles, checkpoint: Checkpoint, config: QuantizationConfig | None
+    ) -> None:
+        self._model, self._files, self._config = model, files, config
+        self._stored, self._mapped = dict(checkpoint.stored), checkpoint.mapped
+        self._dtypes = dtypes_when_loaded(model, [*self._mapped, *self._stored])
+        self._withheld = withhold_weights(model, self._dtypes)
+        self._to_quantize = set(configurable_layers(model) if config and not self._stored else ())
+
+    def bytes_per_weight(self, name: str) -> float | None:
+        """Estimate the size of a layer that will be quantized. Return None for any other module."""
+        if stored := self._stored.get(name):
+            return sum(tensor.nbytes for tensor in stored.tensors.values()) / (stored.shape[0] * stored.shape[1])
+        config = self._config.for_layer(name) if self._config and name in self._to_quantize else None
+        return _bytes_per_weight(config) if config else None
+
+    def load(self, placement: Placement, mesh: DeviceMesh | None, progress: Progress | None) -> bool:
+        """Return whether any layer is quantized."""
+        model, config, stored_config = self._model, self._config, self._files.quantization_config
+        self._withheld.remove()
+        for name, weight in self._mapped.items():
+            model.get_submodule(name).weight = nn.Parameter(weight)
+        if config and self._stored:
+            self._check_config_matches(config, placement)
+        plan = {} if config is None or self._stored else _plan(model, config)
+        for name in self._stored.keys() & layers_read_directly(model) if self._stored else ():
+            weight = read_layer(self._files.settings, self._stored.pop(name), _CPU).dequantize()
+            model.get_submodule(name).weight = nn.Parameter(weight)
+        quantized = plan | {name: stored_config and stored_config.for_layer(name) for name in self._stored}
+        sharding = None if mesh is None else Sharding(model, mesh, linear_shapes(model), quantized)
+        loaded, done = set[str](), 0
+        for name in _largest_first(linear_shapes(model)):
+            model.set_submodule(name, self._move(name, plan.get(name), placement.device_of(name), sharding).eval())
+            loaded.add(name)
+            join_with_siblings(model, name, loaded)
+            if progress and name in quantized:
+                progress(done := done + 1, len(quantized))
+        if sharding:
+            sharding.finish(model)
+        return bool(quantized)
+
+    def _move(
+        self, name: str, config: QuantizationConfig | None, device: torch.device, sharding: Sharding | None
+    ) -> nn.Module:
+        """A layer is sharded after it is quantized, so that its codes and scales are those of the unsharded model."""
+        linear = self._model.get_submodule(name)
+        layer: nn.Module = linear
+        if name in self._stored:
+            layer = read_layer(self._files.settings, self._stored[name], device)
+            layer.bias = linear.bias
+        elif config:
+            layer = quantize_linear(linear, config, device)
+        elif name not in self._dtypes:  # It is tied to the embeddings, and moves with them.
+            return layer
+        layer = sharding.cut(name, layer) if sharding else layer
+        return layer.to(device, None if isinstance(layer, QuantizedLinear) else self._dtypes[name])
+
+    def _check_config_matches(self, config: QuantizationConfig, placement: Placement) -> None:
+        """Refuse a config that differs from a quantized checkpoint's layers in more than `kv_cache`.
+
+        Quantizing twice would add the two errors, and ignoring the config would mislead.
+        """
+        files, own, weights = self._files, self._files.quantization_config, replace(config, kv_cache=None)
+        assert own
+        only_cache = config.kv_cache and not config.names_scheme and weights == QuantizationConfig()
+        if only_cache or weights in (replace(own, kv_cache=None), QuantizationConfig(own.scheme)):
+            return
+        for name in configurable_layers(self._model, self._stored):
+            stored = self._stored.get(name)
+            layer = read_layer(files.settings, stored, placement.device_of(name)) if stored else None
+            if not config_describes(config, name, layer):
+                raise ValueError(
+                    f"{files.source} is already quantized, as {own.scheme}, and cannot be quantized again by "
+                    f"{config}, which differs on {name}; give no config, or one that sets only kv_cache"
+                )
+
+
+@cache
+def _bytes_per_weight(config: QuantizationConfig) -> float:
+    sample = torch.ones(128, 1024, device=_CPU)
+    return quantize_weight(sample, config).nbytes / sample.numel()
+
+
+def _largest_first(shapes: dict[str, tuple[int, int]]) -> list[str]:
+    """Order the layers so that the largest load while the device has the most room for temporaries.
+
+    Siblings stay together, so that the memory freed by joining them is reused.
+    """
+    largest: dict[str, int] = defaultdict(int)
+    for name, (n, k) in shapes.items():
+        parent = name.rpartition(".")[0]
+        largest[parent] = max(largest[parent], n * k)
+    return sorted(shapes, key=lambda name: -largest[name.rpartition(".")[0]])
+
+
+def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfig]:
+    skipped = left_in_floating_point(model)
+    for name in linear_shapes(model):
+        if name not in skipped and config.for_layer(name):
+            turn_into_linear(model, name)
+    return {name: layer_config for names, layer_config in plan_layers(model, config, skipped) for name in names}
