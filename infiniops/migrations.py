@@ -4,7 +4,7 @@
 """
 
 import sys
-from importlib import import_module
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
@@ -12,27 +12,26 @@ import torch
 
 from .formats.w4 import W4Weight
 
-# Each old module's new one, and the old and new names of what pickles record in it.
+# For each old module, where the names that pickles record in it are now.
 _MOVED = {
-    "infiniops.w4_weight": ("infiniops.formats.w4", {"W4Weight": "W4Weight"}),
-    "infiniops.nn.convert": (
-        "infiniops.quantization.convert",
-        {"quantize_": "quantize_", "_refuse_to_save": "_refuse_to_save"},
-    ),
-    "infiniops.nn.summed": (
-        "infiniops.nn.parallel.row_parallel",
-        {f"SummedLinear{kind}": f"RowParallelLinear{kind}" for kind in ("", "W8A8", "FP8", "W4")},
-    ),
-    "infiniops.hf.sharding": ("infiniops.models.sharding", {"refuse_to_save": "refuse_to_save"}),
+    "infiniops.w4_weight": {"W4Weight": "infiniops.formats.w4:W4Weight"},
+    "infiniops.nn.convert": {
+        "quantize_": "infiniops:quantize_",
+        "_refuse_to_save": "infiniops.quantization.save_refusal:refuse_to_save",
+    },
+    "infiniops.nn.summed": {
+        f"SummedLinear{kind}": f"infiniops.nn.parallel.row_parallel:RowParallelLinear{kind}"
+        for kind in ("", "W8A8", "FP8", "W4")
+    },
+    "infiniops.hf.sharding": {"refuse_to_save": "infiniops.models.sharding:refuse_to_save"},
 }
 
 
 class _MovedModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        module, names = _MOVED[self.__name__]
-        if name not in names:
+        if name not in _MOVED[self.__name__]:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return getattr(import_module(module), names[name])
+        return resolve_name(_MOVED[self.__name__][name])
 
 
 sys.modules.update({name: _MovedModule(name) for name in _MOVED})

@@ -12,9 +12,13 @@ if find_spec("transformers") is None:
         "models need the `hf` extra: run `pip install '.[hf]'` in the InfiniOps checkout", name="transformers"
     )
 
+from ..quantization.save_hook import set_writer
 from .generation import generate
 from .loading.load_model import load
 from .loading.quantizer import InfiniOpsConfig
 from .saving.save_model import save
+from .saving.save_pretrained import save_pretrained
 
 __all__ = ["InfiniOpsConfig", "generate", "load", "save"]
+
+set_writer(save_pretrained)

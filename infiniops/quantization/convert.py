@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Container
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -13,6 +13,7 @@ from ..nn.parallel.row_parallel import is_sharded
 from ..nn.quantized_linear import QuantizedLinear
 from ..utils.weight_checks import check_float_weight
 from .adapters import base_modules, check_wrappers, finish_wrappers
+from .save_refusal import refuse_to_save
 
 Model = TypeVar("Model", bound=nn.Module)
 Progress = Callable[[int, int], None]
@@ -72,12 +73,7 @@ def mark_quantized(model: nn.Module, config: QuantizationConfig) -> None:
 
         install_save_hook(model)
     elif hasattr(model, "save_pretrained"):
-        vars(model)["save_pretrained"] = _refuse_to_save
-
-
-def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
-    """Another library would write a folder that it cannot load. Models pickled by version 0.1.0 name this too."""
-    raise NotImplementedError("save_pretrained cannot write quantized layers: use infiniops.hf.save(model, folder)")
+        vars(model)["save_pretrained"] = refuse_to_save
 
 
 def plan_layers(

@@ -1,22 +1,27 @@
-"""Makes `save_pretrained` write a real checkpoint of a `transformers` model that has our layers.
+"""Keeps `transformers`' own `save_pretrained` away from a model that has our layers.
 
 Its own would write a folder that it then loads, without an error, into random weights. Importing this module wraps the
 method on the class. One bound to a model would form a reference cycle, so that `del model` would free no GPU memory.
 """
 
+from collections.abc import Callable
 from functools import wraps
-from pkgutil import resolve_name
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..nn.quantized_linear import QuantizedLinear
-
-_WRITER = "infiniops.hf.saving.save_pretrained:save_pretrained"
-"""It is named as an entry point is, because `hf` lies above this folder and need not have been imported."""
+from .save_refusal import refuse_to_save
 
 _original = PreTrainedModel.save_pretrained
+_writer: Callable[..., Any] = refuse_to_save
+
+
+def set_writer(writer: Callable[..., Any]) -> None:
+    """Importing `infiniops.hf` sets the function that writes such a model. Until then, saving is refused."""
+    global _writer
+    _writer = writer
 
 
 def install_save_hook(model: nn.Module) -> None:
@@ -33,7 +38,7 @@ def _has_our_layers(model: nn.Module) -> bool:
 def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
     """After `add_adapter` or `load_adapter`, the method writes only the adapter, which needs nothing of ours."""
     is_ours = _has_our_layers(model) and not getattr(model, "_hf_peft_config_loaded", False)
-    return (resolve_name(_WRITER) if is_ours else _original)(model, *args, **options)
+    return (_writer if is_ours else _original)(model, *args, **options)
 
 
 PreTrainedModel.save_pretrained = _save_pretrained

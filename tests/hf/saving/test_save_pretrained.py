@@ -83,9 +83,17 @@ def test_another_model_is_replaced_only_on_request(model, tmp_path):
 
 
 @pytest.mark.integration
-def test_a_pickled_model_saves_in_a_process_that_has_imported_nothing(tmp_path):
+def test_a_pickled_model_in_a_new_process_refuses_until_hf_is_imported(tmp_path):
     model = quantize_(AutoModelForCausalLM.from_pretrained(source(tmp_path)), "w8a8")
     torch.save(model, tmp_path / "model.pt")
-    code = "import torch; torch.load('model.pt', weights_only=False).save_pretrained('saved')"
+    code = """
+import os, pytest, torch
+model = torch.load("model.pt", weights_only=False)
+with pytest.raises(NotImplementedError, match="infiniops.hf.save"):
+    model.save_pretrained("saved")
+assert not os.path.exists("saved")
+import infiniops.hf
+model.save_pretrained("saved")
+"""
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     torch.testing.assert_close(weights(from_pretrained(tmp_path / "saved")), weights(model), rtol=0, atol=0)
