@@ -1,0 +1,87 @@
+"""Deciding whether a layer runs on our kernel or stays on vLLM's."""
+
+from typing import Any
+
+import torch
+
+from ..backend import NO_OPTIONS, PLAIN, Call, Gemm
+from ..device import Device, describe_device, resolve_device
+from ..runtime.dispatch import forced_backend, survey
+from . import record
+from .interfaces import current_config, current_platform, envs, get_model_architecture
+
+_PROCESSED_FORMATS = (
+    "ipc_cache",
+    "model_share",
+    "modelexpress",
+    "runai_streamer_sharded",
+    "sharded_state",
+    "tensorizer",
+)
+"""These load formats carry tensors that some kernel has already rearranged."""
+
+
+class Kernel:
+    """Answers vLLM's questions about a kernel class. A subclass gives its own reasons in `declines`."""
+
+    @classmethod
+    def declines(cls, config: Any) -> str | None:
+        raise NotImplementedError
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        """`can_implement` judges the device, because the answer depends on the layer."""
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        if reason := _engine_declines() or cls.declines(config):
+            record.declined(reason)
+        return reason is None, reason
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return False
+
+    def input_quant_key(self) -> None:
+        """No layer may hand this kernel activations that are already quantized."""
+
+
+def current_device() -> Device:
+    return describe_device(resolve_device(current_platform.device_type))
+
+
+def load_format() -> str | None:
+    return None if (config := current_config()) is None else str(config.load_config.load_format)
+
+
+def backends_decline(
+    operator: str, dtype: torch.dtype, problem: Gemm, options: frozenset[str] = NO_OPTIONS
+) -> str | None:
+    """The reference backend is far slower than vLLM's kernels, so it serves a layer only if it is forced."""
+    accepted, reasons = survey(Call(operator, current_device(), dtype, 1, problem, PLAIN, options))
+    if forced := forced_backend():
+        return f"the forced backend {forced} {reasons[forced]}" if forced in reasons else None
+    if any(candidate.backend != "reference" for candidate in accepted):
+        return None
+    return f"no backend has a kernel for {operator} ({', '.join(f'{name}: {why}' for name, why in reasons.items())})"
+
+
+def model_declines_8bit() -> str | None:
+    """The models under `vllm.models` have kernels of their own, some of which expect DeepGEMM's weight layout."""
+    if (config := current_config()) is None or config.model_config is None:
+        return None
+    model_class, name = get_model_architecture(config.model_config)
+    return f"{name} reads its 8-bit weights itself" if model_class.__module__.startswith("vllm.models.") else None
+
+
+def _engine_declines() -> str | None:
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set, and the order of our sums depends on the batch size"
+    if load_format() in _PROCESSED_FORMATS:
+        return f"the load format {load_format()} holds weights in a kernel's own layout"
+    return None

@@ -1,0 +1,77 @@
+"""Installing the plug-in in one of vLLM's processes."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from torch import nn
+
+from . import interfaces, record
+from .eight_bit import InfiniOpsFP8BlockLinearKernel, InfiniOpsFP8LinearKernel, InfiniOpsInt8LinearKernel
+from .eligibility import Kernel
+from .interfaces import BaseModelLoader, LinearBase, current_platform, envs
+from .w4 import InfiniOpsW4LinearKernel
+
+_KERNELS = (
+    (InfiniOpsW4LinearKernel, interfaces.W4_KERNELS),
+    (InfiniOpsInt8LinearKernel, interfaces.INT8_KERNELS),
+    (InfiniOpsFP8LinearKernel, interfaces.FP8_KERNELS),
+    (InfiniOpsFP8BlockLinearKernel, interfaces.FP8_BLOCK_KERNELS),
+)
+
+_logger = interfaces.init_logger("vllm.infiniops")  # vLLM prints only the loggers under its own name.
+
+
+@cache
+def install() -> None:
+    """Put our kernel classes first in vLLM's lists, as the first that accepts a layer gets it."""
+    for kernel, _ in _KERNELS:
+        if inspect.isabstract(kernel):
+            raise interfaces.unrecognized(f"needs the unknown kernel method {min(kernel.__abstractmethods__)}")
+    if current_platform.is_cuda() or current_platform.is_cpu():
+        for kernel, by_platform in _KERNELS:
+            by_platform.setdefault(current_platform._enum, []).insert(0, kernel)
+    # vLLM hashes these getters' results when it compiles, which is after loading. Ray also copies the variable.
+    envs.environment_variables["INFINIOPS_VLLM"] = record.cache_key
+    BaseModelLoader.load_model = _with_report(BaseModelLoader.load_model)
+
+
+def kernel_of(layer: nn.Module) -> object:
+    """Return a layer's kernel, or the quantization method that runs it without one."""
+    method = getattr(layer, "scheme", None) or layer.quant_method
+    kernels = (getattr(method, name, None) for name in ("kernel", "fp8_linear", "w8a8_block_fp8_linear"))
+    return next(filter(None, kernels), method)
+
+
+def _with_report(load_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+    """vLLM has no hook for the end of loading, and only then is every layer's kernel known."""
+
+    @wraps(load_model)
+    def load_and_report(*args: Any, **kwargs: Any) -> nn.Module:
+        record.reasons.clear()
+        model = load_model(*args, **kwargs)
+        _logger.info("%s", _describe(model))
+        return model
+
+    return load_and_report
+
+
+def _describe(model: nn.Module) -> str:
+    ours, theirs = Counter[str](), Counter[str]()
+    for layer in model.modules():
+        if getattr(layer, "quant_method", None) is None:
+            continue
+        name = type(kernel := kernel_of(layer)).__name__
+        if isinstance(kernel, Kernel):
+            ours[name] += 1
+        elif isinstance(layer, LinearBase) or "MoE" in type(layer.quant_method).__name__:
+            theirs[name] += 1
+    because = f": {'; '.join(sorted(record.reasons))}" if record.reasons else ""
+    return f"InfiniOps runs {_count(ours)}, and vLLM runs {_count(theirs)}{because}"
+
+
+def _count(kernels: Counter[str]) -> str:
+    names = ", ".join(f"{count} on {name}" for name, count in kernels.most_common())
+    return f"{kernels.total()} layer{'s' * (kernels.total() != 1)}" + (f" ({names})" if names else "")

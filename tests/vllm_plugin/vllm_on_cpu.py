@@ -1,0 +1,135 @@
+"""vLLM's real layers, quantization configs and weight loader on CPU tensors, with the plug-in from its entry point.
+
+A wheel for CUDA has no compiled attention or activation functions for a CPU, so no engine can run here. The model is
+therefore a decoder layer's four projections, registered as any out-of-tree model is.
+"""
+
+import gc
+import os
+from contextlib import contextmanager, suppress
+
+import torch
+import vllm.platforms
+from vllm.platforms.cpu import CpuPlatform
+from vllm_checkpoints import FORMATS, LOOPBACK, write_checkpoint
+
+
+class HostPlatform(CpuPlatform):
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """vLLM's CPU platform would demand Triton, and would replace the compiler that vLLM uses on a GPU."""
+
+
+# vLLM's modules bind the platform as they are imported.
+os.environ |= LOOPBACK | {"INFINIOPS_VLLM": "1"}
+vllm.platforms.current_platform = HostPlatform()
+
+from vllm import ModelRegistry  # noqa: E402
+from vllm.compilation.decorators import support_torch_compile  # noqa: E402
+from vllm.config import set_current_vllm_config  # noqa: E402
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment  # noqa: E402
+from vllm.engine.arg_utils import EngineArgs  # noqa: E402
+from vllm.forward_context import set_forward_context  # noqa: E402
+from vllm.model_executor.layers.linear import (  # noqa: E402
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    RowParallelLinear,
+)
+from vllm.model_executor.model_loader import get_model  # noqa: E402
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader  # noqa: E402
+
+with suppress(ModuleNotFoundError):  # vLLM's CPU worker imports this, from 0.36 on, to do without an accelerator.
+    import vllm.v1.worker.cpu.shm
+gc.freeze()  # Each load collects garbage, which takes seconds among so many modules.
+
+JOINED = {"qkv_proj": {"q_proj": "q", "k_proj": "k", "v_proj": "v"}, "gate_up_proj": {"gate_proj": 0, "up_proj": 1}}
+LAYERS = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
+
+
+@support_torch_compile(dynamic_arg_dims={"x": 0})
+class Projections(torch.nn.Module):
+    packed_modules_mapping = {name: list(parts) for name, parts in JOINED.items()}  # noqa: RUF012
+
+    def __init__(self, *, vllm_config, prefix=""):
+        super().__init__()
+        sizes = vllm_config.model_config.hf_config
+        hidden, inner, heads = sizes.hidden_size, sizes.intermediate_size, sizes.num_attention_heads
+
+        def add(name, kind, *shape):
+            part = "mlp" if name in LAYERS[2:] else "self_attn"
+            options = {"bias": True, "return_bias": False, "prefix": f"model.layers.0.{part}.{name}"}
+            self.add_module(name, kind(*shape, quant_config=vllm_config.quant_config, **options))
+
+        add("qkv_proj", QKVParallelLinear, hidden, sizes.head_dim, heads, sizes.num_key_value_heads)
+        add("o_proj", RowParallelLinear, heads * sizes.head_dim, hidden)
+        add("gate_up_proj", MergedColumnParallelLinear, hidden, [inner, inner])
+        add("down_proj", RowParallelLinear, inner, hidden)
+
+    # vLLM asks a language model for these two methods, and for the last two arguments of `forward`.
+    embed_input_ids = compute_logits = torch.nn.Module.forward
+
+    def forward(self, x, input_ids=None, positions=None):
+        """Each projection reads the first columns of `x`."""
+        return [layer(x[:, : layer.input_size].contiguous()) for layer in self.children()]
+
+    def load_weights(self, weights):
+        parameters, names = dict(self.named_parameters()), set()
+        for key, tensor in weights:
+            layer, field = key.split(".")[-2:]
+            joined = next((name for name, parts in JOINED.items() if layer in parts), None)
+            if (parameter := parameters.get(name := f"{joined or layer}.{field}")) is not None:
+                shard = [JOINED[joined][layer]] if joined else []
+                getattr(parameter, "weight_loader", default_weight_loader)(parameter, tensor, *shard)
+                names.add(name)
+        return names
+
+
+ModelRegistry.register_model("Projections", Projections)
+
+
+def checkpoint(folder, format, **options):
+    return write_checkpoint(folder, format, "Projections", **options)
+
+
+@contextmanager
+def loaded(folder, rank=0, **arguments):
+    """Yield the model and vLLM's config."""
+    defaults = {"skip_tokenizer_init": True, "enforce_eager": True, "distributed_executor_backend": "mp"}
+    config = EngineArgs(str(folder), **defaults | arguments).create_engine_config()
+    ranks = config.parallel_config.tensor_parallel_size
+    with set_current_vllm_config(config), torch.no_grad():
+        if not torch.distributed.is_initialized():
+            init_distributed_environment(ranks, rank, f"file://{folder}/rendezvous", rank, "gloo")
+        ensure_model_parallel_initialized(ranks, 1)
+        model = get_model(vllm_config=config)
+        with set_forward_context(None, config):
+            yield model, config
+
+
+def tokens(format, rows, columns=768):
+    """Return activations, and what the format's quantization leaves of them: the same values, unless they saturate.
+
+    Each block of 128 columns holds both extremes, so every dynamic scale is a power of two.
+    """
+    scheme = FORMATS[format][0]
+    if scheme == "w4a16":
+        return (x := torch.randn(rows, columns).half()), x
+    asymmetric = "asymmetric" in format
+    low, high, step = (-7, 7, 0.5) if scheme != "w8a8" else (-108, 147, 1 / 32) if asymmetric else (-127, 127, 1 / 32)
+    steps = torch.randint(low, high + 1, (rows, columns))
+    steps[:, 0::128], steps[:, 1::128] = low, high
+    x, kept = (steps * step).bfloat16(), (steps * step).bfloat16()
+    if "static" in format:
+        x[:, 2::128], kept[:, 2::128] = 50, high * step if scheme == "w8a8" else 448 / 32
+    return x, kept
+
+
+def exact(floats, name, x, rank=0, ranks=1):
+    """Return one rank's result in float64. For a row-parallel layer, that is its term of the all-reduce."""
+    modules = {path.rpartition(".")[2]: module for path, module in floats.named_modules()}
+    parts = [(modules[part].weight.double(), modules[part].bias.double()) for part in JOINED.get(name, [name])]
+    x = x[:, : parts[0][0].shape[1]].double()
+    if name in JOINED:
+        return torch.cat([(x @ weight.T + bias).chunk(ranks, 1)[rank] for weight, bias in parts], 1)
+    [(weight, bias)] = parts
+    return x.chunk(ranks, 1)[rank] @ weight.chunk(ranks, 1)[rank].T + bias * (rank == 0)
