@@ -23,7 +23,7 @@ _TYPICAL = Gemm(4096, 4096)
 """vLLM does not tell an int8 kernel class the layer's shape."""
 
 
-class InfiniOpsInt8LinearKernel(Kernel, Int8Base):  # type: ignore[misc, valid-type]
+class InfiniOpsInt8LinearKernel(Kernel, Int8Base):  # type: ignore[misc]
     @classmethod
     def declines(cls, config: Any) -> str | None:
         options = NO_OPTIONS if config.input_symmetric else ZERO_POINTS
@@ -48,7 +48,7 @@ class InfiniOpsInt8LinearKernel(Kernel, Int8Base):  # type: ignore[misc, valid-t
         return out.view(*x.shape[:-1], weight.shape[1])
 
 
-class InfiniOpsFP8LinearKernel(Kernel, FP8Base):  # type: ignore[misc, valid-type]
+class InfiniOpsFP8LinearKernel(Kernel, FP8Base):  # type: ignore[misc]
     @classmethod
     def declines(cls, config: Any) -> str | None:
         if max(config.weight_quant_key.scale.group_shape) > 1:
@@ -63,7 +63,7 @@ class InfiniOpsFP8LinearKernel(Kernel, FP8Base):  # type: ignore[misc, valid-typ
         return out.view(shape["output_shape"])
 
 
-class InfiniOpsFP8BlockLinearKernel(Kernel, FP8BlockBase):  # type: ignore[misc, valid-type]
+class InfiniOpsFP8BlockLinearKernel(Kernel, FP8BlockBase):  # type: ignore[misc]
     @classmethod
     def declines(cls, config: Any) -> str | None:
         weights, activations = config.weight_quant_key.scale, config.activation_quant_key.scale

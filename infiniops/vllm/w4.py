@@ -14,7 +14,7 @@ from .eligibility import Kernel, backends_decline, load_format
 from .interfaces import W4Base, has_act_order, replace_parameter, scalar_types
 
 
-class InfiniOpsW4LinearKernel(Kernel, W4Base):  # type: ignore[misc, valid-type]
+class InfiniOpsW4LinearKernel(Kernel, W4Base):  # type: ignore[misc]
     """The prepacked tensors replace the layer's parameters, so vLLM offloads and reloads them as it does its own."""
 
     _form: tuple[Any, ...] | None = None
