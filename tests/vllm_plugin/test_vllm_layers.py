@@ -1,10 +1,13 @@
 """The plug-in's kernel classes inside vLLM's layers, on CPU tensors, against float64 on the dequantized weights."""
 
+import dataclasses
 import logging
 import os
+import runpy
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
@@ -268,3 +271,12 @@ def test_engines_that_our_kernels_would_get_wrong_are_declined(tmp_path, monkeyp
         accepted, why = kernel.can_implement(kernel.config)
     assert not accepted
     assert cause in why
+
+
+def test_a_new_setting_in_vllms_kernel_config_stops_the_plug_in(monkeypatch):
+    from vllm.model_executor.kernels import linear
+
+    newer = dataclasses.make_dataclass("Config", [("rotated", bool, False)], bases=(linear.MPLinearLayerConfig,))
+    monkeypatch.setattr(linear, "MPLinearLayerConfig", newer)
+    with pytest.raises(RuntimeError, match=r"has the unknown setting Config\.rotated, so install a supported version"):
+        runpy.run_path(Path(infiniops.__file__).parent / "vllm/interfaces.py")

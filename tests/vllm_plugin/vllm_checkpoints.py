@@ -30,7 +30,17 @@ _SHARED = (
 )
 _symmetric_gptq, _SYMMETRIC_GPTQ = partial(gptq, symmetric=True), GPTQ | {"sym": True}  # vLLM reads no other.
 _ROWS = {"num_bits": 4, "type": "int", "strategy": "channel"}
-_ONE_SCALE = {"weight_scale": torch.tensor(2.0**-12), "input_scale": packers.INPUT_SCALE[0]}
+
+
+def _with_one_scale(n, k):
+    """Pack per-tensor fp8 whose scale is the same in every layer, so that vLLM joins layers without requantizing."""
+    codes, scale = torch.randint(-128, 128, (n, k)).to(packers.FP8), torch.tensor(2.0**-12)
+    return {
+        "weight": codes,
+        "weight_scale": scale,
+        "input_scale": packers.INPUT_SCALE[0].clone(),
+    }, codes.float() * scale
+
 
 FORMATS = {name: packers.FORMATS[name] for name in _SHARED} | {
     "gptq": ("w4a16", _symmetric_gptq, _SYMMETRIC_GPTQ),
@@ -61,16 +71,10 @@ FORMATS = {name: packers.FORMATS[name] for name in _SHARED} | {
         partial(eight_bit, strategy="scalar"),
         {"quant_method": "fp8", "activation_scheme": "dynamic"},
     ),
-    "modelopt-static": ("fp8", lambda n, k: _with_one_scale(n, k), packers.MODELOPT),
+    "modelopt-static": ("fp8", _with_one_scale, packers.MODELOPT),
 }
 if not OLD:
     del FORMATS["gptq-act-order"], FORMATS["ct-int4-act-order"]
-
-
-def _with_one_scale(n, k):
-    codes = torch.randint(-128, 128, (n, k)).to(packers.FP8)
-    parts = {name: scale.clone() for name, scale in _ONE_SCALE.items()}
-    return parts | {"weight": codes}, codes.float() * parts["weight_scale"]
 
 
 def write_checkpoint(folder, format, architecture="LlamaForCausalLM", order_seed=0):
