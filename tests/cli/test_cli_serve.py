@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 
-import openai
 import peft
 import pytest
 import torch
@@ -22,7 +21,9 @@ from tiny_models import SIZES, save
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from infiniops import hf
-from infiniops.hf.serving.model_manager import _load_and_warm_up
+
+openai = pytest.importorskip("openai", reason="needs the serve extra")
+model_manager = pytest.importorskip("infiniops.hf.serving.model_manager")
 
 TEMPLATE = (
     "{% for each in messages %}{{ raise_exception('no system') if each.role == 'system' }}t2 {{ each.content }} "
@@ -193,7 +194,9 @@ def test_weights_that_do_not_load_get_one_sentence(folder, tmp_path):
 
 
 def test_a_text_stops_before_it_outruns_learned_positions(tmp_path):
-    model = _load_and_warm_up(partial(hf.load, save(tmp_path, "gpt2", n_positions=8)), torch.device("cpu"))
+    model = model_manager._load_and_warm_up(
+        partial(hf.load, save(tmp_path, "gpt2", n_positions=8)), torch.device("cpu")
+    )
     assert model.generate(torch.tensor([[5, 17]]), max_new_tokens=7).shape == (1, 9)
     with pytest.raises(ValueError, match="more than the model's 8 positions"):
         model.generate(torch.tensor([[5, 17]]), max_new_tokens=8)

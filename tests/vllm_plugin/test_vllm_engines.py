@@ -142,9 +142,13 @@ def assert_within_the_schemes_error(engines, name, compiled):
         float((first - second).norm() / spread) for first, second in ((ours, exact), (theirs, exact), (ours, theirs))
     )
     print(f"\nerrors of {name}, {compiled=}: ours {our_error:.4f}, vLLM's {their_error:.4f}, apart {apart:.4f}")
-    assert ran & {"infiniops::linear_w4", "infiniops::linear_w8a8i8", "infiniops::scaled_mm"}
+    log = engines.log(name, compiled, True).read_text()
+    if name == "saved-w4a8-symmetric" and torch.cuda.get_device_capability() == (9, 0):
+        assert not ran and "(4 on CutlassW4A8LinearKernel)" in log  # vLLM takes it for its scheme with fp8 activations.
+    else:
+        assert ran & {"infiniops::linear_w4", "infiniops::linear_w8a8i8", "infiniops::scaled_mm"}
+        assert "and vLLM runs 0 layers" in log
     assert not ran_without
-    assert "and vLLM runs 0 layers" in engines.log(name, compiled, True).read_text()
     assert their_error < 0.2
     assert our_error <= 1.5 * their_error + 0.003
     assert apart <= 2 * their_error + 0.003
