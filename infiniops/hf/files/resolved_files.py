@@ -1,12 +1,12 @@
 """The files of a model whose weights `from_pretrained` has already found."""
 
-import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, RemoteEntryNotFoundError
 from torch import Tensor
 
 from ...checkpoints.stored_layer import is_quantized_part
@@ -56,10 +56,20 @@ class ResolvedFiles(ModelFiles):
         return super().preprocessor_files(wanted, complete=complete)
 
     def _fetch_settings(self, cache: Path) -> None:
-        """`transformers` does not fetch the settings files of GPTQ, AWQ and ModelOpt, which say what codes mean."""
+        """`transformers` does not fetch the settings files of GPTQ, AWQ and ModelOpt, which say what codes mean.
+
+        A failure is an error even if config.json has settings, because GPTQ's format may be named only in such a file.
+        """
         if not any(is_quantized_part(key.rpartition(".")[2], tensor) for key, tensor in self.tensors().items()):
             return
-        for name in (Path(self.subfolder, each).as_posix() for each in SETTINGS_FILES):
+        inline = read_json_object(self.folder / "config.json").get("quantization_config")
+        if isinstance(inline, dict) and inline.get("quant_method") == "compressed-tensors":  # It has no such files.
+            return
+        names = [Path(self.subfolder, each).as_posix() for each in SETTINGS_FILES]
+        with suppress(CachedRepoTreeNotFoundError):
+            listed = {file.path for file in get_cached_repo_tree(self.source, revision=self.commit, cache_dir=cache)}
+            names = [name for name in names if name in listed]
+        for name in names:
             if try_to_load_from_cache(self.source, name, cache, self.commit) is not None:
                 continue
             try:
@@ -67,12 +77,12 @@ class ResolvedFiles(ModelFiles):
             except RemoteEntryNotFoundError:
                 continue
             except Exception as error:  # A download that breaks off raises the HTTP client's own types.
-                warnings.warn(
-                    f"cannot tell whether {self.source} has a {name}, so only the quantization settings in the cache "
-                    f"are used: {summarize_error(error)}",
-                    stacklevel=2,
-                )
-                return
+                raise OSError(
+                    f"cannot tell whether {self.source} has a {name}, which would say how to read its weights. "
+                    "from_pretrained does not pass token= on, so for a private model set HF_TOKEN or use "
+                    f"infiniops.hf.load. If it has no such file, you can load the folder {self.folder}. The cause: "
+                    f"{summarize_error(error)}"
+                ) from error
 
 
 def _snapshot_of(folder: Path) -> Path:

@@ -86,13 +86,40 @@ def test_settings_in_a_file_of_their_own_are_fetched_from_the_same_commit(tmp_pa
         hub.push(folder.parent, "next")
         options = {"revision": "next", "subfolder": "inner", "cache_dir": tmp_path / "elsewhere"}
         hub.failing = ["quantize_config.json"]
-        with pytest.warns(UserWarning, match="cannot tell"), pytest.raises(NotImplementedError, match="no settings"):
+        with pytest.raises(OSError, match="cannot tell"):
             load(REPO, **options)
         hub.failing = ()
         loaded = load(REPO, **options)
         loaded.save_pretrained(tmp_path / "saved")
     assert_same(loaded, hf.load(folder, device="cpu"))
     assert (tmp_path / "saved/chat_template.jinja").read_text() == "a template"
+
+
+def test_settings_that_cannot_be_fetched_are_an_error_even_if_config_json_has_some(tmp_path):
+    """Only the separate file says that the zero points are not stored less one, as in GPTQ's first format."""
+    (model, tensors), settings = packers.packed(FORMATS["gptq-v2"][1]), FORMATS["gptq-v2"][2]
+    inline = {key: value for key, value in settings.items() if value != "gptq_v2"}
+    folder = packers.write(tmp_path / "repo", model, tensors, inline)
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    expected = hf.load(folder, device="cpu")
+    with serving(tmp_path / "cache") as hub:
+        hub.push(folder)
+        hub.token = "secret"
+        with pytest.raises(OSError, match=r"quantize_config\.json.*HF_TOKEN"):
+            load(REPO, token="secret")
+        hf.load(REPO, token="secret", device="cpu")
+        assert_same(load(REPO, token="secret"), expected)
+
+
+@pytest.mark.parametrize("format", ["awq", "ct-int4"])
+def test_no_settings_are_fetched_that_are_known_not_to_exist(tmp_path, format):
+    checkpoint(tmp_path / "repo", format)
+    with serving(tmp_path / "cache") as hub:
+        hub.push(tmp_path / "repo")
+        hub.token = "secret"
+        if format == "awq":  # This leaves the commit's file list in the cache.
+            hf.load(REPO, token="secret", device="cpu")
+        assert_same(load(REPO, token="secret"), hf.load(tmp_path / "repo", device="cpu"))
 
 
 NORM = "model.norm.weight"
