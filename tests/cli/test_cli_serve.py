@@ -132,6 +132,13 @@ def test_a_temperature_samples(client, folder, model):
 
 
 @integration
+def test_empty_stop_strings_and_biases_mean_none(client, folder, model):
+    expected = greedy(model, "t2 t5 t17 t3")
+    for options in ({"stop": []}, {"stop": ""}, {"stop": [""]}, {"logit_bias": {}}):
+        assert words(chat(client, folder, **options)) == expected
+
+
+@integration
 def test_bad_requests_are_refused_and_the_server_goes_on(client, folder, model, tmp_path):
     other = str(save(tmp_path))
     image = [{"type": "image_url", "image_url": {"url": str(tmp_path / "image.png")}}]

@@ -117,8 +117,13 @@ class CheckedHandler:
         body.setdefault("stream", False)
         if request.max_completion_tokens and "messages" in body:
             body["max_tokens"] = body.pop("max_completion_tokens")
-        if request.logit_bias:  # `transformers` takes only floats, and clients usually send integers.
-            body["logit_bias"] = request.logit_bias
+        # Clients send empty ones to mean none. `transformers` refuses those, or stops after the first token.
+        stops = list(filter(None, [request.stop] if isinstance(request.stop, str) else request.stop or ()))
+        # It also takes only floats as biases, and clients usually send integers.
+        for name, value in (("stop", stops), ("logit_bias", request.logit_bias)):
+            body.pop(name, None)
+            if value:
+                body[name] = value
         if request.temperature and request.temperature < _MIN_TEMPERATURE:
             body["temperature"] = request.temperature = 0.0
         if request.temperature or request.generation_config:
