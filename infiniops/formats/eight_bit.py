@@ -84,9 +84,3 @@ class FP8BlockWeight(EightBitWeight):
 
     def _slice_scale(self, dim: int, part: slice) -> Tensor:
         return take(self.scale, dim, slice(part.start // BLOCK, count_blocks(part.stop)))
-
-
-def eight_bit_weight(packed: Tensor, scale: Tensor) -> EightBitWeight:
-    """The weight that these tensors make, with no copy and no check. Their dtype and ranks tell its scheme."""
-    kind = Int8Weight if packed.dtype == torch.int8 else FP8BlockWeight if scale.ndim == packed.ndim else FP8Weight
-    return kind(packed, scale, tuple(packed.shape))
