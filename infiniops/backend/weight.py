@@ -78,8 +78,12 @@ class QuantizedWeight(ABC):
     @classmethod
     def _quantize_matrix(cls, matrix: Tensor, group_size: int, symmetric: bool, device: torch.device | None) -> Self:
         """Quantize a chunk of rows at a time. A format with a scale for the whole matrix must find that first."""
+        return cls.concat([cls._quantize(chunk, group_size, symmetric) for chunk in cls._chunks(matrix, device)])
+
+    @classmethod
+    def _chunks(cls, matrix: Tensor, device: torch.device | None) -> Iterable[Tensor]:
         rows = cls.block[0] * max(1, _CHUNK // (cls.block[0] * (matrix.shape[1] or 1)))
-        return cls.concat([cls._quantize(chunk.to(device), group_size, symmetric) for chunk in matrix.split(rows)])
+        return (chunk.to(device) for chunk in matrix.split(rows))
 
     # Making a weight.
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..config import LayerScheme, QuantizationConfig
 from ..formats.block_scales import BLOCK
+from ..formats.integer.act_order import restore_columns
 from ..formats.nibbles import pack_nibbles, unpack_nibbles
-from ..formats.w4.act_order import restore_columns
 from ..nn import LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
 
 Written = tuple[LayerScheme, dict[str, Tensor]]

@@ -2,7 +2,9 @@
 
 from ..backend import QuantizedWeight
 from .eight_bit import FP8BlockWeight, FP8Weight, Int8Weight
+from .fp4 import MXFP4Weight, NVFP4Weight
 from .w4 import W4A8Weight, W4Weight
+from .w8 import FP8A16Weight, W8Weight
 
 FORMATS: dict[str, type[QuantizedWeight]] = {
     "w8a8": Int8Weight,
@@ -10,4 +12,8 @@ FORMATS: dict[str, type[QuantizedWeight]] = {
     "fp8_block": FP8BlockWeight,
     "w4a16": W4Weight,
     "w4a8": W4A8Weight,
+    "w8a16": W8Weight,
+    "fp8a16": FP8A16Weight,
+    "mxfp4": MXFP4Weight,
+    "nvfp4": NVFP4Weight,
 }

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..backend import QuantizedWeight
 from ..config import QuantizationConfig
 from ..device import DeviceLike
+from ..formats.integer.act_order import is_order
 from ..formats.w4 import W4A8Weight, W4Weight
-from ..formats.w4.act_order import is_order
 from ..ops.linear_w4 import check_activation, linear_w4
 from ..utils.checks import INTEGERS, Checks
 from ..utils.weight_checks import is_group_size

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from ..backend import Gemm, QuantizedWeight, scheme_options
+from ..backend import ACT_ORDER, NO_OPTIONS, Gemm, QuantizedWeight, scheme_options
 from ..formats.schemes import FORMATS
 from ..runtime.operands import Operands
 from ..runtime.operator import Operator, operator
@@ -45,14 +45,14 @@ class Linear(Operands):
     input: Tensor
     """[M, K]."""
     weight: QuantizedWeight
-    """[N, K], of a scheme that the implementation claims."""
+    """[N, K], of a scheme that the implementation claims. It has an `order` only if that claims `ACT_ORDER` too."""
     bias: Tensor | None
 
     def describe(self) -> tuple[Tensor, Gemm, str]:
         return self.input, Gemm(*self.weight.stored.shape), self.weight.layout
 
     def options(self) -> frozenset[str]:
-        return scheme_options(self.weight.scheme)
+        return scheme_options(self.weight.scheme) | (NO_OPTIONS if self.weight.stored is self.weight else ACT_ORDER)
 
     def allocate(self) -> tuple[Tensor, ...]:
         return (self.input.new_empty((self.input.shape[0], self.weight.shape[0])),)

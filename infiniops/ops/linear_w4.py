@@ -6,8 +6,8 @@ from typing import Any, Self
 from torch import Tensor
 
 from ..backend import ACT_ORDER, INT8_ACTIVATIONS, NO_OPTIONS, Call, Gemm
+from ..formats.integer.act_order import take_columns
 from ..formats.w4 import W4Weight
-from ..formats.w4.act_order import take_columns
 from ..runtime.operands import Operands
 from ..runtime.operator import Operator, operator
 from ..utils.checks import Checks

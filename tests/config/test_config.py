@@ -15,7 +15,8 @@ MIXED = QuantizationConfig(group_size=64, symmetric=True, ignore=["gate"], overr
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_each_scheme_has_a_preset(scheme):
-    assert QuantizationConfig.load(scheme) == QuantizationConfig(scheme)
+    settings = {"group_size": -1, "symmetric": True} if scheme == "w8a16" else {}
+    assert QuantizationConfig.load(scheme) == QuantizationConfig(scheme, **settings)
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "config.json"])

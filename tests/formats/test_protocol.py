@@ -18,6 +18,7 @@ from infiniops.nn import QuantizedLinear
 EVERY_SCHEME = pytest.mark.parametrize("scheme", FORMATS)
 MATRIX_AND_STACK = pytest.mark.parametrize("experts", [(), (3,)], ids=["matrix", "stack"])
 ROUNDING = {"w8a8": 0.01, "fp8": 0.03, "fp8_block": 0.03, "w4a16": 0.11, "w4a8": 0.11}
+ROUNDING |= {"w8a16": 0.01, "fp8a16": 0.03, "mxfp4": 0.12, "nvfp4": 0.1}
 """The relative error of normal values, from the number of levels. Any other format must do as well as 4 bits."""
 
 

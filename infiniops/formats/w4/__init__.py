@@ -1,4 +1,4 @@
-"""4-bit integer weights with group scales, act-order, and the packings of AWQ and GPTQ."""
+"""4-bit integer weights with group scales."""
 
 from .weight import W4A8Weight, W4Weight
 

@@ -7,15 +7,17 @@ from torch import Tensor
 
 from ...utils.arithmetic import ceil_div, next_power_of_two
 from ...utils.checks import INTEGERS, SCALES, Checks
-from ..nibbles import unpack_nibbles
+from ..nibbles import unpack_nibbles, unpack_words
 
 _WORDS = (torch.int32,)
+_ONES = {4: 0x11111111, 8: 0x01010101}
+"""A word in which every value is 1, by the width of the values."""
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """AWQ interleaves a word's eight outputs: output i is in nibble `_AWQ_NIBBLES[i]`."""
 
 
 class Unpacked(NamedTuple):
-    """The arguments of `W4Weight.from_codes`."""
+    """The arguments of `IntegerWeight.from_codes`."""
 
     codes: Tensor
     scales: Tensor
@@ -40,27 +42,28 @@ def read_awq(check: Checks, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> 
 
 
 def read_gptq(
-    check: Checks, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None, v2: bool
+    check: Checks, bits: int, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None, v2: bool
 ) -> Unpacked:
-    check.tensor("qweight", qweight, _WORDS, ("K / 8", "N"))
+    per_word = 32 // bits
+    check.tensor("qweight", qweight, _WORDS, (f"K / {per_word}", "N"))
     words, n = qweight.shape
     check.tensor("scales", scales, SCALES, ("groups", n))
-    k, groups = 8 * words, len(scales)
-    check.tensor("qzeros", qzeros, _WORDS, (groups, ceil_div(n, 8)))
+    k, groups = per_word * words, len(scales)
+    check.tensor("qzeros", qzeros, _WORDS, (groups, ceil_div(n, per_word)))
     if v2 not in (False, True):
         raise TypeError(check.wrong("v2", "True or False", repr(v2)))
     if g_idx is not None:
         check.tensor("g_idx", g_idx, INTEGERS, ("K",))
-        if ceil_div(k := len(g_idx), 8) != words:
-            raise ValueError(check.wrong("g_idx", f"of shape [{8 * words}]", [k]))
+        if ceil_div(k := len(g_idx), per_word) != words:
+            raise ValueError(check.wrong("g_idx", f"of shape [{per_word * words}]", [k]))
         check.within("g_idx", g_idx, groups)
     if g_idx is None or g_idx.is_meta or groups == 1 or not k:
         group_size = _infer_group_size(check, k, groups)
     else:
         group_size = 16 * ceil_div(int(g_idx.bincount().max()), 16)
-    # v1 takes one from each zero by subtracting from the whole word: a zero of 0 becomes 15 and borrows from the next.
-    zeros = unpack_nibbles(qzeros if v2 else qzeros + 0x11111111)
-    return Unpacked(unpack_nibbles(qweight.T)[:, :k], scales.T, zeros[:, :n].T, group_size, g_idx)
+    # v1 takes one from each zero by subtracting from the whole word: a zero of 0 wraps and borrows from the next.
+    zeros = unpack_words(qzeros if v2 else qzeros + _ONES[bits], bits)
+    return Unpacked(unpack_words(qweight.T, bits)[:, :k], scales.T, zeros[:, :n].T, group_size, g_idx)
 
 
 def _infer_group_size(check: Checks, k: int, groups: int) -> int:

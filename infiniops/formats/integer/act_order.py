@@ -19,7 +19,7 @@ _GROUP_COST = 10
 
 class SortedColumns(NamedTuple):
     order: Tensor | None
-    """The input column of each stored column, as in `W4Weight.order`, or None if no column moves."""
+    """The input column of each stored column, as in `IntegerWeight.order`, or None if no column moves."""
     groups: Tensor
     """Which of the given groups each stored group is, or is a part of."""
     width: int
