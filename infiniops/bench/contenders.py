@@ -31,7 +31,8 @@ class Role(Enum):
 class Contender(NamedTuple):
     name: str
     role: Role
-    enter: Callable[[Problem], Entry]
+    enter: Callable[[Problem], Entry | list[Entry]]
+    """A list holds several forms of one kernel, of which the fastest is timed."""
     declines: Callable[[str, torch.device], str | None] = lambda workload, device: None
     """Says why it cannot run a workload on a device, or returns None."""
 
@@ -46,7 +47,7 @@ class Library(NamedTuple):
 
 _GEMMS = tuple(name for name, workload in WORKLOADS.items() if "n" in workload.dimensions)
 _FULL_DECODES = ("decode_bf16", "decode_fp8", "decode_bf16_shaped", "decode_fp8_shaped")
-_FLASHINFER = (
+_PAGED_DECODES = (
     *_FULL_DECODES,
     *(f"decode_{cache}_{form}" for cache in ("bf16", "fp8") for form in ("4_tokens", "skewed", "window")),
 )
@@ -57,8 +58,12 @@ LIBRARIES = {
     "mslk": Library("mslk", ("w4", "fp8", "fp8_exact", "grouped_fp8")),
     "gemlite": Library("gemlite", ("w4", "int8", "fp8", "linear_int8", "linear_fp8")),
     "deepgemm": Library("deep_gemm", ("fp8", "fp8_exact", "fp8_block", "grouped_fp8", "grouped_fp8_block")),
-    "flashinfer": Library("flashinfer", _FLASHINFER),
-    "flashinfer_xqa": Library("flashinfer", _FLASHINFER),
+    "machete": Library("vllm", ("w4",)),
+    "marlin": Library("vllm", ("w4",)),
+    "cutlass": Library("vllm", ("int8", "fp8", "fp8_block", "linear_int8", "linear_fp8")),
+    "flashinfer": Library("flashinfer", _PAGED_DECODES),
+    "flashinfer_xqa": Library("flashinfer", _PAGED_DECODES),
+    "flash_attention_3": Library("vllm", _PAGED_DECODES),
     "bf16": Library("torch", (*_GEMMS, *_FULL_DECODES), Role.CONTEXT),
 }
 
@@ -117,9 +122,9 @@ def _backend_declines(name: str, workload: str, device: torch.device) -> str | N
     return None if implements(registry, operator) else f"does not implement {operator}"
 
 
-def _enter_library(name: str, problem: Problem) -> Entry:
-    entry: Entry = import_module(f".adapters.{name}", __package__).enter(problem)
-    return entry
+def _enter_library(name: str, problem: Problem) -> Entry | list[Entry]:
+    entered: Entry | list[Entry] = import_module(f".adapters.{name}", __package__).enter(problem)
+    return entered
 
 
 def _library_declines(name: str, workload: str, device: torch.device) -> str | None:

@@ -13,10 +13,11 @@ from .contenders import Contender, Role
 from .measure.cold_copies import ColdCopies
 from .measure.floor import Floor
 from .measure.timing import ROUNDS, Recording, record, synchronize, time_interleaved
-from .problems.problem import Problem, relative_error
+from .problems.problem import Entry, Problem, relative_error
 from .results.row import Row, Status
 
 _LONGEST_REASON = 300
+_ROUNDS_TO_CHOOSE = 5
 
 
 class _Ready(NamedTuple):
@@ -77,8 +78,29 @@ def _measure(
 
 
 def _prepare(contender: Contender, problem: Problem, reference: Tensor, copies: ColdCopies) -> _Ready:
-    """Record a contender's calls, and take its error from the same recording that will be timed."""
-    entry = contender.enter(problem)
+    """Choose the contender's fastest right form. It is timed again later, so that a lucky replay does not count."""
+    entered = contender.enter(problem)
+    if isinstance(entered, Entry):
+        return _record(entered, problem, reference, copies)
+    forms: list[_Ready] = []
+    failures: list[Exception] = []
+    for entry in entered:
+        try:
+            forms.append(_record(entry, problem, reference, copies))
+        except Exception as error:  # A form may not serve every shape.
+            failures.append(error)
+    if not forms:
+        raise failures[0]
+    forms = [each for each in forms if each.error <= problem.tolerance] or forms
+    times = time_interleaved(dict(enumerate(each.recording for each in forms)), problem.device, _ROUNDS_TO_CHOOSE)
+    best = forms[min(times, key=times.__getitem__)]
+    if failures:
+        return best._replace(note=_one_line(f"{best.note} ({len(failures)} of its forms failed: {failures[0]!r})"))
+    return best
+
+
+def _record(entry: Entry, problem: Problem, reference: Tensor, copies: ColdCopies) -> _Ready:
+    """Record an entry's calls, and take its error from the same recording that will be timed."""
     recording = record(copies.calls(entry.function, entry.operands), problem.device)
     result = entry.read(recording.replay())
     if result.shape != reference.shape:

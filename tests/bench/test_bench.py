@@ -211,6 +211,37 @@ def test_only_right_peers_set_the_ratio(monkeypatch):
     assert list(reason_lines(rows)) == ["- crashes (every case): AssertionError: K is too small"]
 
 
+def _form(problem, note, factor):
+    """An entry whose result is the reference times `factor`. With None, it raises."""
+    return Entry(lambda exact: exact * factor, (problem.reference(),), note=note)
+
+
+@pytest.mark.parametrize(
+    ("factors", "status", "note"),
+    [
+        ({"slow": 1, "fast": 1.001, "fastest": 1.1}, Status.OK, "^fast$"),
+        ({"slow": 1.1, "fast": 1.2}, Status.WRONG, "^fast$"),
+        ({"slow": 1, "fast": None}, Status.OK, r"^slow \(1 of its forms failed: TypeError"),
+        ({"slow": None, "fast": None}, Status.FAILED, "^TypeError"),
+    ],
+)
+def test_a_peer_is_timed_in_its_fastest_right_form(factors, status, note, monkeypatch):
+    def larger_results_are_faster(recordings, *args):
+        return {name: 1 / float(each.replay().norm()) for name, each in recordings.items()}
+
+    monkeypatch.setattr("infiniops.bench.runner.time_interleaved", larger_results_are_faster)
+    peer = Contender("peer", Role.PEER, lambda problem: [_form(problem, *each) for each in factors.items()])
+    [row] = run_case(INT8, [peer], HOST, FLOOR)
+    assert row.status is status
+    assert re.search(note, row.note)
+
+
+def test_a_4_bit_weight_is_whole_without_its_zero_points():
+    problem = make_problem("w4", "cpu", m=2, n=8, k=256)
+    weight = (problem.codes().float() - 8) * problem.scales().T.repeat_interleave(128, dim=1)
+    assert relative_error(problem.x.float() @ weight.T, problem.reference()) < 0.003
+
+
 def test_the_summary_has_the_geometric_mean_and_the_worst():
     rows = [Row(Case("fp8", (m, 8, 8)), "ours", Status.OK, peer_ratio=ratio) for m, ratio in ((1, 8.0), (2, 0.5))]
     rows.append(Row(Case("fp8", (3, 8, 8)), "ours", Status.WRONG))
@@ -244,25 +275,25 @@ def test_a_peer_that_is_absent_or_broken_gives_the_reason(monkeypatch):
 def deepgemm():
     """The DeepGEMM adapter, with PyTorch definitions in place of its three kernels."""
 
-    def dense(a, b, out):
+    def dense(a, b, out, compiled_dims=""):
         assert a[1].stride(-2) == 1
         assert a[1].stride(-1) % 4 == 0
         n, k = b[0].shape[-2:]
         out.copy_(a[0].float() * spread(a[1], k) @ (b[0].float() * spread(b[1], n, k)).mT)
 
-    def contiguous(a, b, out, group_of_row):
+    def contiguous(a, b, out, group_of_row, compiled_dims):
         every = out.new_empty(len(b[0]), *out.shape)
         dense(a, b, every)
         out.copy_(every[group_of_row, torch.arange(len(out))])
 
-    def masked(a, b, out, sizes, expected):
+    def masked(a, b, out, sizes, expected, compiled_dims):
         dense(a, b, out)
         out[torch.arange(out.shape[1]) >= sizes[:, None]] = torch.nan
 
     module = ModuleType("deep_gemm")
     module.__spec__, module.get_mk_alignment_for_contiguous_layout = ModuleSpec("deep_gemm", None), lambda: 128
     module.fp8_gemm_nt, module.m_grouped_fp8_gemm_nt_contiguous = dense, contiguous
-    module.fp8_m_grouped_gemm_nt_masked = masked
+    module.fp8_m_grouped_gemm_nt_masked, module.set_pdl = masked, lambda enabled: None
     with patch.dict(sys.modules, deep_gemm=module):
         sys.modules.pop("infiniops.bench.adapters.deepgemm", None)
         yield all_contenders()["deepgemm"]
@@ -272,8 +303,9 @@ def deepgemm():
 @pytest.mark.parametrize("workload", LIBRARIES["deepgemm"].workloads)
 def test_deepgemm_gets_equivalent_operands(deepgemm, workload, m):
     problem = Case.of(workload, SMALL | {"m": m}).make("cpu")
-    entry = deepgemm.enter(problem)
-    assert relative_error(entry.read(entry.function(*entry.operands)), problem.reference()) < 0.003
+    plain, with_pdl = deepgemm.enter(problem)
+    for entry in (plain, with_pdl):
+        assert relative_error(entry.read(entry.function(*entry.operands)), problem.reference()) < 0.003
 
 
 def test_the_built_in_suites_cover_every_workload():

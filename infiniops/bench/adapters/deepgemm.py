@@ -5,6 +5,7 @@ block: the kernel gets the same codes with scales of one, and the real ones are 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import deep_gemm
@@ -20,7 +21,13 @@ from ..problems.problem import Entry
 _TALLEST_TILE = 256
 
 
-def enter(problem: Gemm8Bit) -> Entry:
+def enter(problem: Gemm8Bit) -> list[Entry]:
+    entry = _entry(problem)
+    with_pdl = entry._replace(function=partial(entry.function, pdl=True), note=f"{entry.note}, PDL".lstrip(", "))
+    return [entry, with_pdl]
+
+
+def _entry(problem: Gemm8Bit) -> Entry:
     a, scale_a = problem.tokens.codes, problem.tokens.scale.expand(-1, count_blocks(problem.k))
     weight, scale_b = problem.weight, problem.weight_scale
     if not problem.blocked:
@@ -55,14 +62,15 @@ def _masked(problem: GroupedGemm, scale_a: Tensor, scale_b: Tensor) -> Entry:
     return Entry(multiply, (problem.weight, scale_b), lambda padded: padded[filled])
 
 
-def _bind(kernel: Callable[..., None], a: Tensor, scale_a: Tensor, *groups: Any) -> Callable[[Tensor, Tensor], Tensor]:
+def _bind(kernel: Callable[..., None], a: Tensor, scale_a: Tensor, *groups: Any) -> Callable[..., Tensor]:
     # Unless the scales run along M, in columns of a multiple of 16 bytes, each call launches a kernel to make them.
     rows = a.shape[-2]
     scale_a = pad(scale_a.mT, (0, -rows % 4)).contiguous()[..., :rows].mT
 
-    def multiply(weight: Tensor, scale_b: Tensor) -> Tensor:
+    def multiply(weight: Tensor, scale_b: Tensor, pdl: bool = False) -> Tensor:
         out = a.new_empty((*a.shape[:-1], weight.shape[-2]), dtype=torch.bfloat16)
-        kernel((a, scale_a), (weight, scale_b), out, *groups)
+        deep_gemm.set_pdl(pdl)
+        kernel((a, scale_a), (weight, scale_b), out, *groups, compiled_dims="nk")  # N and K become constants.
         return out
 
     return multiply

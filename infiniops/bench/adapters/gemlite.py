@@ -3,23 +3,27 @@
 from typing import Any
 
 import torch
-from gemlite import core, helper
+from gemlite import DType, GemLiteLinear, core, helper
 from torch import Tensor
 
 from ..problems.gemm_8bit import Gemm8Bit, Linear8Bit
-from ..problems.gemm_w4 import GemmW4
+from ..problems.gemm_w4 import ZERO_POINT, GemmW4
 from ..problems.problem import Entry
 
 
-def enter(problem: GemmW4 | Gemm8Bit) -> Entry:
+def enter(problem: GemmW4 | Gemm8Bit) -> Entry | list[Entry]:
     if isinstance(problem, GemmW4):
-        packer = helper.A16W4_HQQ_INT(problem.device, torch.bfloat16)
-        return _whole_layer(
-            packer.from_weights(problem.codes(), problem.weight.scales, problem.weight.zeros), problem.x
-        )
+        # One zero point for the whole weight saves reads, and one for each group allows a fused multiply-add.
+        forms: dict[str, Tensor | int] = {"one zero point": ZERO_POINT, "zero points": problem.weight.zeros.bfloat16()}
+        return [_w4(problem, zeros)._replace(note=name) for name, zeros in forms.items()]
     packer = helper.A8W8_dynamic(problem.device, torch.bfloat16, fp8=problem.scheme == "fp8" and problem.weight.dtype)
     layer = packer.from_weights(problem.weight, scales=problem.weight_scale)
     return _whole_layer(layer, problem.x) if isinstance(problem, Linear8Bit) else _gemm_alone(layer, problem)
+
+
+def _w4(problem: GemmW4, zeros: Tensor | int) -> Entry:
+    layer = GemLiteLinear(4, problem.weight.group_size, problem.k, problem.n, DType.BF16, DType.BF16)
+    return _whole_layer(layer.pack(problem.codes(), problem.weight.scales.bfloat16(), zeros), problem.x)
 
 
 def _whole_layer(layer: Any, x: Tensor) -> Entry:

@@ -11,18 +11,17 @@ from humming.tune import get_heuristics_config
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...formats.nibbles import pack_nibbles
 from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm, Linear8Bit
 from ..problems.gemm_w4 import GemmW4
 from ..problems.problem import Entry
 
 
-def enter(problem: GemmW4 | Gemm8Bit) -> Entry:
+def enter(problem: GemmW4 | Gemm8Bit) -> list[Entry]:
     if isinstance(problem, GemmW4):
         weight = problem.weight
-        tensors = {"weight": weight.codes, "weight_scale": weight.scales, "zero_point": pack_nibbles(weight.zeros.T).T}
-        weight_config = {"dtype": "uint4", "group_size": weight.group_size, "has_zero_point": True}
-        return _entry(_layer(problem, tensors, weight_config, {}), problem.x)
+        tensors = {"weight": weight.codes, "weight_scale": weight.scales}
+        weight_config = {"dtype": "uint4", "group_size": weight.group_size}
+        return _entries(_layer(problem, tensors, weight_config, {}), problem.x)
 
     # Its integer codes are unsigned, with 128 for zero.
     dtype, offset = ("int8", 128) if problem.scheme == "w8a8" else ("float8e4m3", 0)
@@ -30,12 +29,12 @@ def enter(problem: GemmW4 | Gemm8Bit) -> Entry:
     tensors = {"weight": words, "weight_scale": problem.weight_scale[..., None]}
     layer = _layer(problem, tensors, {"dtype": dtype}, {"dtype": dtype})
     if isinstance(problem, Linear8Bit):
-        return _entry(layer, problem.x)
+        return _entries(layer, problem.x)
     a, scale_a, _ = problem.tokens
     if isinstance(problem, GroupedGemm):
         starts = pad(problem.m_sizes.cumsum(dim=0), (1, 0))
-        return _entry(layer, a, "grouped_contiguous", input_scale=scale_a, expert_layout=starts)
-    return _entry(layer, a, input_scale=scale_a)
+        return _entries(layer, a, "grouped_contiguous", input_scale=scale_a, expert_layout=starts)
+    return _entries(layer, a, input_scale=scale_a)
 
 
 def _layer(
@@ -54,7 +53,7 @@ def _layer(
     return layer
 
 
-def _entry(layer: Any, inputs: Tensor, kind: str = "dense", **arguments: Tensor) -> Entry:
+def _entries(layer: Any, inputs: Tensor, kind: str = "dense", **arguments: Tensor) -> list[Entry]:
     # Left to choose its tiles at the call, it would build a kernel for every range of M.
     tiles = get_heuristics_config(layer.humming_config, len(inputs), gemm_type=kind, device=inputs.device)
     forward = partial(
@@ -64,8 +63,9 @@ def _entry(layer: Any, inputs: Tensor, kind: str = "dense", **arguments: Tensor)
         weight_scale_2=getattr(layer, "weight_scale_2", None),
         locks=layer.locks,
         compute_config=json.dumps({"gemm_type": kind}),
-        tuning_config=json.dumps(tiles),
         **arguments,
     )
-    names = ("weight", "weight_scale", "zero_point")
-    return Entry(forward, tuple(getattr(layer, name).data for name in names if hasattr(layer, name)))
+    # On Hopper, its heuristics leave programmatic dependent launch off.
+    with_pdl = partial(forward, tuning_config=json.dumps(tiles | {"use_pdl": True}), use_pdl=True)
+    operands = layer.weight.data, layer.weight_scale.data
+    return [Entry(partial(forward, tuning_config=json.dumps(tiles)), operands), Entry(with_pdl, operands, note="PDL")]

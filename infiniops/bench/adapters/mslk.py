@@ -26,5 +26,6 @@ def enter(problem: GemmW4 | Gemm8Bit) -> Entry:
 def _w4(problem: GemmW4) -> Entry:
     # Flipping a nibble's top bit turns a code into `code - 8` in two's complement.
     signed = (problem.weight.codes.view(torch.uint8) ^ 0x88).view(torch.int8)
-    scales, offsets = problem.scales_and_offsets()
+    scales = problem.scales()
+    offsets = torch.zeros_like(scales)  # It has no bf16 kernel without them.
     return Entry(partial(_OPS.bf16i4bf16_shuffled, problem.x), (*_OPS.preshuffle_i4(signed, scales), offsets))

@@ -27,7 +27,7 @@ def _w4(problem: GemmW4) -> Entry:
     else:
         weight = torch._convert_weight_to_int4pack(codes[:, 0::2] << 4 | codes[:, 1::2], 8)
         kernel = torch._weight_int4pack_mm
-    operands = weight, torch.stack(problem.scales_and_offsets(), dim=-1)
+    operands = weight, pad(problem.scales()[..., None], (0, 1))  # Each scale is followed by an offset of zero.
     return Entry(lambda weight, scales: kernel(problem.x, weight, group_size, scales), operands)
 
 

@@ -13,9 +13,14 @@ from ...utils.arithmetic import ceil_div
 from .linear import Linear
 from .problem import Entry
 
+ZERO_POINT = 8
+
 
 class GemmW4(Linear):
-    """The weight has zero points and groups of 128, and the call goes straight to `linear_w4`."""
+    """The weight has groups of 128, and the call goes straight to `linear_w4`.
+
+    It is symmetric, so that a peer may run its faster kernel without zero points. Ours reads them in any case.
+    """
 
     weight: W4Weight
 
@@ -32,6 +37,7 @@ class GemmW4(Linear):
     ) -> None:
         super().__init__(device, "w4a8" if activation else "w4a16", m, n, k, dtype=dtype)
         self.activation = activation
+        self.weight = replace(self.weight, zeros=torch.full_like(self.weight.zeros, ZERO_POINT))
         if act_order:
             self.weight = replace(self.weight, order=self._shuffled(k))
 
@@ -42,10 +48,9 @@ class GemmW4(Linear):
         """Return the codes as uint8 [N, K]."""
         return unpack_nibbles(self.weight.codes)[:, : self.k].contiguous()
 
-    def scales_and_offsets(self) -> tuple[Tensor, Tensor]:
-        """Return both as bfloat16 [groups, N], for kernels that compute a weight as `(code - 8) * scale + offset`."""
-        scales, offsets = self.weight.scales, (8 - self.weight.zeros.float()) * self.weight.scales
-        return scales.T.bfloat16().contiguous(), offsets.T.bfloat16().contiguous()
+    def scales(self) -> Tensor:
+        """Return the scales as bfloat16 [groups, N]."""
+        return self.weight.scales.T.bfloat16().contiguous()
 
     def _weight_bytes(self) -> int:
         """Count the least that any library stores: the codes, and a 16-bit scale for each group."""

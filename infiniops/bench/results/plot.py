@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...utils.arithmetic import ceil_div
-from ..contenders import DEFAULT_DISPATCH, all_contenders
+from ..contenders import DEFAULT_DISPATCH, Role, all_contenders
 from .row import Row, Status
 
 if TYPE_CHECKING:
@@ -65,5 +65,7 @@ def _style(contender: str) -> dict[str, Any]:
     """Give a contender the same colour and marker in every plot."""
     if contender == DEFAULT_DISPATCH:
         return {"color": "black", "marker": "o", "markersize": 4, "linewidth": 2, "zorder": 3}
+    if all_contenders()[contender].role is Role.CONTEXT:
+        return {"color": "black", "linestyle": ":", "linewidth": 1}
     index = list(all_contenders()).index(contender)
     return {"color": f"C{index}", "marker": ".x"[index // 10 % 2], "linewidth": 1}

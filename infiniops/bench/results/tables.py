@@ -10,7 +10,7 @@ from .row import Row, Status
 _RESULTS = {
     "workload": -20,
     "shape": -20,
-    "contender": -14,
+    "contender": -17,
     "µs": 8,
     "TFLOPS": 7,
     "GB/s": 6,
