@@ -60,8 +60,12 @@ def change_tensors(folder, change):
 
 
 def pack_int32(codes, order=range(8)):
-    """Pack 4-bit codes into int32 along the last dimension. Nibble i holds element `order[i]` of its eight."""
-    return signed(sum(codes[..., element::8].long() << 4 * nibble for nibble, element in enumerate(order)))
+    """Pack 4-bit codes into int32 along the last dimension. Nibble i holds element `order[i]` of its eight.
+
+    An order of four packs bytes in the same way.
+    """
+    count = len(order)
+    return signed(sum(codes[..., each::count].long() << 32 // count * place for place, each in enumerate(order)))
 
 
 def signed(values):
@@ -72,32 +76,35 @@ def scales(*shape, size):
     return size * (0.5 + torch.rand(shape))
 
 
-def four_bit(n, k, group_size, symmetric=False, act_order=False):
+def grouped(n, k, group_size, symmetric=False, act_order=False, bits=4):
     g_idx = (torch.randperm(k) if act_order else torch.arange(k)) // (k if group_size == -1 else group_size)
-    codes, scale = torch.randint(16, (n, k)), scales(n, int(g_idx.max()) + 1, size=0.005).half()
-    zeros = torch.full(scale.shape, 8) if symmetric else torch.randint(16, scale.shape)
+    codes, scale = torch.randint(2**bits, (n, k)), scales(n, int(g_idx.max()) + 1, size=0.08 / 2**bits).half()
+    zeros = torch.full(scale.shape, 2 ** (bits - 1)) if symmetric else torch.randint(2**bits, scale.shape)
     return codes, scale, zeros, g_idx.int(), (codes - zeros[:, g_idx]) * scale.float()[:, g_idx]
 
 
 def awq(n, k, group_size=64, symmetric=False):
-    codes, scale, zeros, _, weight = four_bit(n, k, group_size, symmetric)
+    codes, scale, zeros, _, weight = grouped(n, k, group_size, symmetric)
     order = (0, 2, 4, 6, 1, 3, 5, 7)
     return {"qweight": pack_int32(codes.T, order), "qzeros": pack_int32(zeros.T, order), "scales": scale.T}, weight
 
 
-def gptq(n, k, group_size=128, v2=False, with_g_idx=True, **form):
-    codes, scale, zeros, g_idx, weight = four_bit(n, k, group_size, **form)
-    qzeros = signed(pack_int32(zeros.T).long() - (0 if v2 else 0x11111111))
-    parts = {"qweight": pack_int32(codes).T, "qzeros": qzeros, "scales": scale.T}
+def gptq(n, k, group_size=128, v2=False, with_g_idx=True, bits=4, **form):
+    codes, scale, zeros, g_idx, weight = grouped(n, k, group_size, bits=bits, **form)
+    order, ones = range(32 // bits), {4: 0x11111111, 8: 0x01010101}[bits]
+    qzeros = signed(pack_int32(zeros.T, order).long() - (0 if v2 else ones))
+    parts = {"qweight": pack_int32(codes, order).T, "qzeros": qzeros, "scales": scale.T}
     return parts | ({"g_idx": g_idx} if with_g_idx else {}), weight
 
 
-def compressed_int4(n, k, group_size=64, symmetric=False, act_order=False, unpacked=()):
-    codes, scale, zeros, g_idx, weight = four_bit(n, k, group_size, symmetric, act_order)
-    parts = {"weight_packed": pack_int32(codes), "weight_shape": torch.tensor([n, k])}
-    parts = {"weight": (codes - 8).to(torch.int8)} if "codes" in unpacked else parts
+def compressed_int4(n, k, group_size=64, symmetric=False, act_order=False, unpacked=(), bits=4):
+    codes, scale, zeros, g_idx, weight = grouped(n, k, group_size, symmetric, act_order, bits)
+    order, middle = range(32 // bits), 2 ** (bits - 1)
+    parts = {"weight_packed": pack_int32(codes, order), "weight_shape": torch.tensor([n, k])}
+    parts = {"weight": (codes - middle).to(torch.int8)} if "codes" in unpacked else parts
     if not symmetric:
-        parts["weight_zero_point"] = (zeros - 8).to(torch.int8) if "zeros" in unpacked else pack_int32(zeros.T).T
+        packed_zeros = pack_int32(zeros.T, order).T
+        parts["weight_zero_point"] = (zeros - middle).to(torch.int8) if "zeros" in unpacked else packed_zeros
     return parts | {"weight_scale": scale} | ({"weight_g_idx": g_idx} if act_order else {}), weight
 
 
@@ -125,6 +132,31 @@ def inverse_fp8(n, k, strategy="channel"):
     return {"weight": codes, "weight_scale_inv": divisor}, codes.float() / each
 
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def fp4(n, k, multipliers):
+    codes = torch.randint(16, (n, k))
+    weight = E2M1[codes] * multipliers.repeat_interleave(k // multipliers.shape[1], dim=1)
+    return (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), weight
+
+
+def mxfp4(n, k):
+    exponents = torch.randint(118, 122, (n, k // 32))
+    codes, weight = fp4(n, k, 2.0 ** (exponents - 127))
+    return {"weight_packed": codes, "weight_scale": exponents.byte()}, weight
+
+
+def nvfp4(n, k, modelopt=False, global_scale=None, **more):
+    """compressed-tensors stores the reciprocal of the global scale, which is exact for a power of two."""
+    scale, global_scale = scales(n, k // 16, size=200).to(FP8), global_scale or 2.0 ** -torch.randint(14, 17, ())
+    codes, weight = fp4(n, k, scale.float() * global_scale)
+    parts = {"weight_scale": scale} | {part: tensor.clone() for part, tensor in more.items()}
+    if modelopt:
+        return parts | {"weight": codes, "weight_scale_2": global_scale.clone()}, weight
+    return parts | {"weight_packed": codes, "weight_global_scale": 1 / global_scale[None]}, weight
+
+
 def compressed(layout, weights, inputs=None, **more):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     keys = {"quant_method": "compressed-tensors", "format": layout, "quantization_status": "compressed"}
@@ -134,6 +166,8 @@ def compressed(layout, weights, inputs=None, **more):
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64, "symmetric": False}
 INT8 = {"num_bits": 8, "type": "int", "strategy": "channel", "symmetric": True}
 FLOAT8 = INT8 | {"type": "float"}
+MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 TOKEN, STATIC = {"strategy": "token", "dynamic": True}, {"strategy": "tensor", "dynamic": False}
 BLOCKS = {"strategy": "block", "block_structure": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}
@@ -143,6 +177,8 @@ GPTQMODEL_FP8 = {"quant_method": "fp8", "method": "fp8", "bits": 8, "group_size"
 GPTQMODEL_FP8 |= {"weight_scale_semantics": "inverse", "weight_scale_method": "row", "weight_block_size": None}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]}
 MODELOPT |= {"config_groups": {"group_0": {"targets": ["Linear"], "input_activations": {"dynamic": False}}}}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "sym": False, "data_type": "int"}
+GPT_OSS = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 INPUT_SCALE, INPUT_ZERO_POINT = torch.tensor([0.03125]), torch.tensor([-20], dtype=torch.int8)
 int8 = partial(eight_bit, dtype=torch.int8)
 
@@ -217,6 +253,31 @@ FORMATS = {  # Each row has the scheme that the format loads as, its packer and 
     "modelopt-static": ("fp8", partial(eight_bit, strategy="scalar", input_scale=INPUT_SCALE[0]), MODELOPT),
     "modelopt-dynamic": ("fp8", eight_bit, {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}),
     "fbgemm": ("fp8", eight_bit, {"quant_method": "fbgemm_fp8", "activation_scale_ub": 6.0}),
+    "gptq-8": ("w8a16", partial(gptq, bits=8), GPTQ | {"bits": 8}),
+    "gptq-8-act-order": (
+        "w8a16",
+        partial(gptq, bits=8, v2=True, symmetric=True, act_order=True),
+        GPTQ | {"bits": 8, "sym": True, "desc_act": True, "checkpoint_format": "gptq_v2"},
+    ),
+    "ct-w8a16": ("w8a16", partial(compressed_int4, bits=8), compressed("pack-quantized", INT4 | {"num_bits": 8})),
+    "ct-w8a16-unpacked": ("w8a16", int8, compressed("naive-quantized", INT8)),
+    "ct-fp8a16": ("fp8a16", partial(eight_bit, strategy="tensor"), compressed("naive-quantized", FLOAT8 | STATIC)),
+    "ct-mxfp4": ("mxfp4", mxfp4, compressed("mxfp4-pack-quantized", MXFP4)),
+    "ct-nvfp4": (
+        "nvfp4",
+        partial(nvfp4, input_global_scale=INPUT_SCALE),
+        compressed("nvfp4-pack-quantized", NVFP4, NVFP4 | {"dynamic": "local"}),
+    ),
+    "modelopt-nvfp4": (
+        "nvfp4",
+        partial(nvfp4, modelopt=True, input_scale=INPUT_SCALE[0]),
+        MODELOPT | {"quant_algo": "NVFP4"},
+    ),
+    "auto-round": (
+        "w4a16",
+        partial(gptq, group_size=64, v2=True, with_g_idx=False),
+        AUTO_ROUND | {"packing_format": "auto_round"},
+    ),
 }
 
 

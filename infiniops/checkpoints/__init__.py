@@ -4,7 +4,16 @@
 """
 
 from .compressed_tensors_writer import WRITERS, check_writable, write_layer
-from .reading import READERS, check_layers, read_layer
+from .reading import READERS, check_layers, infer_layer, read_layer
 from .stored_layer import StoredLayer
 
-__all__ = ["READERS", "WRITERS", "StoredLayer", "check_layers", "check_writable", "read_layer", "write_layer"]
+__all__ = [
+    "READERS",
+    "WRITERS",
+    "StoredLayer",
+    "check_layers",
+    "check_writable",
+    "infer_layer",
+    "read_layer",
+    "write_layer",
+]

@@ -8,17 +8,21 @@ from torch import Tensor
 from ..config import LayerScheme
 from ..config.schemes import require_group_size
 from ..formats.block_scales import BLOCK, count_blocks
-from ..formats.nibbles import unpack_nibbles
-from ..formats.w4 import W4A8Weight, W4Weight
+from ..formats.nibbles import unpack_words
+from ..formats.schemes import INTEGER_FORMATS
+from ..formats.w8 import FP8A16Weight
 from ..nn import LinearFP8, LinearW8A8, QuantizedLinear
 from ..utils.arithmetic import ceil_div
 from ..utils.checks import FLOATS, FP8, INDICES, INTEGERS, Shape
 from ..utils.messages import require_supported
+from .fp4 import read_compressed_fp4
 from .stored_layer import INT32, ONE_ELEMENT, StoredLayer, count_groups
 
 
 def read_compressed_tensors(layer: StoredLayer, scheme: LayerScheme) -> QuantizedLinear:
-    return _read_4bit(layer, scheme) if scheme.name.startswith("w4") else _read_8bit(layer, scheme)
+    if scheme.name in ("mxfp4", "nvfp4"):
+        return read_compressed_fp4(layer, scheme)
+    return _read_integer(layer, scheme) if scheme.name in INTEGER_FORMATS else _read_8bit(layer, scheme)
 
 
 def _scale_shapes(layer: StoredLayer, scheme: LayerScheme) -> tuple[Shape, ...]:
@@ -40,6 +44,8 @@ def _read_8bit(layer: StoredLayer, scheme: LayerScheme) -> QuantizedLinear:
         zero_point = layer.take("input_zero_point", INTEGERS, *ONE_ELEMENT)
     layer.drop_input_scale()
     _drop_zero_point(layer, "input_zero_point", *ONE_ELEMENT)
+    if scheme.name == "fp8a16":
+        return QuantizedLinear.from_weight(FP8A16Weight(codes, scale.flatten().expand(len(codes)), layer.shape))
     if scheme.name != "w8a8":
         return LinearFP8.from_codes(codes, scale, input_scale=input_scale)
     return LinearW8A8.from_codes(
@@ -53,36 +59,40 @@ def _drop_zero_point(layer: StoredLayer, part: str, *shapes: Shape) -> None:
         raise ValueError(f"{layer.name}.{part} is not zero, but the config says symmetric")
 
 
-def _read_4bit(layer: StoredLayer, scheme: LayerScheme) -> QuantizedLinear:
-    """The format's codes and zero points are signed, but are stored with 8 added where they are packed."""
-    n, k = layer.shape
+def _read_integer(layer: StoredLayer, scheme: LayerScheme) -> QuantizedLinear:
+    """The format's codes and zero points are signed. Where they are packed they have half the range added, as ours."""
+    (n, k), kind = layer.shape, INTEGER_FORMATS[scheme.name]
+    bits = kind.bits
     if layer.first_present("weight_packed", "weight") == "weight_packed":
-        codes = unpack_nibbles(layer.take("weight_packed", INT32, (n, ceil_div(k, 8))))[:, :k]
+        codes = unpack_words(layer.take("weight_packed", INT32, (n, ceil_div(k * bits, 32))), bits)[:, :k]
     else:
-        codes = layer.take("weight", (torch.int8,), (n, k)) + 8
+        codes = _unsigned(layer.take("weight", (torch.int8,), (n, k)), bits)
     if "weight_shape" in layer and (shape := layer.take("weight_shape", INDICES, (2,)).tolist()) != [n, k]:
         raise ValueError(f"{layer.name}.weight_shape holds {shape}, but the config says {[n, k]}")
-    scales = torch.atleast_2d(layer.take_weight_scale("weight_scale", 15, *_scale_shapes(layer, scheme)))
-    scales, zeros = (each.expand(n, -1) for each in (scales, _read_zeros(layer, scheme, scales)))
+    scales = torch.atleast_2d(layer.take_weight_scale("weight_scale", 2**bits - 1, *_scale_shapes(layer, scheme)))
+    scales, zeros = (each.expand(n, -1) for each in (scales, _read_zeros(layer, scheme, scales, bits)))
     group_size, g_idx = scheme.group_size or -1, None
     if "weight_g_idx" in layer or scheme.act_order:
         g_idx = layer.take("weight_g_idx", INDICES, (k,))
     if g_idx is None or (g_idx == -1).any():  # A g_idx of -1 is the library's initial value, and means no order.
         (scales, zeros, group_size), g_idx = _merge_repeated_groups(scales, zeros, group_size, k), None
     require_group_size(group_size)
-    kind = W4A8Weight if scheme.name == "w4a8" else W4Weight
     return QuantizedLinear.from_weight(kind.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx))
 
 
-def _read_zeros(layer: StoredLayer, scheme: LayerScheme, scales: Tensor) -> Tensor:
-    (rows, groups), part = scales.shape, "weight_zero_point"
+def _unsigned(signed: Tensor, bits: int) -> Tensor:
+    return signed.view(torch.uint8) + (1 << bits - 1)
+
+
+def _read_zeros(layer: StoredLayer, scheme: LayerScheme, scales: Tensor, bits: int) -> Tensor:
+    (rows, groups), part, middle = scales.shape, "weight_zero_point", 2 ** (bits - 1)
     if scheme.symmetric and part not in layer:
-        return torch.full_like(scales, 8, dtype=torch.uint8)
+        return torch.full_like(scales, middle, dtype=torch.uint8)
     if part in layer and layer.tensors[part].dtype == torch.int32:  # Zero points are packed along the outputs.
-        zeros = unpack_nibbles(layer.take(part, INT32, (ceil_div(rows, 8), groups)).T)[:, :rows].T
+        zeros = unpack_words(layer.take(part, INT32, (ceil_div(rows * bits, 32), groups)).T, bits)[:, :rows].T
     else:
-        zeros = layer.take(part, (torch.int8,), *_scale_shapes(layer, scheme)).view(rows, groups) + 8
-    if scheme.symmetric and (zeros != 8).any():
+        zeros = _unsigned(layer.take(part, (torch.int8,), *_scale_shapes(layer, scheme)).view(rows, groups), bits)
+    if scheme.symmetric and (zeros != middle).any():
         raise ValueError(f"{layer.name}.{part} is not zero, but the config says symmetric")
     return zeros
 

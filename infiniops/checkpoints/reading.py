@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from ..config import CheckpointSettings, LayerScheme
+from ..config import CheckpointSettings, LayerNames, LayerScheme
 from ..config.checkpoint_settings import prefix_errors
+from ..formats.schemes import INTEGER_FORMATS
 from ..nn import QuantizedLinear
 from .awq import read_awq
 from .compressed_tensors import read_compressed_tensors
+from .fp4 import read_gpt_oss, read_modelopt_fp4
 from .fp8 import read_fp8, read_plain_fp8
 from .gptq import read_gptq
 from .stored_layer import StoredLayer
@@ -21,6 +24,8 @@ READERS: dict[str, Callable[[StoredLayer, LayerScheme], QuantizedLinear]] = {
     "compressed-tensors": read_compressed_tensors,
     "fp8": read_fp8,
     "plain_fp8": read_plain_fp8,
+    "modelopt_fp4": read_modelopt_fp4,
+    "gpt_oss": read_gpt_oss,
 }
 """The reader of each `LayerScheme.layout`."""
 
@@ -34,6 +39,19 @@ def read_layer(settings: CheckpointSettings, stored: StoredLayer, device: torch.
         layer = READERS[scheme.layout](stored, scheme)
         stored.check_all_taken()
     return layer
+
+
+def infer_layer(settings: CheckpointSettings, name: str, parts: dict[str, Tensor]) -> StoredLayer:
+    """A stored layer for which the model has no module, so that N and K must be inferred from the tensors."""
+    assert settings.parser
+    scheme = settings.parser.scheme_of(LayerNames(name, name, "Linear")).name
+    bits = INTEGER_FORMATS[scheme].bits if scheme in INTEGER_FORMATS else 4 if scheme.endswith("fp4") else 8
+    part = next(part for part in ("qweight", "weight_packed", "weight") if part in parts)
+    codes, n = parts[part], parts["scales"].shape[1] if part == "qweight" else len(parts[part])
+    k = codes.shape[1] if codes.dtype == torch.int8 else 8 * codes.nbytes // (bits * n)
+    if "weight_shape" in parts:
+        n, k = parts["weight_shape"].tolist()
+    return StoredLayer(name, name, "Linear", (n, k), parts)
 
 
 def check_layers(settings: CheckpointSettings, layers: list[StoredLayer]) -> None:

@@ -12,8 +12,6 @@ from ..utils.checks import SCALES, Shape, fits, spell_shapes
 
 ONE_ELEMENT: tuple[Shape, ...] = ((), (1,), (1, 1))
 INT32 = (torch.int32,)
-PACKED_EIGHTS = 0x88888888 - 2**32
-"""The int32 whose eight nibbles are all 8, which is the zero point of symmetric 4-bit codes."""
 
 _LARGEST_MEAN_WEIGHT = 2**11
 """The limit on the largest code times the mean scale. Trained weights stay far below it unless inverted."""
@@ -24,6 +22,7 @@ _LARGEST_INPUT_SCALE = 2**16
 
 _PARTS = {"qweight", "qzeros", "scales", "g_idx", "scale", "weight_packed", "weight_scale", "weight_scale_inv"}
 _PARTS |= {"weight_shape", "weight_zero_point", "weight_g_idx", "input_scale", "input_zero_point", "activation_scale"}
+_PARTS |= {"weight_global_scale", "weight_scale_2", "input_global_scale"}
 
 
 def is_quantized_part(part: str, tensor: Tensor) -> bool:
@@ -73,9 +72,14 @@ class StoredLayer(LayerNames):
         return tensor.to(self.device)
 
     def take_weight_scale(self, part: str, largest_code: int, *shapes: Shape, inverse: bool = False) -> Tensor:
-        """Return the codes' multiplier. An implausible one means an unknown convention or a damaged file."""
+        """Return the codes' multiplier."""
         scale = self._take_scale(part, *shapes)
         scale = scale.reciprocal() if inverse else scale
+        self.check_weight_scale(part, scale, largest_code, inverse)
+        return scale
+
+    def check_weight_scale(self, part: str, scale: Tensor, largest_code: float, inverse: bool) -> None:
+        """An implausible multiplier means an unknown convention or a damaged file."""
         weights = largest_code * scale.abs()
         mean, largest = float(weights.mean()), float(weights.max())
         if mean > _LARGEST_MEAN_WEIGHT or not 0 < largest <= _LARGEST_WEIGHT:
@@ -83,7 +87,6 @@ class StoredLayer(LayerNames):
                 f"{self.name}.{part} gives weights of up to {largest:.3g}, which no trained layer has: it is damaged, "
                 f"or the codes are not {'divided' if inverse else 'multiplied'} by it as the settings say"
             )
-        return scale
 
     def take_input_scale(self, part: str) -> Tensor:
         scale = self._take_scale(part, *ONE_ELEMENT)
@@ -92,8 +95,8 @@ class StoredLayer(LayerNames):
         return scale
 
     def drop_input_scale(self) -> None:
-        """Dynamic activations do not use an input scale that calibration left in the checkpoint."""
-        for part in ("input_scale", "activation_scale"):
+        """Activations that are dynamic, or stay in floating point, do not use a scale that calibration left."""
+        for part in ("input_scale", "activation_scale", "input_global_scale"):
             self.tensors.pop(part, None)
 
     def check_all_taken(self) -> None:

@@ -20,7 +20,7 @@ from ..utils.settings_file import is_json, read_settings_file
 from ..utils.weight_checks import check_group_size
 from .checkpoint_settings import CheckpointSettings, prefix_errors, read_checkpoint_settings
 from .patterns import check_patterns, matches
-from .schemes import DEFAULT_GROUP_SIZE, KV_CACHES, SCHEMES
+from .schemes import DEFAULT_GROUP_SIZE, FIXED_GROUP_SIZES, KV_CACHES, SCHEMES
 
 MAX_OVERRIDES = 10_000
 
@@ -37,9 +37,9 @@ class QuantizationConfig:
     start of the name. It also covers the modules inside the one that it matches.
 
     Args:
-        scheme: "w8a8", "fp8", "fp8_block", "w4a16" or "w4a8".
-        group_size: for 4-bit weights, a multiple of 16, or -1 for whole rows.
-        symmetric: for 4-bit weights, whether to do without zero points.
+        scheme: "w8a8", "fp8", "fp8_block", "w4a16", "w4a8", "w8a16", "fp8a16", "mxfp4" or "nvfp4".
+        group_size: for w4a16, w4a8 and w8a16, a multiple of 16, or -1 for whole rows.
+        symmetric: for the same three, whether to do without zero points.
         kv_cache: None, "fp8" or "int8".
         ignore: patterns of the layers that stay in floating point.
         overrides: pattern to the config, preset or changed keys for those layers. The first match wins.
@@ -58,6 +58,7 @@ class QuantizationConfig:
             "group_size": _group_size(self.group_size),
             "symmetric": truth("symmetric", self.symmetric),
         }
+        _check_fixed_group_size(weights["scheme"], weights["group_size"])
         rest = {
             "kv_cache": _kv_cache(self.kv_cache),
             "ignore": _patterns("ignore", _split_at_commas(self.ignore)),
@@ -182,6 +183,12 @@ def _group_size(value: Any) -> int:
     return int(size)
 
 
+def _check_fixed_group_size(scheme: Any, size: Any) -> None:
+    if size not in (DEFAULT_GROUP_SIZE, fixed := FIXED_GROUP_SIZES.get(scheme, size)):
+        covers = "a whole row" if fixed == -1 else f"{fixed} inputs"
+        raise ValueError(f"group_size={size} does not apply to {scheme}, whose scales cover {covers}; leave it out")
+
+
 def _split_at_commas(value: object) -> object:
     """YAML reads `ignore: lm_head, gate` as one string. Commas in a regular expression or in brackets are kept."""
     if not isinstance(value, str) or "re:" in value or "[" in value:
@@ -218,6 +225,8 @@ def _overrides(value: Any, inherited: dict[str, Any]) -> Mapping[str, Quantizati
 def _override(value: Any, inherited: dict[str, Any]) -> QuantizationConfig:
     if isinstance(value, str):
         value = _preset(_choice("preset", value, SCHEMES))
+    if isinstance(value, Mapping) and plain_text(value.get("scheme")) in FIXED_GROUP_SIZES:
+        inherited = {}
     config = value if isinstance(value, QuantizationConfig) else _from_mapping(value, inherited)
     if config.overrides or config.kv_cache or config.ignore not in ((), QuantizationConfig.ignore):
         raise ValueError("an override sets only scheme, group_size and symmetric; the other keys belong at the top")

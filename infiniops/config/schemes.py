@@ -9,6 +9,8 @@ from ..formats.schemes import FORMATS
 SCHEMES = FORMATS.keys()
 KV_CACHES = ("fp8", "int8")
 DEFAULT_GROUP_SIZE = 128
+FIXED_GROUP_SIZES = {"fp8a16": -1, "mxfp4": 32, "nvfp4": 16}
+"""The weight-only schemes whose format fixes how many inputs share a scale."""
 
 
 @dataclass
@@ -30,7 +32,10 @@ class LayerScheme:
     name: str
     """One of `SCHEMES`."""
     strategy: str = "channel"
-    """What one weight scale covers, in compressed-tensors' words: "tensor", "channel", "group" or "block"."""
+    """What one weight scale covers, in compressed-tensors' words: "tensor", "channel", "group" or "block".
+
+    NVFP4 has "tensor_group": a scale for each group, and another for the matrix.
+    """
     group_size: int | None = -1
     """-1 means whole rows. None means that the settings give no size, so the shape of the scales decides."""
     symmetric: bool = True
@@ -60,6 +65,10 @@ class LayerScheme:
             "group_size": size if size_is_known else DEFAULT_GROUP_SIZE,
             "symmetric": has_groups and self.symmetric,
         }
+
+
+def fp4_scheme(name: str, layout: str = "compressed-tensors") -> LayerScheme:
+    return LayerScheme(name, "tensor_group" if name == "nvfp4" else "group", FIXED_GROUP_SIZES[name], layout=layout)
 
 
 def require_group_size(size: int | None) -> None:

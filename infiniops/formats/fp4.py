@@ -48,12 +48,12 @@ class FP4Weight(PackableWeight):
     layout: str
 
     @abstractmethod
-    def _multipliers(self) -> Tensor:
+    def multipliers(self) -> Tensor:
         """What each block's E2M1 values are multiplied by, as float32 [N, blocks]."""
 
     def _dequantize(self, dtype: torch.dtype) -> Tensor:
         k = self.shape[1]
-        multipliers = self._multipliers().repeat_interleave(self.block[1], dim=1)[:, :k]
+        multipliers = self.multipliers().repeat_interleave(self.block[1], dim=1)[:, :k]
         return decode_e2m1(unpack_pairs(self.codes)[:, :k], dtype).mul_(multipliers)
 
     def _slice(self, dim: int, part: slice) -> Self:
@@ -71,7 +71,7 @@ class FP4Weight(PackableWeight):
 
     def _rounding(self, blocks: Tensor) -> Self:
         """The weight that has this one's scales, and the codes nearest to `blocks`."""
-        multipliers = self._multipliers()[..., None]
+        multipliers = self.multipliers()[..., None]
         codes = encode_e2m1(blocks / multipliers.where(multipliers > 0, 1))
         return self._with(codes=pack_pairs(codes.flatten(1)[:, : self.shape[1]]))
 
@@ -100,7 +100,7 @@ class MXFP4Weight(FP4Weight):
         scales = (exponents - 2).clamp(1, 252).byte()
         return cls(scales.new_empty(0), scales, tuple(matrix.shape))._rounding(blocks)
 
-    def _multipliers(self) -> Tensor:
+    def multipliers(self) -> Tensor:
         return self.scales.view(torch.float8_e8m0fnu).float()
 
 
@@ -136,7 +136,7 @@ class NVFP4Weight(FP4Weight):
         scales = (scales.view(torch.uint8) + (absmax > _ROUNDS_TO_LARGEST * scales.float())).view(FP8)
         return cls(scales.new_empty(0), scales, global_scale.repeat(len(matrix)), tuple(matrix.shape))._rounding(blocks)
 
-    def _multipliers(self) -> Tensor:
+    def multipliers(self) -> Tensor:
         return self.scales.float() * self.global_scales[:, None]
 
 

@@ -29,6 +29,11 @@ def unpack_words(words: Tensor, bits: int) -> Tensor:
     return unpack_pairs(packed) if bits == 4 else packed
 
 
+def word_of(code: int, bits: int) -> int:
+    """The int32 word in which every code is this one, such as 0x11111111 for a 4-bit 1."""
+    return int.from_bytes([code * 0x11 if bits == 4 else code] * 4, signed=True)
+
+
 def pack_nibbles(codes: Tensor) -> Tensor:
     return pack_words(codes, 4)
 

@@ -3,6 +3,7 @@
 from ..backend import QuantizedWeight
 from .eight_bit import FP8BlockWeight, FP8Weight, Int8Weight
 from .fp4 import MXFP4Weight, NVFP4Weight
+from .integer import IntegerWeight
 from .w4 import W4A8Weight, W4Weight
 from .w8 import FP8A16Weight, W8Weight
 
@@ -17,3 +18,6 @@ FORMATS: dict[str, type[QuantizedWeight]] = {
     "mxfp4": MXFP4Weight,
     "nvfp4": NVFP4Weight,
 }
+
+INTEGER_FORMATS = {scheme: kind for scheme, kind in FORMATS.items() if issubclass(kind, IntegerWeight)}
+"""The schemes that have groups of any size, and zero points."""

@@ -142,7 +142,12 @@ class WeightModule(QuantizedModule):
         self, state_dict: dict[str, Any], prefix: str, assign: bool, missing: list[str]
     ) -> QuantizedWeight | str:
         """The plain weight that a state is loaded into, or the reason that the state does not fit."""
-        return self.quantized_weight.unpack()
+        weight = self.quantized_weight
+        given = {field for field in weight.tensor_fields if prefix + buffer_name(field) in state_dict}
+        # With `strict=False` PyTorch would pass over an act-order that only one side has, and mix up the columns.
+        if given >= weight.stored.tensors.keys() and (odd := given ^ weight.tensors.keys()):
+            return f"{buffer_name(min(odd))} must be in both the state and the layer, or in neither"
+        return weight.unpack()
 
     def _plain_buffers(self) -> dict[str, Tensor]:
         """The plain counterparts of the buffers that are in a backend's layout."""

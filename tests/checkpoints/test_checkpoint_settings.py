@@ -6,10 +6,10 @@ from itertools import permutations
 import packers
 import pytest
 import torch
-from packers import AWQ, DOWN, FORMATS, GPTQMODEL_FP8, INT4, MODELOPT, NATIVE_FP8, compressed
+from packers import AUTO_ROUND, AWQ, DOWN, FORMATS, GPT_OSS, GPTQMODEL_FP8, INT4, MODELOPT, NATIVE_FP8, compressed
 
 from infiniops import QuantizationConfig, hf
-from infiniops.checkpoints import StoredLayer, read_layer
+from infiniops.checkpoints import StoredLayer, infer_layer, read_layer
 from infiniops.config import read_checkpoint_settings
 
 
@@ -50,7 +50,7 @@ def test_targets_have_the_order_that_compressed_tensors_gives_them(tmp_path, tar
                 assert QuantizationConfig.from_checkpoint(settings).for_layer(name).group_size == size
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [format for format in FORMATS if "fp4" not in format])
 def test_an_implausible_scale_is_refused(tmp_path, format):
     _, packer, keys = FORMATS[format]
     settings, parts = settings_in(tmp_path, keys), packer(128, 320)[0]
@@ -61,6 +61,77 @@ def test_an_implausible_scale_is_refused(tmp_path, format):
         for damaged in (one_huge, 0 * scale, *[1 / scale] * name.startswith(("weight", "scale"))):
             with pytest.raises(ValueError, match=f"{DOWN}.{name} (gives weights of up to|must be positive)"):
                 read(settings, parts | {name: damaged})
+
+
+@pytest.mark.parametrize(
+    ("format", "part", "value", "says"),
+    [
+        ("ct-mxfp4", "weight_scale", 255, "gives weights of up to nan"),
+        ("ct-mxfp4", "weight_scale", 160, "gives weights of up to"),
+        ("ct-nvfp4", "weight_scale", torch.nan, "holds NaN"),
+        ("ct-nvfp4", "weight_scale", -1, "holds NaN or a negative number"),
+        ("ct-nvfp4", "weight_global_scale", 0, "must be positive"),
+        ("ct-nvfp4", "weight_global_scale", torch.inf, "must be positive and finite"),
+        ("ct-nvfp4", "weight_global_scale", 2**-14, "gives weights .* not divided by it"),
+        ("modelopt-nvfp4", "weight_scale_2", 2**14, "gives weights .* not multiplied by it"),
+    ],
+)
+def test_an_implausible_fp4_scale_is_refused(tmp_path, format, part, value, says):
+    _, packer, keys = FORMATS[format]
+    parts = packer(128, 320)[0]
+    parts[part].view(-1)[-1] = value
+    with pytest.raises(ValueError, match=f"{DOWN}.{part} {says}"):
+        read(settings_in(tmp_path, keys), parts)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_layers_shape_follows_from_its_tensors(tmp_path, format):
+    _, packer, keys = FORMATS[format]
+    assert infer_layer(settings_in(tmp_path, keys), DOWN, packer(128, 320)[0]).shape == (128, 320)
+
+
+def test_an_expert_of_gpt_oss_is_read(tmp_path):
+    (parts, weight), settings = packers.mxfp4(128, 320), settings_in(tmp_path, GPT_OSS)
+    parts = {"blocks": parts["weight_packed"].view(128, 10, 16), "scales": parts["weight_scale"]}
+    assert torch.equal(read(settings, parts).dequantize(), weight)
+    config = QuantizationConfig.from_checkpoint(settings)
+    assert config.for_layer("model.layers.3.mlp.experts").scheme == "mxfp4"
+    assert config.for_layer("model.layers.3.self_attn.q_proj") is None
+
+
+@pytest.mark.parametrize(
+    ("packing", "packer"),
+    [("auto_round:auto_awq", packers.awq), ("auto_round:auto_gptq", packers.gptq), (None, packers.gptq)],
+)
+def test_auto_rounds_packings_are_read(tmp_path, packing, packer):
+    parts, weight = packer(128, 320, group_size=64)
+    parts["scales"] = -parts["scales"]
+    settings = settings_in(tmp_path, AUTO_ROUND | {"packing_format": packing})
+    assert torch.equal(read(settings, parts).dequantize(), -weight)
+
+
+def test_auto_round_takes_a_layers_path_before_the_first_expression(tmp_path):
+    up, expert = DOWN.replace("down", "up"), "model.layers.1.mlp.experts.12.up_proj"
+    extra = {r"0\.mlp": {"group_size": 32}, ".*0.*": {"group_size": 16}, ".*o_proj.*": {"bits": 16}}
+    extra |= {DOWN: {"bits": 8, "super_bits": None}, "lm_head": {"bits": 8}, expert: {"bits": 8}}
+    settings = settings_in(tmp_path, AUTO_ROUND | {"extra_config": extra})
+    config = QuantizationConfig.from_checkpoint(settings)
+    for name, bits, size in [(DOWN, 8, 64), (up, 4, 32), ("lm_head", 8, 64), (expert, 8, 64), ("other", 4, 64)]:
+        parts, weight = packers.gptq(128, 320, size, bits=bits, with_g_idx=False)
+        assert torch.equal(read(settings, parts, name=name).dequantize(), weight)
+        assert (config.for_layer(name).scheme, config.for_layer(name).group_size) == (f"w{bits}a16", size)
+    assert config.for_layer("model.layers.0.self_attn.o_proj") is None
+
+
+def test_modelopt_may_give_each_layer_its_own_algorithm(tmp_path):
+    layers = {DOWN: {"quant_algo": "FP8"}, "model.layers.1.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16}}
+    settings = settings_in(tmp_path, MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers})
+    for name, format in {DOWN: "modelopt-static", "model.layers.1.mlp.experts.0.w1": "modelopt-nvfp4"}.items():
+        parts, weight = FORMATS[format][1](128, 320)
+        assert torch.equal(read(settings, parts, name=name).dequantize(), weight)
+        assert QuantizationConfig.from_checkpoint(settings).for_layer(name).scheme == FORMATS[format][0]
+    with pytest.raises(ValueError, match="no quant_algo for it"):
+        read(settings, parts, name="lm_head")
 
 
 def test_an_outlier_scale_is_accepted(tmp_path):

@@ -33,6 +33,7 @@ from infiniops import QuantizationConfig, hf
 from infiniops.nn import LinearW4, LinearW8A8, QuantizedLinear
 
 LOGIT_ERRORS = {"w4a16": 0.002, "w4a8": 0.02, "w8a8": 0.02, "fp8": 0.06, "fp8_block": 0.06}
+LOGIT_ERRORS |= dict.fromkeys(["w8a16", "fp8a16", "mxfp4", "nvfp4"], 0.002)
 """These bounds are for float32, in which a GPU multiplies in tf32."""
 GIVEN = os.environ.get("INFINIOPS_TEST_CHECKPOINTS")
 
@@ -52,7 +53,7 @@ def test_each_format_loads_exactly(tmp_path, device, format):
     expected, scheme = checkpoint(tmp_path, format), FORMATS[format][0]
     model = hf.load(tmp_path, device=device, dtype=torch.float32)
     assert QuantizationConfig.load(tmp_path).scheme == scheme
-    assert scheme in model.get_submodule(DOWN).schemes
+    assert model.get_submodule(DOWN).scheme == scheme
     assert getattr(model.get_submodule(DOWN), "activation", None) == ("int8" if scheme == "w4a8" else None)
     # A static scale is not fitted to these activations.
     assert_same_model(model, expected, 0.2 if "static" in format else LOGIT_ERRORS[scheme])
@@ -88,7 +89,9 @@ def test_activations_are_quantized_as_the_checkpoint_says(tmp_path, device, form
 
 
 @DEFAULT_DISPATCH
-@pytest.mark.parametrize("format", ["gptq-act-order", "ct-int8-static-asymmetric", "ct-fp8-static", "fbgemm"])
+@pytest.mark.parametrize(
+    "format", ["gptq-act-order", "ct-int8-static-asymmetric", "ct-fp8-static", "fbgemm", "gptq-8-act-order", "ct-nvfp4"]
+)
 def test_a_checkpoint_generates_what_its_forward_pass_picks(tmp_path, device, format):
     checkpoint(tmp_path, format)
     model = hf.load(tmp_path, device=device, dtype=torch.float32)
@@ -227,6 +230,11 @@ def test_a_config_may_change_only_the_cache_of_a_quantized_checkpoint(tmp_path):
             hf.load(tmp_path, config)
 
 
+def test_the_name_of_its_scheme_is_a_checkpoints_own_config(tmp_path):
+    expected = checkpoint(tmp_path, "ct-w8a16")
+    assert_same_model(hf.load(tmp_path, "w8a16", device="cpu"), expected)
+
+
 def test_only_some_config_groups_may_be_in_act_order(tmp_path):
     model, tensors = packers.packed(lambda n, k: packers.compressed_int4(n, k, act_order=k == 320))
     settings = compressed("pack-quantized", INT4)
@@ -286,10 +294,10 @@ def test_targets_may_be_classes_or_attention_modules(tmp_path, groups):
 @pytest.mark.parametrize("name", ["bits", "group_size"])
 def test_an_unsupported_dynamic_rule_is_refused_only_if_it_matches_a_layer(tmp_path, name):
     model, tensors = packers.packed(packers.gptq)
-    packers.write(tmp_path, model, tensors, GPTQ | {"dynamic": {"+:.*vision": {name: 8}}})
+    packers.write(tmp_path, model, tensors, GPTQ | {"dynamic": {"+:.*vision": {name: 3}}})
     assert_same_model(hf.load(tmp_path, device="cpu"), model)
-    with pytest.raises(NotImplementedError, match=f"{DOWN}: {name} = 8"):
-        hf.load(packers.write(tmp_path, model, tensors, GPTQ | {"dynamic": {"+:.*down": {name: 8}}}), device="cpu")
+    with pytest.raises(NotImplementedError, match=f"{DOWN}: {name} = 3"):
+        hf.load(packers.write(tmp_path, model, tensors, GPTQ | {"dynamic": {"+:.*down": {name: 3}}}), device="cpu")
 
 
 @pytest.mark.parametrize("format", ["fp8-tensor", "ct-fp8", "fbgemm"])
@@ -340,5 +348,7 @@ def test_the_given_checkpoints(device, folder):
     ids, logits = expected.pop("input_ids"), expected.pop("logits")
     assert expected
     for name, weight in expected.items():
-        assert torch.equal(model.get_submodule(name.removesuffix(".weight")).dequantize().cpu(), weight)
+        layer = model.get_submodule(name.removesuffix(".weight"))
+        # compressed-tensors divides by NVFP4's global scale, and we multiply by its reciprocal.
+        torch.testing.assert_close(layer.dequantize().cpu(), weight, rtol=2**-22 * (layer.scheme == "nvfp4"), atol=0)
     assert relative_error(model(ids.to(device)).logits, logits) < LOGIT_ERRORS[QuantizationConfig.load(folder).scheme]

@@ -19,6 +19,15 @@ def test_each_scheme_has_a_preset(scheme):
     assert QuantizationConfig.load(scheme) == QuantizationConfig(scheme, **settings)
 
 
+@pytest.mark.parametrize(("scheme", "own"), [("fp8a16", -1), ("mxfp4", 32), ("nvfp4", 16)])
+def test_a_format_with_fixed_groups_takes_no_other_size(scheme, own):
+    assert QuantizationConfig(scheme, own, symmetric=True).scheme == scheme
+    with pytest.raises(ValueError, match=f"group_size=64 does not apply to {scheme}"):
+        QuantizationConfig(scheme, 64)
+    mixed = QuantizationConfig("w8a16", 64, overrides={"down": {"scheme": scheme}})
+    assert mixed.for_layer("down") == QuantizationConfig(scheme)
+
+
 @pytest.mark.parametrize("name", ["config.yaml", "config.json"])
 def test_a_saved_config_loads_equal(tmp_path, name):
     MIXED.save(tmp_path / name)

@@ -1,7 +1,7 @@
 """A parser turns a checkpoint's settings into each layer's scheme, with no tensors."""
 
 import pytest
-from packers import AWQ, DOWN, FORMATS, GPTQ
+from packers import AWQ, DOWN, FORMATS, GPT_OSS, GPTQ
 
 from infiniops.config import LayerNames, LayerScheme
 from infiniops.config.parsers import PARSERS, parse
@@ -11,7 +11,9 @@ LAYER = LayerNames(DOWN, DOWN, "Linear")
 
 
 def test_the_test_formats_cover_every_parser():
-    assert {settings["quant_method"] for _, _, settings in FORMATS.values()} == PARSERS.keys()
+    assert {settings["quant_method"] for _, _, settings in FORMATS.values()} | {
+        GPT_OSS["quant_method"]
+    } == PARSERS.keys()
 
 
 @pytest.mark.parametrize(

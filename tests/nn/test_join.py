@@ -19,7 +19,7 @@ from infiniops.backend import Layout
 from infiniops.nn import LinearFP8, LinearW4, LinearW8A8
 from infiniops.nn.join import find_joined, join_linears
 
-SCHEMES = [None, "w8a8", "fp8", "fp8_block", "w4a16", "w4a8"]
+SCHEMES = [None, "w8a8", "fp8", "fp8_block", "w4a16", "w4a8", "w8a16", "fp8a16", "mxfp4", "nvfp4"]
 
 
 def build(scheme, device="cpu", sizes=(256, 128, 40), bias=True):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from ...utils.messages import require_supported
 from ...utils.settings_file import JsonObject
+from .auto_round import AutoRoundParser
 from .awq import AWQParser
 from .base import Parser
 from .compressed_tensors import CompressedTensorsParser
@@ -19,6 +20,7 @@ from .fbgemm import FBGEMMParser
 from .fp8 import FP8Parser
 from .gptq import GPTQParser
 from .modelopt import ModelOptParser
+from .mxfp4 import MXFP4Parser
 from .values import check_consistent, get_str, refuse_transforms
 
 __all__ = ["PARSERS", "Parser", "parse"]
@@ -30,10 +32,13 @@ PARSERS: dict[str, Callable[[JsonObject], Parser]] = {
     "fp8": FP8Parser,
     "fbgemm_fp8": FBGEMMParser,
     "modelopt": ModelOptParser,
+    "auto-round": AutoRoundParser,
+    "mxfp4": MXFP4Parser,
 }
 """The parser of each `quant_method`."""
 
-_METHOD_ALIASES = {"compressed_tensors": "compressed-tensors", "modelopt_fp8": "modelopt"}
+_METHOD_ALIASES = {"compressed_tensors": "compressed-tensors"}
+_METHOD_ALIASES |= dict.fromkeys(["modelopt_fp8", "modelopt_fp4", "modelopt_mixed"], "modelopt")
 
 
 def parse(inline: JsonObject, separate: JsonObject) -> Parser | None:

@@ -3,13 +3,14 @@
 Libraries spell the same setting differently, so each getter takes all of its spellings and uses the first one present.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from ...formats.block_scales import BLOCK
 from ...utils.messages import brief, plain_text, require_supported, truth, whole_number
 from ...utils.settings_file import JsonObject
-from ..schemes import require_group_size
+from ..schemes import LayerScheme, require_group_size
 
 _TRANSFORMS = ("rotation", "rotation_config", "hadamard_config", "transform_config", "adapter", "moe_sparsity_config")
 
@@ -63,13 +64,25 @@ def require_block_size(keys: JsonObject, name: str) -> None:
     require_supported(name, list(map(whole_number, sizes)) if isinstance(sizes, list) else sizes, [[BLOCK, BLOCK]])
 
 
-def require_w4a16(keys: JsonObject) -> None:
+def get_bits(keys: JsonObject) -> int | None:
+    return get_int(keys, "bits", "w_bit", "wbits", default=4)
+
+
+def layer_pattern(path: str) -> str:
+    """The config's pattern for a layer that the settings name. One serves all its experts, which are stored alike."""
+    return re.sub(r"(?<=\.experts\.)\d+(?=\.)", "*", path)
+
+
+def integer_scheme(keys: JsonObject, layout: str, symmetric: bool, act_order: bool = False) -> LayerScheme:
     """AWQ and GPTQ store other number types, word sizes and scale conventions under the same tensor names."""
-    require_supported("bits", get_int(keys, "bits", "w_bit", "wbits", default=4), [4])
+    require_supported("bits", bits := get_bits(keys), [4] if layout == "awq" else [4, 8])
     require_supported("data_type", get_str(keys, "data_type", default="int"), ["int", "int_sym", "int_asym"])
     require_supported("act_bits", get_int(keys, "act_bits", default=16), [16, 32])
     require_supported("pack_dtype", get_str(keys, "pack_dtype", default="int32").removeprefix("torch."), ["int32"])
     require_supported("super_bits", keys.get("super_bits"), [None])
+    group_size = get_group_size(keys)
+    strategy = "channel" if group_size == -1 else "group"
+    return LayerScheme(f"w{bits}a16", strategy, group_size, symmetric, act_order, layout=layout)
 
 
 def refuse_transforms(keys: JsonObject) -> None:

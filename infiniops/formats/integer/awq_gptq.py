@@ -7,11 +7,9 @@ from torch import Tensor
 
 from ...utils.arithmetic import ceil_div, next_power_of_two
 from ...utils.checks import INTEGERS, SCALES, Checks
-from ..nibbles import unpack_nibbles, unpack_words
+from ..nibbles import unpack_nibbles, unpack_words, word_of
 
 _WORDS = (torch.int32,)
-_ONES = {4: 0x11111111, 8: 0x01010101}
-"""A word in which every value is 1, by the width of the values."""
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """AWQ interleaves a word's eight outputs: output i is in nibble `_AWQ_NIBBLES[i]`."""
 
@@ -62,7 +60,7 @@ def read_gptq(
     else:
         group_size = 16 * ceil_div(int(g_idx.bincount().max()), 16)
     # v1 takes one from each zero by subtracting from the whole word: a zero of 0 wraps and borrows from the next.
-    zeros = unpack_words(qzeros if v2 else qzeros + _ONES[bits], bits)
+    zeros = unpack_words(qzeros if v2 else qzeros + word_of(1, bits), bits)
     return Unpacked(unpack_words(qweight.T, bits)[:, :k], scales.T, zeros[:, :n].T, group_size, g_idx)
 
 

@@ -110,6 +110,10 @@ class IntegerWeight(PackableWeight):
         row = 128 * ceil_div(self.stored.shape[-1] or 1, 128)
         return row if self.group_size == -1 else min(self.group_size, row)
 
+    def is_symmetric(self) -> bool:
+        """Whether every zero point is the middle of the range. This waits for the device."""
+        return bool((self.unpack().zeros == 2 ** (self.bits - 1)).all())
+
     @abstractmethod
     def stored_codes(self) -> Tensor:
         """A plain weight's codes as uint8 [N, K'], one in each byte."""

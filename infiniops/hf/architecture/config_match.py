@@ -3,7 +3,7 @@
 from torch import nn
 
 from ...config import QuantizationConfig
-from ...formats.w4 import W4Weight
+from ...formats.integer import IntegerWeight
 from ...nn import QuantizedLinear
 
 
@@ -17,7 +17,7 @@ def config_describes(config: QuantizationConfig, name: str, layer: nn.Module | N
     weight, k = layer.quantized_weight, layer.in_features
     # A format that has no use for a setting matches any value of it.
     stored = {"group_size": wanted.group_size, "symmetric": wanted.symmetric} | weight.settings
-    if isinstance(weight, W4Weight):  # It has no such setting, as its zero points tell.
-        stored["symmetric"] = bool((weight.unpack().zeros == 8).all())
+    if isinstance(weight, IntegerWeight):  # It has no such setting, as its zero points tell.
+        stored["symmetric"] = weight.is_symmetric()
     widths = {k if size == -1 else min(size, k) for size in (wanted.group_size, stored["group_size"])}
     return len(widths) == 1 and wanted.symmetric == stored["symmetric"]

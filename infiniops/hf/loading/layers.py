@@ -95,7 +95,8 @@ class Layers:
         files, own, weights = self._files, self._files.quantization_config, replace(config, kv_cache=None)
         assert own
         only_cache = config.kv_cache and not config.names_scheme and weights == QuantizationConfig()
-        if only_cache or weights in (replace(own, kv_cache=None), QuantizationConfig(own.scheme)):
+        only_scheme = weights in (QuantizationConfig(own.scheme), QuantizationConfig.load(own.scheme))
+        if only_cache or only_scheme or weights == replace(own, kv_cache=None):
             return
         for name in configurable_layers(self._model, self._stored):
             stored = self._stored.get(name)

@@ -1,11 +1,13 @@
 """Refuses to save a checkpoint that `transformers` or vLLM would refuse or load wrongly."""
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from ...checkpoints.compressed_tensors_writer import planned_scheme
+from ...checkpoints.compressed_tensors_writer import planned_scheme, share_global_scale
 from ...config import LayerScheme, QuantizationConfig
 from ..architecture.linear_layers import configurable_layers
 from ..architecture.meta_model import MetaModel
@@ -46,11 +48,29 @@ def fused_with(name: str) -> list[str]:
     return [name.removesuffix(last) + each for group in _VLLM_FUSED if last in group for each in group if each != last]
 
 
+def share_global_scales(tensors: Mapping[str, Tensor], schemes: Mapping[str, LayerScheme]) -> None:
+    """Give the written NVFP4 layers that vLLM fuses one global scale, in place, as it keeps only one."""
+    layers = {name for name, scheme in schemes.items() if scheme.name == "nvfp4"}
+    unshared = []
+    for group in sorted({tuple(sorted(layers & {name, *fused_with(name)})) for name in layers}):
+        scales = [(tensors[f"{name}.weight_scale"], tensors[f"{name}.weight_global_scale"]) for name in group]
+        if not share_global_scale(scales):
+            unshared.append(" and ".join(group))
+    if unshared:
+        warnings.warn(
+            f"hf.save: {unshared[0]} keep the different global scales that they came with. InfiniOps and transformers "
+            "read those, but vLLM would apply one of them to all",
+            stacklevel=3,
+        )
+
+
 def _incompatibilities(meta: MetaModel, schemes: Mapping[str, LayerScheme], layers: Collection[str]) -> Iterator[str]:
     modules = dict(meta.model.named_modules())
     for name, scheme in schemes.items():
         if scheme.act_order:
             yield f"{name} is in act-order (g_idx), which compressed-tensors reads only up to version 0.18"
+        if scheme.name.endswith("fp4") and (k := meta.linears.get(name, (0, 0))[1]) % (scheme.group_size or 1):
+            yield f"{name} has {k} inputs, and compressed-tensors has no short last block of {scheme.group_size}"
         if isinstance(modules.get(name), Conv1D):
             yield f"{name} is a Conv1D in its architecture, which compressed-tensors cannot quantize"
         for other in fused_with(name):

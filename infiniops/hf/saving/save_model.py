@@ -33,7 +33,7 @@ from ..files.manifest import FILES_KEY, manifest_of
 from ..files.model_files import WEIGHTS_KEY
 from ..loading.quantizer import InfiniOpsConfig
 from .output_folder import check_destination, outdated_files
-from .portability import check_portable
+from .portability import check_portable, share_global_scales
 from .source_files import passthrough_of, write_preprocessor_files
 from .source_lookup import hub_commit
 from .unused_weights import convert_unused_weights, matrix_names
@@ -92,6 +92,7 @@ def save(
     floats += [name for name in matrix_names(unused) if name not in every_scheme]
     if portable:
         check_portable(meta, every_scheme, {*every_scheme, *floats})
+        share_global_scales(unused | tensors, every_scheme)
     config = _config_of(model, untied=head in schemes)
     if kv_cache := getattr(model, KV_CACHE_KEY, None):
         config[KV_CACHE_KEY] = kv_cache

@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ...checkpoints import StoredLayer, read_layer, write_layer
+from ...checkpoints import StoredLayer, infer_layer, read_layer, write_layer
 from ...checkpoints.stored_layer import is_quantized_part, parts_by_module
-from ...config import LayerScheme, QuantizationConfig
+from ...config import CheckpointSettings, LayerScheme, QuantizationConfig
 from ...quantization.convert import quantize_linear
 from ..files import ModelFiles
 from ..files.passthrough import CONFIG_FILES, UNUSED_WEIGHTS, Passthrough
@@ -27,7 +27,7 @@ def convert_unused_weights(
         return {}, {}
     tensors, layers = safetensors.torch.load(passthrough[UNUSED_WEIGHTS]), dict[str, Any]()
     with _config_files(passthrough) as files:
-        for stored in _take_quantized(tensors) if files.settings.quantizes_weights else ():
+        for stored in _take_quantized(files.settings, tensors) if files.settings.quantizes_weights else ():
             layers[stored.name] = read_layer(files.settings, stored, torch.device("cpu"))
     # Gemma 4 stores unused K and V projections in layers that share another's cache. vLLM fuses them with Q, so they
     # need its scheme.
@@ -54,21 +54,9 @@ def _config_files(passthrough: Passthrough) -> Iterator[ModelFiles]:
         yield ModelFiles(folder)
 
 
-def _take_quantized(tensors: dict[str, Tensor]) -> Iterator[StoredLayer]:
+def _take_quantized(settings: CheckpointSettings, tensors: dict[str, Tensor]) -> Iterator[StoredLayer]:
     for module, parts in parts_by_module(tensors).items():
         has_weight = {"weight", "qweight", "weight_packed"} & set(parts)
         if has_weight and any(is_quantized_part(part, tensors[f"{module}.{part}"]) for part in parts):
             taken = {part: tensors.pop(f"{module}.{part}") for part in parts if part != "bias"}
-            yield StoredLayer(module, module, "Linear", _shape(taken), taken)
-
-
-def _shape(parts: dict[str, Tensor]) -> tuple[int, int]:
-    """Infer N and K from the tensors, as no module gives them. An int32 holds eight 4-bit codes."""
-    if "weight" in parts:
-        n, k = parts["weight"].shape
-    elif "weight_shape" in parts:
-        n, k = parts["weight_shape"].tolist()
-    else:
-        n = parts["scales"].shape[1] if "qweight" in parts else len(parts["weight_packed"])
-        k = parts["qweight" if "qweight" in parts else "weight_packed"].numel() * 8 // n
-    return n, k
+            yield infer_layer(settings, module, taken)

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import transformers
-from packers import FORMATS, IDS, checkpoint, float_model
+from packers import FORMATS, IDS, checkpoint, float_model, nvfp4, packed, write
 from round_trips import assert_round_trip, contents, source, weights
 from safetensors.torch import load_file
 from support import DEFAULT_DISPATCH, relative_error
@@ -25,17 +25,19 @@ CONFIGS = {scheme: QuantizationConfig(scheme) for scheme in ("w8a8", "fp8", "fp8
     "head": QuantizationConfig("w8a8", ignore=()),
     "mixed": QuantizationConfig(kv_cache="int8", ignore=["lm_head", "o_proj"], overrides={"down_proj": "fp8"}),
 }
-UNPORTABLE = {"gptq-act-order": "act-order", "ct-int4-act-order": "act-order"}
+UNPORTABLE = {"gptq-act-order": "act-order", "ct-int4-act-order": "act-order", "gptq-8-act-order": "act-order"}
 
 
 def assert_transformers_opens(model, folder, error):
     pytest.importorskip("compressed_tensors")
-    opened, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    # compressed-tensors decompresses FP4 to bfloat16, whatever the model's dtype.
+    dtype = torch.bfloat16 if QuantizationConfig.load(folder).scheme.endswith("fp4") else "auto"
+    opened, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not any(report.values())
     with torch.no_grad():
         assert relative_error(opened(IDS).logits, model(IDS).logits) < error
     for name, weight in weights(model).items():  # The first forward pass decompresses them.
-        assert torch.equal(opened.get_submodule(name).weight, weight)
+        assert torch.equal(opened.get_submodule(name).weight.float(), weight)
 
 
 @DEFAULT_DISPATCH
@@ -79,6 +81,35 @@ def test_transformers_opens_each_scheme(tmp_path, name):
     assert_transformers_opens(model, tmp_path / "saved", 1e-5 if name in ("w4a16", "symmetric", "rows") else 0.06)
 
 
+@pytest.mark.parametrize("scheme", ["w8a16", "fp8a16", "mxfp4", "nvfp4"])
+def test_a_weight_only_scheme_is_written_portably(tmp_path, scheme):
+    model = float_model()
+    attention = model.model.layers[0].self_attn
+    attention.k_proj.weight.mul_(5)
+    attention.v_proj.weight.zero_()
+    assert_round_trip(quantize_(model, scheme), tmp_path)
+    assert QuantizationConfig.load(tmp_path) == QuantizationConfig.load(scheme)
+    assert_transformers_opens(model, tmp_path, 0.02 if "fp4" in scheme else 1e-5)
+    if scheme == "nvfp4":  # vLLM keeps one global scale for these.
+        tensors = load_file(tmp_path / "model.safetensors")
+        assert len({float(tensors[f"model.layers.0.self_attn.{each}_proj.weight_global_scale"]) for each in "qkv"}) == 1
+
+
+def test_global_scales_that_cannot_be_shared_are_kept_with_a_warning(tmp_path):
+    floats, tensors = packed(lambda n, k: nvfp4(n, k, global_scale=1 / torch.randint(9000, 16000, ())))
+    model = hf.load(write(tmp_path / "source", floats, tensors, FORMATS["ct-nvfp4"][2]), device="cpu")
+    with pytest.warns(UserWarning, match="gate_proj and .*up_proj keep the different global scales"):
+        assert_round_trip(model, tmp_path / "saved")
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_a_short_last_fp4_block_is_written_only_on_request(tmp_path, scheme):
+    model = quantize_(float_model(intermediate_size=75), scheme)
+    with pytest.raises(NotImplementedError, match=r"down_proj has 75 inputs.*portable=False"):
+        hf.save(model, tmp_path)
+    assert_round_trip(model, tmp_path, portable=False)
+
+
 @pytest.mark.parametrize("format", [format for format in FORMATS if format not in (*UNPORTABLE, "fbgemm")])
 def test_other_formats_are_converted(tmp_path, format):
     checkpoint(tmp_path, format)
@@ -93,7 +124,8 @@ def test_other_formats_are_converted(tmp_path, format):
 def test_an_unportable_checkpoint_is_written_only_on_request(tmp_path, name, says):
     if name in FORMATS:
         checkpoint(tmp_path / "source", name)
-    model = hf.load(tmp_path / "source" if name in FORMATS else source(tmp_path, name), "w4a16", device="cpu")
+    folder, config = (tmp_path / "source", None) if name in FORMATS else (source(tmp_path, name), "w4a16")
+    model = hf.load(folder, config, device="cpu")
     with pytest.raises(NotImplementedError, match=f"{says}.*portable=False"):
         hf.save(model, tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
