@@ -1,7 +1,7 @@
 """All that a backend needs from the front end. An entry point of the group `infiniops.backends` names a `Backend`."""
 
 from ..device import Device
-from .call import Attention, CacheWrite, Call, Elementwise, Gemm, Problem
+from .call import Attention, CacheWrite, Call, Elementwise, Gemm, Mixture, Problem, Routing
 from .layout import Layout
 from .options import (
     ACT_ORDER,
@@ -56,10 +56,12 @@ __all__ = [
     "Implementation",
     "Launch",
     "Layout",
+    "Mixture",
     "Plan",
     "Problem",
     "QuantizedWeight",
     "Registry",
+    "Routing",
     "Tunable",
     "needs_a_block_a_row",
     "needs_ampere",

@@ -47,7 +47,23 @@ class Elementwise(NamedTuple):
     width: int
 
 
-Problem = Gemm | Attention | CacheWrite | Elementwise
+class Routing(NamedTuple):
+    """The choice of `top_k` experts for each token."""
+
+    experts: int
+    top_k: int
+
+
+class Mixture(NamedTuple):
+    """A layer of experts, each a gated MLP, of which a token visits `top_k`."""
+
+    experts: int
+    hidden: int
+    intermediate: int
+    top_k: int
+
+
+Problem = Gemm | Attention | CacheWrite | Elementwise | Routing | Mixture
 """The sizes that a model fixes."""
 
 _Problem = TypeVar("_Problem", covariant=True, default=Any)

@@ -28,5 +28,5 @@ class Layout:
 
     @property
     def readers(self) -> set[str]:
-        """The operators that will be given weights in this layout."""
+        """The operators that must read this layout. A stack of experts takes it only if `moe` reads it too."""
         return {"linear_w4" if scheme in W4_SCHEMES else "linear" for scheme in self.schemes}

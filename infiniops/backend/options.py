@@ -21,5 +21,5 @@ ATTENTION_OPTIONS = CACHE_OPTIONS | SEVERAL_TOKENS | WINDOW | SOFTCAP | SINKS | 
 
 
 def scheme_options(*schemes: str) -> frozenset[str]:
-    """The options by which an implementation of `linear` claims the weights of these schemes."""
+    """The options by which an implementation of `linear` or `moe` claims the weights of these schemes."""
     return frozenset(f"{scheme} weights" for scheme in schemes)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from ..backend import PLAIN, Call, Gemm, QuantizedWeight, scheme_options
+from ..backend import ACT_ORDER, NO_OPTIONS, PLAIN, Call, Gemm, Mixture, QuantizedWeight, scheme_options
 from ..device import Device, describe_device
 from ..runtime.dispatch import choose_layout, find_layout, forced_backend
 from ..utils.slices import own
@@ -25,7 +25,8 @@ class PackableWeight(QuantizedWeight):
             raise TypeError(f"{cls.__name__}: a PackableWeight needs the field `layout: str = PLAIN`")
 
     def prepack(self) -> Self:
-        layout = choose_layout(self._decode_call(describe_device(self.device)), forced_backend(), self.scheme)
+        describe = self._decode_call if len(self.shape) == 2 else self._experts_call
+        layout = choose_layout(describe(describe_device(self.device)), forced_backend(), self.scheme)
         return self.repack(PLAIN if layout is None else layout.name)
 
     def repack(self, layout: str) -> Self:
@@ -36,6 +37,15 @@ class PackableWeight(QuantizedWeight):
         return Call(
             "linear", device, torch.bfloat16, 1, Gemm(*self.stored.shape[-2:]), PLAIN, scheme_options(self.scheme)
         )
+
+    def _experts_call(self, device: Device) -> Call:
+        """The `moe` of one token by the plain stack. A stack cannot tell which projection it is, so it poses as `down`.
+
+        A backend whose `moe` reads a layout should therefore accept or decline a layer whatever its sizes.
+        """
+        options = scheme_options(self.scheme) | (NO_OPTIONS if self.stored is self else ACT_ORDER)
+        experts, hidden, intermediate = self.shape
+        return Call("moe", device, torch.bfloat16, 1, Mixture(experts, hidden, intermediate, 1), PLAIN, options)
 
     def _repack(self, layout: str) -> Self:
         device = describe_device(self.device)

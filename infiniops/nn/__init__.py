@@ -2,6 +2,7 @@
 
 from . import functional
 from .attention import DecodeAttention, PagedKVCache
+from .experts import Experts
 from .grouped_linear import GroupedLinear
 from .join import join_projections_
 from .linear_8bit import LinearFP8, LinearW8A8
@@ -10,6 +11,7 @@ from .quantized_linear import QuantizedLinear
 
 __all__ = [
     "DecodeAttention",
+    "Experts",
     "GroupedLinear",
     "LinearFP8",
     "LinearW4",

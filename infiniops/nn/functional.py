@@ -9,9 +9,11 @@ from ..ops.linear import linear as linear
 from ..ops.linear_8bit import linear_fp8 as linear_fp8
 from ..ops.linear_8bit import linear_w8a8i8 as linear_w8a8i8
 from ..ops.linear_w4 import linear_w4 as linear_w4
+from ..ops.moe import moe as moe
 from ..ops.quantize import quantize_fp8 as quantize_fp8
 from ..ops.quantize import quantize_int8 as quantize_int8
 from ..ops.rotate_and_cache import rotate_and_cache as rotate_and_cache
+from ..ops.route import route as route
 from ..ops.scaled_mm import scaled_mm as scaled_mm
 from ..ops.silu_mul import silu_mul as silu_mul
 from ..ops.write_kv_cache import write_kv_cache as write_kv_cache

@@ -12,7 +12,7 @@ from ..ops.linear import linear as quantized_linear
 from ..utils.checks import FLOATS, Checks
 from ..utils.slices import own
 from ..utils.weight_checks import check_float_weight
-from .stored_settings import Settings, store_settings, take_settings
+from .stored_settings import Settings
 from .weight_module import WeightModule
 
 _SUBCLASSES: dict[str, type["QuantizedLinear"]] = {}
@@ -117,16 +117,5 @@ class QuantizedLinear(WeightModule):
             check.tensor("bias", bias, FLOATS, (self.out_features,))
             self.bias = nn.Parameter(own(bias), requires_grad=False)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        stored = store_settings(self._settings(), self.quantized_weight.device)
-        destination.update({prefix + name: tensor for name, tensor in stored.items()})
-
-    def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
-        """Other settings are refused. If the layer took them, a captured graph would keep the old ones."""
-        other_settings = take_settings(state_dict, prefix, self._settings())
-        return super()._prepare_state(state_dict, prefix) or other_settings
-
     def _settings(self) -> Settings:
-        """The settings that its state must record, as they change the results and may show in no tensor's shape."""
         return {"in_features": self.in_features, **self.quantized_weight.settings}

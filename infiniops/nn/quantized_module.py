@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..backend.weight import is_fp8
 from ..utils.checks import FP8
+from .stored_settings import Settings, store_settings, take_settings
 
 
 class QuantizedModule(nn.Module):
@@ -33,6 +34,15 @@ class QuantizedModule(nn.Module):
         for name in dtypes:  # Version 0.1.0 pickled a list of the names, as it had one fp8 dtype.
             self.register_buffer(name, self.get_buffer(name).view(FP8 if isinstance(dtypes, list) else dtypes[name]))
 
+    def _settings(self) -> Settings:
+        """The settings that its state must record, as they change the results and may show in no tensor's shape."""
+        return {}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        stored = store_settings(self._settings(), next(self.buffers()).device)
+        destination.update({prefix + name: tensor for name, tensor in stored.items()})
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if fault := self._prepare_state(state_dict, prefix):
             args[-1].append(fault)
@@ -43,8 +53,10 @@ class QuantizedModule(nn.Module):
     def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
         """Make a state ready for PyTorch to load, or say why it does not fit.
 
-        Scales of any float dtype become float32. Codes of another dtype are refused: a cast would corrupt them.
+        Scales of any float dtype become float32. Codes of another dtype are refused: a cast would corrupt them. So are
+        other settings: if the module took them, a captured graph would keep the old ones.
         """
+        other_settings = take_settings(state_dict, prefix, self._settings())
         for name, held in (*self.named_buffers(recurse=False), *self.named_parameters(recurse=False)):
             if not isinstance(given := state_dict.get(prefix + name), Tensor):
                 continue
@@ -55,7 +67,7 @@ class QuantizedModule(nn.Module):
             if given.shape != held.shape:
                 return f"{prefix}{name} must be of shape {list(held.shape)}, got {list(given.shape)}"
             state_dict[prefix + name] = given.contiguous()
-        return None
+        return other_settings
 
 
 def keeping_dtypes(module: nn.Module, fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.moe import GATINGS
+
 Settings = dict[str, float]
 """The value of each setting, by the name of its argument."""
 
 _PREFIX = "setting_"
 _ARGUMENTS = {
     "activation": lambda value: '"int8"' if value else None,
+    "gating": lambda value: repr(dict(enumerate(GATINGS)).get(value, value)),
     "input_limit": lambda value: None if value == math.inf else value,
     "symmetric_input": bool,
 }

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from ..backend import ACT_ORDER, NO_OPTIONS, Gemm, QuantizedWeight, scheme_options
+from ..backend import ACT_ORDER, NO_OPTIONS, Call, Gemm, QuantizedWeight, scheme_options
 from ..formats.schemes import FORMATS
 from ..runtime.operands import Operands
 from ..runtime.operator import Operator, operator
@@ -61,32 +61,46 @@ class Linear(Operands):
         return replace(self, weight=self.weight.unpack())
 
 
-def _lower_generic(weight: QuantizedWeight, bias: Tensor | None) -> tuple[Operator, tuple[Any, ...]]:
-    """Return the generic operator and its arguments. A schema cannot hold a weight, so its fields are passed."""
+def lower_linear(input: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> tuple[Call, Operands]:
+    """The call and the operands that a backend gets for `linear` on checked arguments, with an input [M, K]."""
+    custom_op, arguments = _LOWERINGS.get(weight.scheme, _lower_generic)(weight, bias)
+    return custom_op.prepare(input, *arguments)
+
+
+def weight_parameters(name: str) -> str:
+    """A weight's part of a schema, which cannot hold the weight itself.
+
+    Each tensor is a parameter of its own, because the checks for aliasing and gradients do not look inside a list.
+    """
+    tensors = (f"Tensor? {name}_tensor{index}" for index in range(QuantizedWeight.MOST_TENSORS))
+    return f"str {name}_layout, SymInt[] {name}_settings, {', '.join(tensors)}"
+
+
+def weight_arguments(weight: QuantizedWeight) -> tuple[Any, ...]:
+    """The arguments for `weight_parameters`."""
     tensors = [getattr(weight, name) for name in weight.tensor_fields]
     settings = [int(getattr(weight, name)) for name in weight.setting_fields]
-    unused = [None] * (QuantizedWeight.MOST_TENSORS - len(tensors))
-    return _OPERATOR, (weight.scheme, weight.shape[0], weight.layout, settings, bias, *tensors, *unused)
+    return weight.layout, settings, *tensors, *[None] * (QuantizedWeight.MOST_TENSORS - len(tensors))
 
 
-def _gather(
-    input: Tensor,
-    scheme: str,
-    n: int,
-    layout: str,
-    settings: Sequence[int],
-    bias: Tensor | None,
-    *tensors: Tensor | None,
-) -> Linear:
+def gather_weight(
+    scheme: str, shape: tuple[int, ...], layout: str, settings: Sequence[int], *tensors: Tensor | None
+) -> QuantizedWeight:
+    """The inverse of `weight_arguments`."""
     kind = FORMATS[scheme]
-    weight = kind.from_fields((n, input.shape[1]), layout, tensors[: len(kind.tensor_fields)], settings)
-    return Linear(input, weight, bias)
+    return kind.from_fields(shape, layout, tensors[: len(kind.tensor_fields)], settings)
 
 
-# Each tensor is a parameter of its own, because the checks for aliasing and gradients do not look inside a list.
-_TENSORS = ", ".join(f"Tensor? tensor{index}" for index in range(QuantizedWeight.MOST_TENSORS))
+def _lower_generic(weight: QuantizedWeight, bias: Tensor | None) -> tuple[Operator, tuple[Any, ...]]:
+    return _OPERATOR, (bias, weight.scheme, weight.shape[0], *weight_arguments(weight))
+
+
+def _gather(input: Tensor, bias: Tensor | None, scheme: str, n: int, *weight: Any) -> Linear:
+    return Linear(input, gather_weight(scheme, (n, input.shape[1]), *weight), bias)
+
+
 _OPERATOR = Operator(
-    "linear", _gather, f"Tensor input, str scheme, SymInt n, str layout, SymInt[] settings, Tensor? bias, {_TENSORS}"
+    "linear", _gather, f"Tensor input, Tensor? bias, str scheme, SymInt n, {weight_parameters('weight')}"
 )
 
 _LOWERINGS: dict[str, Callable[[Any, Tensor | None], tuple[Operator, tuple[Any, ...]]]] = {

@@ -76,8 +76,9 @@ def choose_layout(call: Call, forced: str | None, scheme: str) -> Layout | None:
     """Return the layout for a scheme that is preferred by the backend that would serve `call` with a plain weight."""
     for name in [forced] if forced else [candidate.backend for candidate in survey(call)[0][:1]]:
         registry = load_backend(name, call.device)
-        if not isinstance(registry, str):
-            return next((each for each in registry.layouts if scheme in each.schemes and each.suits(call.device)), None)
+        if not isinstance(registry, str) and (implementation := registry.implementations.get(call.operator)):
+            read = (each for each in registry.layouts if each.name in implementation.layouts)
+            return next((each for each in read if scheme in each.schemes and each.suits(call.device)), None)
     return None
 
 

@@ -69,6 +69,11 @@ class Operator:
         result = result if shape == flat else result.view(shape)
         return fill(out, result)
 
+    def prepare(self, *args: Any) -> tuple[Call, Operands]:
+        """What a backend would be given for these arguments."""
+        operands = self._operands(*args)
+        return self._describe(operands)[1], operands
+
     def _fake(self, *args: Any) -> Any:
         return _as_returned(self._operands(*args).allocate())
 

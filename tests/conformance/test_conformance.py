@@ -28,20 +28,32 @@ def suits_the_interpreter(operator, seed):
 
 
 @pytest.mark.parametrize("part", range(SLICES))
-@operators_on(ALL_TARGETS)
+@operators_on(ALL_TARGETS, [name for name in OPERATORS if name != "moe"])
 def test_backend_conforms(operator, where, part):
+    check_slice(operator, where, part)
+
+
+@pytest.mark.parametrize("part", [0, *(pytest.param(each, marks=pytest.mark.integration) for each in range(1, SLICES))])
+@operators_on(ALL_TARGETS, ["moe"])
+def test_moe_conforms(operator, where, part):
+    """Its cases are the slowest, so all but one slice run with the integration tests."""
+    check_slice(operator, where, part)
+
+
+def check_slice(operator, where, part):
     backend, device = where
     seeds = NEAR_SEEDS[part::SLICES]
     if where == ("nvidia", "cpu"):
-        count = 1 if operator == "linear" else 5  # Its kernels also get the cases of the operators that it forwards to.
+        count = 1 if operator in ("linear", "moe") else 5  # Other operators' cases also reach their kernels.
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
     assert seeds
     for seed in seeds:
         check_if_served(operator, seed, backend, device)
 
 
-def test_linear_draws_every_scheme_with_every_dtype():
-    descriptions = [make_case("linear", seed, "cpu").description for seed in NEAR_SEEDS]
+@pytest.mark.parametrize("operator", ["linear", pytest.param("moe", marks=pytest.mark.integration)])
+def test_every_scheme_is_drawn_with_every_dtype(operator):
+    descriptions = [make_case(operator, seed, "cpu").description for seed in NEAR_SEEDS]
     drawn = {re.search(r"scheme=(\w+).* dtype=(\w+)", each).groups() for each in descriptions}
     assert drawn == set(product(FORMATS, ("float16", "bfloat16", "float32")))
 

@@ -119,6 +119,12 @@ FAULTS = {
     **{("lost last rows", operator): lost_last_tile(0) for operator in (*GEMMS, "quantize_int8", "quantize_fp8")},
     **{("lost last outputs", operator): lost_last_tile(-1) for operator in (*GEMMS, "attention_decode", "silu_mul")},
     **{("lost last terms", each): lost_last_columns("input" if "linear" in each else "a") for each in GEMMS},
+    ("dropped gate_up_bias", "moe"): with_operands(lambda operands: {"gate_up_bias": None}),
+    ("dropped down_bias", "moe"): with_operands(lambda operands: {"down_bias": None}),
+    ("another gating", "moe"): with_operands(lambda each: {"gating": each.gating.replace("gelu_tanh", "silu")}),
+    ("ids cut to 32 bits", "moe"): with_operands(lambda operands: {"expert_ids": operands.expert_ids.int()}),
+    ("dropped bias", "route"): with_operands(lambda operands: {"bias": None}),
+    ("no runs", "route"): with_operands(lambda operands: {"groups": 1, "top_groups": 1}),
     ("window too long", "attention_decode"): window_off_by(1),
     ("window too short", "attention_decode"): window_off_by(-1),
 }

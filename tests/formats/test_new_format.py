@@ -117,7 +117,7 @@ def test_the_generic_operator_passes_opcheck(variant, monkeypatch):
     allclose = torch.allclose  # With it opcheck looks for changed inputs, and it has no fp8 kernel.
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
     weight = quantize_weight(torch.randn(8, 40), "toy")
-    arguments = (torch.randn(3, 40), "toy", 8, PLAIN, [weight.levels], torch.randn(8), *weight.tensors.values(), None)
+    arguments = (torch.randn(3, 40), torch.randn(8), "toy", 8, PLAIN, [weight.levels], *weight.tensors.values(), None)
     out = (torch.zeros(3, 8),) if variant == "out" else ()
     torch.library.opcheck(getattr(torch.ops.infiniops.linear, variant), (*arguments, *out))
 
@@ -138,9 +138,9 @@ def test_its_name_is_a_scheme_and_a_preset():
 def test_quantize_weight_and_linear(layout, symmetric):
     original, x, bias = torch.randn(2, 48, 70), torch.randn(2, 3, 70), torch.randn(48)
     stack = quantize_weight(original, QuantizationConfig("toy", symmetric=symmetric)).prepack()
-    assert (stack.scheme, stack.layout, stack.offsets is None) == ("toy", layout, symmetric)
+    assert (stack.scheme, stack.layout, stack.offsets is None) == ("toy", PLAIN, symmetric)  # Its `moe` reads no other.
     assert relative_error(stack.dequantize(), original) < 0.03
-    weight, out = pickle.loads(pickle.dumps(stack)).prepack().expert(1), torch.empty(2, 3, 48)
+    weight, out = pickle.loads(pickle.dumps(stack.repack(layout))).expert(1).prepack(), torch.empty(2, 3, 48)
     expected = x @ stack.dequantize()[1].T + bias
     assert relative_error(linear(x, weight, bias), expected) < 1e-6
     assert linear(x, weight, bias, out) is out

@@ -17,13 +17,15 @@ from infiniops.backend import (
     scheme_options,
 )
 from infiniops.formats.schemes import FORMATS
-from infiniops.ops.linear_8bit import quantize_then_multiply
 
 from .attention import attention_decode as attention_decode
 from .elementwise import add_rms_norm as add_rms_norm
 from .elementwise import rotate_and_cache as rotate_and_cache
 from .elementwise import silu_mul as silu_mul
 from .elementwise import write_kv_cache as write_kv_cache
+from .experts import moe as moe
+from .experts import route as route
+from .gemm import LINEAR_OPERATORS
 from .gemm import grouped_scaled_mm as grouped_scaled_mm
 from .gemm import linear as linear
 from .gemm import linear_w4 as linear_w4
@@ -34,11 +36,10 @@ _DEFINITIONS: dict[str, Callable[..., None]] = {
     "quantize_int8": quantize,
     "quantize_fp8": quantize,
     "scaled_mm": scaled_mm,
-    "linear_w8a8i8": quantize_then_multiply(quantize, scaled_mm),
-    "linear_fp8": quantize_then_multiply(quantize, scaled_mm),
     "grouped_scaled_mm": grouped_scaled_mm,
-    "linear_w4": linear_w4,
-    "linear": linear,
+    **LINEAR_OPERATORS,
+    "route": route,
+    "moe": moe,
     "attention_decode": attention_decode,
     "write_kv_cache": write_kv_cache,
     "add_rms_norm": add_rms_norm,

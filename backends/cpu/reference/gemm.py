@@ -1,5 +1,7 @@
 """The definitions of the GEMMs. Each `matmul` is written with `out=`, which autocast leaves in float32."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from infiniops.backend import (
 from infiniops.formats.block_scales import spread
 from infiniops.ops.grouped_scaled_mm import GroupedScaledMM
 from infiniops.ops.linear import Linear
+from infiniops.ops.linear_8bit import quantize_then_multiply
 from infiniops.ops.linear_w4 import LinearW4A16
 from infiniops.ops.scaled_mm import ScaledMM
 
@@ -44,6 +47,15 @@ def linear_w4(call: Call, operands: LinearW4A16, out: Tensor) -> None:
     x, scale = operands.tokens(call, quantize)
     result = _matmul(x, operands.weight.stored.dequantize().T)
     out.copy_(_biased(result if scale is None else result * scale[:, None], operands.bias))
+
+
+LINEAR_OPERATORS: dict[str, Callable[..., None]] = {
+    "linear_w8a8i8": quantize_then_multiply(quantize, scaled_mm),
+    "linear_fp8": quantize_then_multiply(quantize, scaled_mm),
+    "linear_w4": linear_w4,
+    "linear": linear,
+}
+"""The operators that `linear` runs as."""
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:

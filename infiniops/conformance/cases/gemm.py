@@ -123,7 +123,7 @@ def _linear_8bit(draw: Draw, code: torch.dtype, operator: Callable[..., Tensor],
 @case_generator(large=("x",))
 def linear_w4(draw: Draw) -> Case:
     m, n, k = _sizes(draw)
-    dtype, group_size = draw.dtype(), _group_size(draw)
+    dtype, group_size = draw.dtype(), draw_group_size(draw)
     group_of = torch.zeros(k, dtype=torch.int64) if group_size == -1 else torch.arange(k) // group_size
     groups, g_idx = 1 if group_size == -1 else ceil_div(k, group_size), None
     if draw.sometimes("act_order", 0.35):
@@ -144,7 +144,7 @@ def linear_w4(draw: Draw) -> Case:
     weight = W4Weight.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx).to(draw.device)
     x = draw.place("x", x.view(shape))
     if draw.sometimes("prepacked", 0.6):
-        weight = _prepacked(weight)
+        weight = prepacked(weight)
     run = draw.into(lambda out: functional.linear_w4(x, weight, placed_bias, out, activation=activation), expected)
     return draw.case(run, expected)
 
@@ -154,21 +154,29 @@ def linear(draw: Draw) -> Case:
     """Draw any scheme of the formats table. The weight's exact values are those of its own `dequantize`."""
     scheme, (m, n, k), dtype = draw.pick("scheme", *FORMATS), _sizes(draw), draw.dtype()
     floats = draw.normal(n, k) * spread(draw.scales(0.05, n, count_blocks(k)), k)
-    weight = FORMATS[scheme].quantize(floats, _group_size(draw), draw.sometimes("symmetric", 0.3))
-    # A kernel may round scales to the activations' dtype, so the case has scales that this rounding leaves alone.
-    weight = weight.map_tensors(lambda each: each.to(dtype).float() if each.dtype == torch.float32 else each)
-    x = draw.activations(dtype, m, k)
-    exact_x, sum_error = x.double(), 3 * OPERAND_ROUNDING[dtype]
-    if scheme in QUANTIZED_ACTIVATIONS:
-        code, blocked = QUANTIZED_ACTIVATIONS[scheme]
-        exact_x, sum_error = _fake_quantize(x, code, blocked), _FP8_SUM if code == FP8 else _FLOAT32_SUM
+    weight = FORMATS[scheme].quantize(floats, draw_group_size(draw), draw.sometimes("symmetric", 0.3))
+    weight, x = with_exact_scales(weight, dtype), draw.activations(dtype, m, k)
+    exact_x, sum_error = exact_activations(x, scheme)
     shape = (*_leading_sizes(draw, m), k)
     bias, placed_bias = _bias(draw, n, dtype)
     expected = _expected_gemm(exact_x.view(shape), weight.dequantize(torch.float64), bias, dtype, sum_error)
     x, weight = draw.place("x", x.view(shape)), weight.to(draw.device)
     if draw.sometimes("prepacked", 0.6):
-        weight = _prepacked(weight)
+        weight = prepacked(weight)
     return draw.case(draw.into(lambda out: functional.linear(x, weight, placed_bias, out), expected), expected)
+
+
+def with_exact_scales(weight: Weight, dtype: torch.dtype) -> Weight:
+    """A kernel may round scales to the activations' dtype, so a case has scales that this rounding leaves alone."""
+    return weight.map_tensors(lambda each: each.to(dtype).float() if each.dtype == torch.float32 else each)
+
+
+def exact_activations(x: Tensor, scheme: str) -> tuple[Tensor, float]:
+    """Return the float64 values that a scheme's GEMM multiplies, and the error allowed in its sums."""
+    if scheme not in QUANTIZED_ACTIVATIONS:
+        return x.double(), 3 * OPERAND_ROUNDING[x.dtype]
+    code, blocked = QUANTIZED_ACTIVATIONS[scheme]
+    return _fake_quantize(x, code, blocked), _FP8_SUM if code == FP8 else _FLOAT32_SUM
 
 
 def _fake_quantize(x: Tensor, code: torch.dtype, blocked: bool = False, scale: Tensor | None = None) -> Tensor:
@@ -182,7 +190,7 @@ def _fake_quantize(x: Tensor, code: torch.dtype, blocked: bool = False, scale: T
     return codes.double() * scale
 
 
-def _prepacked(plain: Weight) -> Weight:
+def prepacked(plain: Weight) -> Weight:
     """Prepack a weight and check the round trip. No GEMM runs `unpack`, but state dicts and other backends do."""
     try:
         packed = plain.prepack()
@@ -204,7 +212,7 @@ def _sizes(draw: Draw) -> tuple[int, int, int]:
     )
 
 
-def _group_size(draw: Draw) -> int:
+def draw_group_size(draw: Draw) -> int:
     return draw.size("group_size", (128, 128, 64, 32), (-1, 16, 48, 96, 256, 384, 2048))
 
 

@@ -1,0 +1,189 @@
+"""The quantized experts of a mixture-of-experts layer."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..backend import QuantizedWeight
+from ..config import ConfigLike, QuantizationConfig
+from ..device import DeviceLike, resolve_device
+from ..formats.integer.act_order import is_order
+from ..formats.schemes import FORMATS
+from ..ops.moe import GATINGS, check_expert_shapes, check_experts, moe
+from ..utils.checks import FLOATS, Checks
+from ..utils.slices import own
+from ..utils.weight_checks import EXPERTS, check_float_weight
+from .quantized_module import QuantizedModule
+from .stored_settings import Settings
+from .weight_module import WeightModule
+
+
+class ExpertStack(WeightModule):
+    """One projection of every expert: an [E, N, K] `quantized_weight`, and a `bias` [E, N] or None."""
+
+    bias: nn.Parameter | None
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        """Hold a weight and a bias as they are, with no copy."""
+        super().__init__()
+        self.scheme = weight.scheme
+        self.num_experts, self.out_features, self.in_features = weight.shape
+        self._hold(weight)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+
+    def extra_repr(self) -> str:
+        settings = self.quantized_weight.settings | {"bias": self.bias is not None, "layout": self._layout()}
+        return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+    def _weight_shape(self) -> tuple[int, ...]:
+        return self.num_experts, self.out_features, self.in_features
+
+    def _settings(self) -> Settings:
+        return {"in_features": self.in_features, **self.quantized_weight.settings}
+
+    def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
+        """Codes mean nothing without their order, so a mismatch is refused even if the load is not strict."""
+        order, ordered = state_dict.get(prefix + "weight_order"), self._buffers.get("weight_order") is not None
+        if (order is not None) != ordered and (order is not None or prefix + "weight_codes" in state_dict):
+            return f"{prefix}weight_order: only {'the layer' if ordered else 'the state'} is of an act-order weight"
+        if (fault := super()._prepare_state(state_dict, prefix)) or not isinstance(order, Tensor) or order.is_meta:
+            return fault
+        whole = all(is_order(each, self.in_features) for each in order)
+        return None if whole else f"{prefix}weight_order must hold each of the {self.in_features} inputs once"
+
+
+class Experts(QuantizedModule):
+    """The gated MLPs of a mixture of experts, called as `experts(hidden, expert_ids, expert_weights)`. See `moe`.
+
+    A new one holds zeros: fill it with `load_state_dict`, or build one with `from_float` or `from_weights`. Its two
+    weights are held once, prepacked, by the submodules `gate_up` and `down`. The state of each is a `QuantizedLinear`'s
+    with a leading E, and `setting_gating` records the gating.
+    """
+
+    gate_up: ExpertStack
+    down: ExpertStack
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        config: ConfigLike | None = None,
+        *,
+        bias: bool = False,
+        gating: str = "silu",
+        device: DeviceLike | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check, config = Checks("Experts"), WeightModule._load_config("Experts", config)
+        sizes = {"num_experts": num_experts, "hidden_size": hidden_size, "intermediate_size": intermediate_size}
+        for name, size in sizes.items():
+            if check.integer(name, size) < 0:
+                raise ValueError(check.wrong(name, "0 or more", size))
+        shapes = (2 * intermediate_size, hidden_size), (hidden_size, intermediate_size)
+        gate_up, down = (_zeros(num_experts, shape, config, device) for shape in shapes)
+        biases = [torch.zeros(num_experts, n, device=device, dtype=dtype) if bias else None for n, _ in shapes]
+        self._set_up(check, gate_up, down, biases[0], biases[1], gating, copy=False)
+
+    @classmethod
+    def from_float(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        config: ConfigLike | None = None,
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        gating: str = "silu",
+        device: DeviceLike | None = None,
+    ) -> Self:
+        """Quantize [E, 2I, H] and [E, H, I] by rounding, an expert at a time, on `device` or else where they are."""
+        check = Checks(f"{cls.__name__}.from_float")
+        config = WeightModule._load_config(check.operator, config)
+        check_float_weight(check.operator, gate_up, EXPERTS, name="gate_up")
+        check_float_weight(check.operator, down, EXPERTS, name="down")
+        check_expert_shapes(check, gate_up.shape, down.shape)
+        device = None if device is None else resolve_device(device)
+        first, second = (
+            FORMATS[config.scheme].quantize_checked(each, config.group_size, config.symmetric, device).prepack()
+            for each in (gate_up, down)
+        )
+        biases = [each.to(device) if isinstance(each, Tensor) else each for each in (gate_up_bias, down_bias)]
+        return cls.__new__(cls)._set_up(check, first, second, biases[0], biases[1], gating, copy=False)
+
+    @classmethod
+    def from_weights(
+        cls,
+        gate_up: QuantizedWeight,
+        down: QuantizedWeight,
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        gating: str = "silu",
+    ) -> Self:
+        """A layer with its own copies of ready weights [E, 2I, H] and [E, H, I] and of the biases, on their device."""
+        check = Checks(f"{cls.__name__}.from_weights")
+        return cls.__new__(cls)._set_up(check, gate_up, down, gate_up_bias, down_bias, gating, copy=True)
+
+    def forward(self, hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        gate_up, down = self.gate_up, self.down
+        operands = hidden, gate_up.quantized_weight, down.quantized_weight, expert_ids, expert_weights
+        return moe(*operands, gate_up_bias=gate_up.bias, down_bias=down.bias, gating=self.gating)
+
+    def dequantize(self) -> tuple[Tensor, Tensor]:
+        """The weights in float32: `gate_up` [E, 2I, H] and `down` [E, H, I]."""
+        return self.gate_up.dequantize(), self.down.dequantize()
+
+    @property
+    def scheme(self) -> str:
+        return self.down.scheme
+
+    @property
+    def num_experts(self) -> int:
+        return self.down.num_experts
+
+    @property
+    def hidden_size(self) -> int:
+        return self.down.out_features
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.down.in_features
+
+    def extra_repr(self) -> str:
+        names = ("num_experts", "hidden_size", "intermediate_size", "scheme", "gating")
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+    def _set_up(
+        self,
+        check: Checks,
+        gate_up: QuantizedWeight,
+        down: QuantizedWeight,
+        gate_up_bias: Tensor | None,
+        down_bias: Tensor | None,
+        gating: str,
+        copy: bool,
+    ) -> Self:
+        check_experts(check, gate_up, down, gating)
+        nn.Module.__init__(self)
+        self.gating = gating
+        for name, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
+            if bias is not None:
+                check.tensor(f"{name}_bias", bias, FLOATS, weight.shape[:2])
+            packed = weight.prepack()
+            held = packed.map_tensors(own) if copy and packed is weight else packed  # Repacking a stack copies it.
+            self.add_module(name, ExpertStack(held, None if bias is None else own(bias)))
+        return self
+
+    def _settings(self) -> Settings:
+        return {"gating": GATINGS.index(self.gating)}
+
+
+def _zeros(
+    experts: int, shape: tuple[int, int], config: QuantizationConfig, device: DeviceLike | None
+) -> QuantizedWeight:
+    """A stack of zeros. Quantizing one matrix on the meta device gives the shapes of its tensors."""
+    like = FORMATS[config.scheme].quantize(torch.empty(1, *shape, device="meta"), config.group_size, config.symmetric)
+    stack = like.map_tensors(lambda each: torch.zeros(experts, *each.shape[1:], dtype=each.dtype, device=device))
+    return stack._with(shape=(experts, *shape))

@@ -1,0 +1,99 @@
+"""The router of a mixture of experts: top-k selection over the scores of each token."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..backend import PLAIN, Routing
+from ..runtime.operands import Operands
+from ..runtime.operator import Operator, operator
+from ..utils.checks import ACTIVATIONS, Checks
+
+SCORINGS = ("softmax", "sigmoid")
+
+
+@operator
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    normalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Choose each token's experts. Return their int32 ids and float32 weights, both [T, top_k] with the best first.
+
+    A tie goes to the lower index, and a NaN ranks as -inf, so a token's ids are always distinct and in range.
+
+    Args:
+        logits: [T, E].
+        top_k: how many experts each token gets.
+        scoring: "softmax" or "sigmoid", which turns the logits into scores in float32.
+        normalize: divide the chosen scores by their sum.
+        bias: [E], added to the scores for choosing only.
+        groups: the number of equal runs that the experts form. A run scores the sum of its two best.
+        top_groups: how many of the best runs compete.
+        scale: multiplies the weights.
+    """
+    check = Checks("route")
+    check.tensor("logits", logits, ACTIVATIONS, ("T", "E"))
+    experts = logits.shape[1]
+    top_k, groups = check.integer("top_k", top_k), check.integer("groups", groups)
+    top_groups, scale = check.integer("top_groups", top_groups), check.number("scale", scale)
+    if groups < 1 or experts % groups:
+        raise ValueError(check.wrong("groups", f"a divisor of the {experts} experts", groups))
+    if not 1 <= top_groups <= groups:
+        raise ValueError(check.wrong("top_groups", f"from 1 to groups={groups}", top_groups))
+    competing = experts // groups * top_groups
+    if not 1 <= top_k <= competing:
+        raise ValueError(check.wrong("top_k", f"from 1 to the {competing} experts that compete", top_k))
+    if scoring not in SCORINGS:
+        raise ValueError(check.wrong("scoring", " or ".join(map(repr, SCORINGS)), repr(scoring)))
+    if not isinstance(normalize, bool):
+        raise TypeError(check.wrong("normalize", "True or False", type(normalize).__name__))
+    if not -math.inf < scale < math.inf:
+        raise ValueError(check.wrong("scale", "finite", scale))
+    ids, weights = _OPERATOR(logits, top_k, scoring, normalize, check.bias(bias, experts), groups, top_groups, scale)
+    return ids, weights
+
+
+@dataclass(slots=True)
+class Route(Operands):
+    """The outputs are the ids and the weights.
+
+    Experts and runs are ranked with NaN taken as -inf. An expert of a losing run is never chosen, even over one that
+    ranks as -inf. The weights keep any NaN, and `normalize` clamps its divisor to the smallest normal float32.
+    """
+
+    logits: Tensor
+    """[T, E]."""
+    top_k: int
+    scoring: str
+    normalize: bool
+    bias: Tensor | None
+    """[E], of any of the activations' dtypes."""
+    groups: int
+    """A run of one expert scores what that expert does."""
+    top_groups: int
+    scale: float
+
+    def describe(self) -> tuple[Tensor, Routing, str]:
+        return self.logits, Routing(self.logits.shape[1], self.top_k), PLAIN
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        shape = (self.logits.shape[0], self.top_k)
+        return self.logits.new_empty(shape, dtype=torch.int32), self.logits.new_empty(shape, dtype=torch.float32)
+
+
+_OPERATOR = Operator(
+    "route",
+    Route,
+    "Tensor logits, SymInt top_k, str scoring, bool normalize, Tensor? bias, SymInt groups, SymInt top_groups, "
+    "float scale",
+    results=2,
+)
