@@ -145,7 +145,8 @@ class WeightModule(QuantizedModule):
         weight = self.quantized_weight
         given = {field for field in weight.tensor_fields if prefix + buffer_name(field) in state_dict}
         # With `strict=False` PyTorch would pass over an act-order that only one side has, and mix up the columns.
-        if given >= weight.stored.tensors.keys() and (odd := given ^ weight.tensors.keys()):
+        odd = (given ^ weight.tensors.keys()) & {*weight.shared_fields}
+        if odd and given >= weight.stored.tensors.keys():
             return f"{buffer_name(min(odd))} must be in both the state and the layer, or in neither"
         return weight.unpack()
 
