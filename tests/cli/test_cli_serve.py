@@ -37,7 +37,9 @@ integration = pytest.mark.integration
 def folder(tmp_path_factory):
     torch.manual_seed(0)
     folder = save(tmp_path_factory.mktemp("model"), max_position_embeddings=2**20)
-    words = Tokenizer(models.WordLevel({f"t{each}": each for each in range(SIZES["vocab_size"])}, unk_token="t1"))
+    vocabulary = {f"t{each}": each for each in range(SIZES["vocab_size"])}
+    vocabulary["abcdef"] = len(vocabulary)  # `transformers` tokenizes this word to prepare for stop strings.
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="t1"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=TEMPLATE).save_pretrained(folder)
     return folder
@@ -139,6 +141,42 @@ def test_empty_stop_strings_and_biases_mean_none(client, folder, model):
 
 
 @integration
+@pytest.mark.filterwarnings("ignore:deprecated")
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ["chat", "completions"])
+def test_an_answer_ends_before_its_stop_string(client, folder, route, stream):
+    def ask(**options):
+        if route == "chat":
+            answer = chat(client, folder, stream=stream, **options)
+        else:
+            answer = client.completions.create(
+                model=str(folder), prompt="t2 t5 t17 t3", stream=stream, **{"max_tokens": 12} | options
+            )
+        choices = [each for chunk in (answer if stream else [answer]) for each in chunk.choices]
+        if route == "chat":
+            texts = [(each.delta if stream else each.message).content or "" for each in choices]
+        else:
+            texts = [each.text for each in choices]
+        return "".join(texts), choices[-1].finish_reason
+
+    whole, _ = ask()
+    tokens = whole.split()
+    for stop in (tokens[0], f"{tokens[3][1:]} {tokens[4][:2]}"):
+        assert ask(stop=["abcdef", stop]) == (whole[: whole.index(stop)], "stop")
+    assert ask(stop=tokens[0], max_tokens=1) == ("", "stop")
+    assert ask(stop=[f"{tokens[2]} abcdef", f"{tokens[-1]} abcdef"]) == (whole, "length")
+
+
+@integration
+def test_a_penalty_of_zero_changes_nothing(client, folder, model):
+    options = {"extra_body": {"generation_config": '{"repetition_penalty": 0.01}'}}
+    repeating = words(chat(client, folder, **options))
+    assert repeating != greedy(model, "t2 t5 t17 t3")
+    assert words(chat(client, folder, frequency_penalty=0, presence_penalty=0, **options)) == repeating
+
+
+@integration
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_bad_requests_are_refused_and_the_server_goes_on(client, folder, model, tmp_path):
     other = str(save(tmp_path))
     image = [{"type": "image_url", "image_url": {"url": str(tmp_path / "image.png")}}]
@@ -154,11 +192,16 @@ def test_bad_requests_are_refused_and_the_server_goes_on(client, folder, model, 
         ({"temperature": -1}, "temperature"),
         ({"tools": [3]}, "tools.0"),
         ({"n": 2}, "n: "),
+        ({"frequency_penalty": 0.5}, "frequency_penalty: .*only 0"),
+        ({"presence_penalty": -1}, "presence_penalty: .*only 0"),
         ({"extra_body": {"generation_config": json.dumps({"custom_generate": other})}}, "custom_generate"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "t5"}}}, "not chat_template"),
     ]:
         with pytest.raises(openai.BadRequestError, match=says):
             chat(client, folder, **options)
+    for name, value in {"suffix": "t5", "logit_bias": {"7": 100}}.items():
+        with pytest.raises(openai.BadRequestError, match=f"{name}: .*does not support"):
+            client.completions.create(model=str(folder), prompt="t5", **{name: value})
     with pytest.raises(openai.BadRequestError, match="only text"):
         client.responses.create(model=str(folder), input=[{"type": "input_image", "image_url": other}])
     with pytest.raises(openai.PermissionDeniedError, match="web pages"):

@@ -2,7 +2,7 @@
 
 `transformers` trusts its clients: it passes `generation_config` on to `generate`, where a setting can name code on the
 Hub, and `chat_template_kwargs` to the tokenizer, where one can replace the template. It also drops images without a
-word, and answers many malformed requests with an internal error.
+word, gives some of OpenAI's fields another meaning, and answers many malformed requests with an internal error.
 """
 
 import inspect
@@ -14,12 +14,16 @@ from jinja2 import TemplateError
 from pydantic import BaseModel, ConfigDict, Field, Json, NonNegativeInt, PositiveInt, ValidationError, field_validator
 from transformers import PreTrainedTokenizerBase
 
+from .stop_strings import without_stop_strings
+
 _DEFAULT_NEW_TOKENS = 1024
 _MIN_TEMPERATURE = 1e-5
 """A lower one is greedy. It could make the scores infinite, and sampling from those would ruin the CUDA context."""
 _TOKENIZER_OPTIONS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - {"documents"}
 _TEXT_TYPES = [None, "message", "function_call", "function_call_output", "reasoning"]
 _TEXT_TYPES += ["text", "input_text", "output_text", "reasoning_text"]
+_PENALTIES = ("frequency_penalty", "presence_penalty")
+"""`transformers` applies the first as a repetition penalty, which is another formula, and ignores the second."""
 
 _Probability = Annotated[float, Field(ge=0, le=1)]
 
@@ -42,12 +46,13 @@ class _Request(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
-    frequency_penalty: float | None = Field(None, gt=-1, le=2)
+    frequency_penalty: float | None = None
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     max_output_tokens: PositiveInt | None = None
     n: Literal[1] | None = None
+    presence_penalty: float | None = None
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: str | list[str] | None = None
     stream: bool | None = None
@@ -56,6 +61,13 @@ class _Request(BaseModel):
     top_p: _Probability | None = None
     generation_config: Json[_Sampling] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+    @field_validator(*_PENALTIES)
+    @classmethod
+    def _no_penalty(cls, given: float | None) -> float | None:
+        if given:
+            raise ValueError("this server takes only 0; a request's generation_config may set a repetition_penalty")
+        return given
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -86,6 +98,15 @@ class ChatRequest(_Request):
 
 class CompletionRequest(_Request):
     prompt: str = Field(min_length=1)
+    suffix: str | None = None
+
+    @field_validator("logit_bias", "suffix")
+    @classmethod
+    def _only_empty(cls, given: Any) -> Any:
+        """`transformers` ignores the biases on this route, and appends the suffix without showing it to the model."""
+        if given:
+            raise ValueError("this server's /v1/completions does not support it")
+        return given
 
 
 class ResponseRequest(_Request):
@@ -100,7 +121,9 @@ class CheckedHandler:
 
     async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
         try:
-            return await self._handler.handle_request(self._checked(body), request_id)
+            body = self._checked(body)
+            response = await self._handler.handle_request(body, request_id)
+            return without_stop_strings(response, body["stop"]) if "stop" in body else response
         except ValidationError as error:
             first = error.errors()[0]
             return _refusal(400, f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
@@ -113,6 +136,8 @@ class CheckedHandler:
 
     def _checked(self, body: dict[str, Any]) -> dict[str, Any]:
         request, body = self._schema.model_validate(body), {key: each for key, each in body.items() if each is not None}
+        for name in _PENALTIES:  # Even 0 would replace the repetition penalty of the model or the request.
+            body.pop(name, None)
         # Version 5.17 streams a response unless told not to, and reads only the older name of a chat's limit.
         body.setdefault("stream", False)
         if request.max_completion_tokens and "messages" in body:
