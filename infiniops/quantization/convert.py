@@ -13,6 +13,7 @@ from ..nn.parallel.row_parallel import is_sharded
 from ..nn.quantized_linear import QuantizedLinear
 from ..utils.weight_checks import check_float_weight
 from .adapters import base_modules, check_wrappers, finish_wrappers
+from .peft_hook import install_peft_hook
 from .save_refusal import refuse_to_save
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -68,6 +69,7 @@ def set_kv_cache(model: nn.Module, kv_cache: str | None) -> None:
 
 def mark_quantized(model: nn.Module, config: QuantizationConfig) -> None:
     vars(model)["infiniops_config"] = config
+    install_peft_hook()
     if hasattr(model, "can_generate"):
         from .save_hook import install_save_hook
 

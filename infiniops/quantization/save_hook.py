@@ -12,6 +12,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..nn.quantized_linear import QuantizedLinear
+from .adapters import has_adapter
+from .config_hook import mark_config, unmarked
 from .save_refusal import refuse_to_save
 
 _original = PreTrainedModel.save_pretrained
@@ -24,9 +26,10 @@ def set_writer(writer: Callable[..., Any]) -> None:
     _writer = writer
 
 
-def install_save_hook(model: nn.Module) -> None:
+def install_save_hook(model: Any) -> None:
     """The model names a function of this module, so that unpickling it in another process imports the module too."""
     vars(model)["infiniops_save_hook"] = _has_our_layers
+    mark_config(model.config)
 
 
 def _has_our_layers(model: nn.Module) -> bool:
@@ -37,8 +40,10 @@ def _has_our_layers(model: nn.Module) -> bool:
 @wraps(_original)
 def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
     """After `add_adapter` or `load_adapter`, the method writes only the adapter, which needs nothing of ours."""
-    is_ours = _has_our_layers(model) and not getattr(model, "_hf_peft_config_loaded", False)
-    return (_writer if is_ours else _original)(model, *args, **options)
+    if _has_our_layers(model) and not (getattr(model, "_hf_peft_config_loaded", False) and has_adapter(model)):
+        return _writer(model, *args, **options)
+    with unmarked(model.config):  # A float model may have been built from a quantized one's config.
+        return _original(model, *args, **options)
 
 
 PreTrainedModel.save_pretrained = _save_pretrained

@@ -39,7 +39,10 @@ def test_pipeline(model, folder):
     options = {"model_kwargs": {"quantization_config": hf.InfiniOpsConfig("w4a16")}, "device": "cpu"}
     by_name = transformers.pipeline("text-generation", str(folder), **options)
     assert type(by_name.model.model.layers[0].mlp.up_proj) is LinearW4
-    for pipeline in (by_name, transformers.pipeline("text-generation", model, tokenizer=str(folder), device="cpu")):
+    by_model = transformers.pipeline("text-generation", model, tokenizer=str(folder), device="cpu")
+    by_name.save_pretrained(saved := folder / "by name")
+    options["model_kwargs"] = {"quantization_config": hf.InfiniOpsConfig()}
+    for pipeline in (by_name, transformers.pipeline("text-generation", str(saved), **options), by_model):
         [answer] = pipeline(TEXT, max_new_tokens=6, do_sample=False, return_full_text=False)
         assert answer["generated_text"].split() == words(greedy(model, IDS))
     pipeline.save_pretrained(folder / "saved")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import RLock
 from typing import Any, Self
 
 import torch
@@ -21,6 +22,10 @@ from ..files import ModelFiles
 from ..files.manifest import FILES_KEY
 from .linear_layers import linear_shapes
 from .model_classes import config_for, configs_of, model_class
+
+BUILD_LOCK = RLock()
+"""Held while `transformers` builds or loads a model. Meanwhile it replaces `tie_weights`, PyTorch's initializers and
+the default dtype for the whole process, and two threads would each restore the other's replacements."""
 
 _DERIVED = re.compile(
     r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.output_(scale|zero_point)"
@@ -81,7 +86,7 @@ class MetaModel:
 
     @classmethod
     def build(cls, config: Any, kind: Any) -> Self:
-        with torch.device("meta"):
+        with BUILD_LOCK, torch.device("meta"):
             model = kind._from_config(config_for(kind, deepcopy(config)), dtype=torch.float32)
         return cls(model, get_model_conversion_mapping(model), config)
 

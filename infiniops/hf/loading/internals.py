@@ -1,5 +1,6 @@
 """What loading needs and the quantizer interface lacks. All of its uses of `transformers`' private names are here."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from functools import wraps
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import modeling_utils
 
+from ...config import QuantizationConfig
+from ...quantization.config_hook import is_marker
 from ..architecture.model_classes import configs_of
 
 
@@ -19,17 +22,24 @@ class LoadingReport(Protocol):
     mismatched_keys: set[tuple[str, torch.Size, torch.Size]]
 
 
-def let_config_override_checkpoints(kind: type) -> None:
-    """Let a `quantization_config` of this class choose the quantizer, whichever the checkpoint names.
+def let_config_override_checkpoints() -> None:
+    """Let an `InfiniOpsConfig` choose the quantizer, whichever the checkpoint names.
 
     `transformers` refuses a config of another class than the checkpoint's, and its names, such as `awq`, cannot be
-    registered again. Calls with any other config are unaffected.
+    registered again. What belongs inside one is refused here, as `transformers` would only miss an attribute.
+    Calls with any other config are unaffected.
     """
     choose = modeling_utils.get_hf_quantizer
 
     @wraps(choose)
     def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(quantization_config, kind):
+        if isinstance(quantization_config, str | os.PathLike | QuantizationConfig):
+            given = "config" if isinstance(quantization_config, QuantizationConfig) else repr(str(quantization_config))
+            raise TypeError(
+                f"from_pretrained takes no {type(quantization_config).__name__} as quantization_config; for InfiniOps' "
+                f"layers, pass quantization_config=infiniops.hf.InfiniOpsConfig({given})"
+            )
+        if is_marker(quantization_config):
             for each in configs_of(config):  # The config is `from_pretrained`'s own copy.
                 vars(each).pop("quantization_config", None)
         return choose(config, quantization_config, *args, **options)

@@ -16,7 +16,7 @@ from ...models.sharding import device_in
 from ...quantization.convert import Progress
 from ...utils.checks import ACTIVATIONS, Checks
 from ...utils.settings_file import read_json_object
-from ..architecture.meta_model import MetaModel, read_meta_model
+from ..architecture.meta_model import BUILD_LOCK, MetaModel, read_meta_model
 from ..architecture.model_classes import outside_language_model, text_only_class
 from ..errors import errors_from_reading
 from ..files import ModelFiles
@@ -71,12 +71,14 @@ def load(
     files = ModelFiles(name_or_path, revision=revision, subfolder=subfolder, token=token)
     adapters = find_adapters(files, adapter, token)
     loader = Loader(config, files, Placement({"": device}), mesh, progress)
-    return apply_adapters(_from_pretrained(files, loader, None if dtype == "auto" else dtype), adapters)
+    meta, tensors = read_meta_model(files), files.tensors()  # Other threads need not wait for the download.
+    with BUILD_LOCK:
+        return apply_adapters(_from_pretrained(meta, tensors, loader, None if dtype == "auto" else dtype), adapters)
 
 
-def _from_pretrained(files: ModelFiles, loader: Loader, dtype: torch.dtype | None) -> Any:
+def _from_pretrained(meta: MetaModel, tensors: dict[str, Tensor], loader: Loader, dtype: torch.dtype | None) -> Any:
     """`transformers` gets the tensors and configs from us, so that it fetches nothing from another commit."""
-    meta, tensors = read_meta_model(files), files.tensors()
+    files = loader.files
     if (kind := text_only_class(meta.model.config)) and _lacks_towers(meta, tensors):
         meta = MetaModel.build(meta.config, kind)
     path, what = files.find("generation_config.json"), f"the model {files.source}"

@@ -1,6 +1,5 @@
 """`InfiniOpsConfig`, and the quantizer that `transformers` runs when `from_pretrained` is given one."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,21 +8,23 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...config import ConfigLike, QuantizationConfig
+from ...quantization.config_hook import QUANT_METHOD
 from ...utils.checks import ACTIVATIONS, Checks
 from ..files.resolved_files import ResolvedFiles
 from .internals import let_config_override_checkpoints
 from .loader import Loader
 from .placement import Placement
 
-_METHOD = "infiniops"
 _ON_HOST = {"": "cpu"}
 _USABLE_MEMORY = 0.9
 """The share of each device that `device_map="auto"` fills. The rest is for the layer that is being quantized."""
 
 
-@register_quantization_config(_METHOD)
-class InfiniOpsConfig(QuantizationConfigMixin):  # type: ignore[misc]
+@register_quantization_config(QUANT_METHOD)
+class InfiniOpsConfig(QuantizationConfigMixin, dict[str, Any]):  # type: ignore[misc]
     """The `quantization_config` that makes `from_pretrained` give the layers that `hf.load` gives.
+
+    It is also a dict of its keys, because `pipeline` hands it to the tokenizer too, which saves its arguments as JSON.
 
     Args:
         config: a `QuantizationConfig`, a preset's name or a file, by which a float checkpoint is quantized. A quantized
@@ -31,31 +32,30 @@ class InfiniOpsConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """
 
     def __init__(self, config: ConfigLike | None = None) -> None:
-        self.quant_method: Any = _METHOD
+        self.quant_method: Any = QUANT_METHOD
         self.config = None if config is None else QuantizationConfig.load(config)
+        dict.__init__(self, self.to_dict())
 
     def to_dict(self) -> dict[str, Any]:
         keys = self.config.to_dict() if self.config else None
         if keys and self.config and not self.config.names_scheme:
             del keys["scheme"]
-        return {"quant_method": _METHOD, "config": keys}
+        return {"quant_method": QUANT_METHOD, "config": keys}
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        if isinstance(config_dict, InfiniOpsConfig):  # `transformers` converts every dict.
+            return (config_dict, kwargs) if return_unused_kwargs else config_dict
         if unknown := sorted(config_dict.keys() - {"quant_method", "config"}):
             raise ValueError(f"InfiniOpsConfig has the keys quant_method and config, got {', '.join(unknown)}")
         keys = config_dict.get("config")
         config = cls(QuantizationConfig(**keys) if isinstance(keys, dict) else keys)
         return (config, kwargs) if return_unused_kwargs else config
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        return iter(self.to_dict().items())
+    # The base class iterates over pairs, and compares only `quant_method`.
+    __iter__, __eq__ = dict.__iter__, dict.__eq__
 
-    def __eq__(self, other: object) -> bool:
-        """The base class compares only `quant_method`."""
-        return isinstance(other, InfiniOpsConfig) and self.to_dict() == other.to_dict()
-
-    def __hash__(self) -> int:
+    def __hash__(self) -> int:  # type: ignore[override]
         return hash(self.config)
 
 
@@ -71,7 +71,7 @@ class ConfigWithLoader(InfiniOpsConfig):
         return InfiniOpsConfig(self.config)
 
 
-@register_quantizer(_METHOD)
+@register_quantizer(QUANT_METHOD)
 class InfiniOpsQuantizer(HfQuantizer):  # type: ignore[misc]
     """Passes the calls of `from_pretrained` to a `Loader`, which it drops once the model is loaded.
 
@@ -166,4 +166,4 @@ class InfiniOpsQuantizer(HfQuantizer):  # type: ignore[misc]
         return Loader(self.quantization_config.config, files, self._placement, keeps_unused=is_whole)
 
 
-let_config_override_checkpoints(InfiniOpsConfig)
+let_config_override_checkpoints()

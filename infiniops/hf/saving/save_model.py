@@ -22,6 +22,7 @@ from ...models.sharding import refuse_to_save
 from ...nn import QuantizedLinear
 from ...nn.parallel.row_parallel import is_sharded
 from ...quantization.adapters import has_adapter
+from ...quantization.config_hook import is_marker, mark_config
 from ...utils.paths import expand_path
 from ...utils.settings_file import JsonObject
 from ..architecture.config_match import config_describes
@@ -31,7 +32,6 @@ from ..architecture.model_classes import configs_of, head_name, outside_language
 from ..files.atomic_write import atomic_write
 from ..files.manifest import FILES_KEY, manifest_of
 from ..files.model_files import WEIGHTS_KEY
-from ..loading.quantizer import InfiniOpsConfig
 from .output_folder import check_destination, outdated_files
 from .portability import check_portable, share_global_scales
 from .source_files import passthrough_of, write_preprocessor_files
@@ -79,7 +79,8 @@ def save(
     layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
     for name, layer in layers.items():
         check_writable(name, layer.scheme)
-    quantized = bool(layers)
+    if quantized := bool(layers):  # The config has no marker yet if `quantize_` was given only some of the modules.
+        mark_config(model.config)
     check_destination(folder, "" if hub_commit(model) else model.name_or_path, overwrite, quantized, (), keeps)
     meta = MetaModel.build(model.config, type(model))
     # This comes before the folder is made: one with the model's name on the Hub would be mistaken for the source.
@@ -127,11 +128,11 @@ def _shard_size_argument(size: int | str | None) -> dict[str, Any]:
 
 def _config_of(model: Any, untied: bool) -> JsonObject:
     config = deepcopy(model.config)
-    if isinstance(getattr(config, "quantization_config", None), InfiniOpsConfig):  # It is no checkpoint format.
-        del config.quantization_config
     config.architectures = [type(model).__name__]
     for each in configs_of(config):
         each.dtype = model.dtype
+        if is_marker(getattr(each, "quantization_config", None)):  # It is no checkpoint format.
+            del each.quantization_config
     if untied:
         untie_embeddings(config)
     return {

@@ -3,7 +3,9 @@
 import gc
 import json
 import pickle
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from unittest.mock import Mock
 
@@ -213,6 +215,27 @@ def test_what_cannot_work_is_named(tmp_path):
         load(folder, "w8a8", dtype=torch.float64)
     with pytest.raises(ValueError, match="w4a17"):
         InfiniOpsConfig("w4a17")
+    for config, shown in (("w8a8", "'w8a8'"), (QuantizationConfig("w8a8"), "config")):
+        with pytest.raises(TypeError, match=rf"pass quantization_config=infiniops\.hf\.InfiniOpsConfig\({shown}\)"):
+            AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+
+
+def test_a_config_from_a_model_quantizes_the_next_one_too(tmp_path):
+    model = load(source(tmp_path), "w8a8")
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "source", config=model.config), model)
+
+
+def test_loads_in_several_threads_leave_transformers_as_it_was(tmp_path, monkeypatch):
+    folder, kind = source(tmp_path), transformers.Qwen2ForCausalLM
+    expected, post_init = hf.load(folder, "w8a8", device="cpu", dtype=torch.bfloat16), kind.post_init
+    monkeypatch.setattr(transformers.PreTrainedModel, "tie_weights", tie := transformers.PreTrainedModel.tie_weights)
+    monkeypatch.setattr(kind, "post_init", lambda model: (time.sleep(0.1), post_init(model)))  # The loads overlap.
+    with ThreadPoolExecutor(3) as pool:
+        models = list(pool.map(lambda _: hf.load(folder, "w8a8", device="cpu", dtype=torch.bfloat16), range(3)))
+    assert transformers.PreTrainedModel.tie_weights is tie
+    assert torch.get_default_dtype() == torch.float32
+    for model in models:
+        assert_same(model, expected)
 
 
 def test_a_map_of_several_gpus_places_each_layer_and_offloads_none(monkeypatch):

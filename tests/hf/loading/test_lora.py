@@ -312,3 +312,35 @@ def test_an_adapter_comes_from_the_hub_and_then_from_the_cache(base, adapter, tm
             by_load(base, W4, "someone/else")
         hub.failing = ("/",)
         assert_same_logits(by_load(base, W4, mock_hub.REPO), reference)
+
+
+def test_pefts_own_loaders_name_the_right_call_and_change_nothing(base, tmp_path):
+    model, folder = hf.load(base, W4_HEAD, device="cpu"), train(base, tmp_path / "adapter")
+    layers = list(model.modules())
+    saved_head = peft.LoraConfig(target_modules=["embed_tokens"], modules_to_save=["lm_head"])
+    for call in (
+        lambda: peft.PeftModel.from_pretrained(model, folder),
+        lambda: peft.get_peft_model(model, peft.LoraConfig()),
+        lambda: peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")),
+        lambda: peft.get_peft_model(model, saved_head),
+        lambda: model.load_adapter(str(folder)),
+        lambda: model.add_adapter(peft.LoraConfig(target_modules=["embed_tokens", "up_proj"])),
+    ):
+        with pytest.raises(NotImplementedError, match=r"(_proj|lm_head), which InfiniOps .*hf\.load\(.*adapter="):
+            call()
+        assert list(model.modules()) == layers
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(hf.load(tmp_path / "saved", device="cpu")(PROMPTS).logits, model(PROMPTS).logits)
+
+
+def test_pefts_own_loaders_still_adapt_float_layers_and_wrapped_ones(base, tmp_path):
+    for name, targets in (("embeddings", ["embed_tokens"]), ("projections", ["q_proj"])):
+        train(base, tmp_path / name, target_modules=targets)
+    expected = hf.load(base, W4, adapter=tmp_path / "embeddings", device="cpu")
+    model = peft.PeftModel.from_pretrained(hf.load(base, W4, device="cpu"), tmp_path / "embeddings")
+    assert torch.equal(model(PROMPTS).logits, expected(PROMPTS).logits)
+    model = hf.load(base, W4, adapter=tmp_path / "projections", device="cpu")
+    logits = model(PROMPTS).logits
+    model.load_adapter(tmp_path / "projections", "again")
+    model.set_adapter("again")
+    assert torch.equal(model(PROMPTS).logits, logits)

@@ -1,10 +1,13 @@
 """`save_pretrained` of a model with our layers writes what `hf.save` writes, and honours or refuses each argument."""
 
+import json
 import subprocess
 import sys
+from copy import deepcopy
 
 import pytest
 import torch
+from packers import IDS, checkpoint
 from round_trips import contents, source, weights
 from transformers import AutoModelForCausalLM
 
@@ -39,6 +42,67 @@ def test_a_model_saves_when_only_its_decoder_was_given_to_quantize(tmp_path):
     quantize_(model.model, "w8a8")
     model.save_pretrained(tmp_path / "saved")
     torch.testing.assert_close(weights(from_pretrained(tmp_path / "saved")), weights(model), rtol=0, atol=0)
+
+
+def quantize_the_layers(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    quantize_(model.model.layers, "w8a8")
+    return model
+
+
+WAYS = {
+    "from_pretrained": lambda folder: from_pretrained(folder, CONFIG),
+    "hf.load": lambda folder: hf.load(folder, CONFIG, device="cpu"),
+    "quantize_": lambda folder: quantize_(AutoModelForCausalLM.from_pretrained(folder), CONFIG),
+    "some modules": quantize_the_layers,
+}
+
+
+def settings(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_saving_the_config_alone_leaves_each_folder_describing_its_own_tensors(tmp_path, way):
+    model, saved = WAYS[way](original := source(tmp_path)), tmp_path / "saved"
+    model.save_pretrained(saved)
+    for folder in (saved, original):
+        before, config = settings(folder), deepcopy(model.config)
+        config.pad_token_id = 7
+        config.save_pretrained(folder)
+        assert settings(folder) == before | {"pad_token_id": 7}
+    torch.testing.assert_close(weights(from_pretrained(saved)), weights(model), rtol=0, atol=0)
+    model.save_pretrained(saved)  # The folder still counts as ours.
+    model.config.save_pretrained(tmp_path / "empty")
+    assert "quantization_config" not in settings(tmp_path / "empty")
+
+
+def test_the_config_of_another_format_stays_when_the_config_is_saved(tmp_path):
+    checkpoint(tmp_path, "awq")
+    model, before = hf.load(tmp_path, device="cpu"), settings(tmp_path)
+    model.config.to_json_file(tmp_path / "config.json")
+    assert settings(tmp_path)["quantization_config"] == before["quantization_config"]
+    assert torch.equal(hf.load(tmp_path, device="cpu")(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_quantized_models_config_loads_its_checkpoint(tmp_path, way):
+    model = WAYS[way](source(tmp_path))
+    model.save_pretrained(tmp_path / "saved")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", config=model.config)
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+
+
+def test_a_float_model_with_a_quantized_ones_config_is_saved_as_float(tmp_path):
+    model = hf.load(source(tmp_path), "w8a8", device="cpu")
+    model.save_pretrained(tmp_path / "saved")
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path / "source")
+    reloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "source", config=model.config)
+    assert torch.equal(reloaded(IDS).logits, expected(IDS).logits)
+    built = type(model)(model.config).eval()
+    built.save_pretrained(tmp_path / "saved")
+    assert "quantization_config" not in settings(tmp_path / "saved")
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path / "saved")(IDS).logits, built(IDS).logits)
 
 
 def test_shards_and_other_processes(model, tmp_path):
