@@ -79,6 +79,15 @@ def run_gemms():
         infiniops.linear_w4(torch.empty(m, 128), shuffled)
 
 
+def run_weight_only_gemms():
+    """Build both frames for each format. The conformance cases add the other dtypes, and the plain layout."""
+    x = torch.empty(64, 128, dtype=torch.bfloat16)
+    for scheme in ("w8a16", "fp8a16", "mxfp4", "nvfp4"):
+        weight = infiniops.quantize_weight(torch.zeros(64, 128), scheme).prepack()
+        for m in (1, 64):
+            infiniops.linear(x[:m], weight)
+
+
 def run_attention():
     """Run the widest heads, in the widest dtype and with every option."""
     index, heads = torch.zeros(1, 1, dtype=torch.int32), torch.ones(8)
@@ -115,6 +124,8 @@ def main(backend, target, cases=0):
     operators = load_backend(backend, TARGETS[target]).implementations
     with building(backend, TARGETS[target]) as built:
         run_gemms()
+        if backend == "cupy":
+            run_weight_only_gemms()
         run_attention()
         if "rotate_and_cache" in operators:
             run_fused()

@@ -21,6 +21,7 @@ from infiniops.backend import (
     Implementation,
     Registry,
     needs_a_block_a_row,
+    scheme_options,
 )
 
 from .attention.decode import attention_decode
@@ -31,7 +32,7 @@ from .elementwise.silu_mul import silu_mul
 from .elementwise.write_kv_cache import write_kv_cache
 from .gemm.fragment_layout import FRAGMENTS
 from .gemm.linear_8bit import linear_8bit
-from .gemm.linear_w4 import linear_w4
+from .gemm.mixed_input import linear, linear_w4
 from .gemm.scaled_mm import scaled_mm
 
 
@@ -60,6 +61,12 @@ REGISTRY = Registry(
             declines=_declines_gemm,
             layouts=(FRAGMENTS.name, PLAIN),
             options=ACT_ORDER | INT8_ACTIVATIONS,
+        ),
+        "linear": _tuned(
+            plan=linear,
+            declines=_declines_gemm,
+            layouts=(FRAGMENTS.name, PLAIN),
+            options=ACT_ORDER | scheme_options("w8a16", "fp8a16", "mxfp4", "nvfp4"),
         ),
         "attention_decode": _tuned(plan=attention_decode, options=ATTENTION_OPTIONS),
         "write_kv_cache": _tuned(plan=write_kv_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),

@@ -14,11 +14,11 @@ from support import A100, FP8, H100, RTX_4090
 
 from infiniops.backend import Call, Gemm, tuning
 from infiniops.bench.tuner import Finding
-from infiniops_backends.cupy.gemm import linear_8bit, scaled_mm, w4_tilings
+from infiniops_backends.cupy.gemm import linear_8bit, mixed_input_tilings, scaled_mm
 from infiniops_backends.cupy.gemm.hopper.tiling import Tiling, ranked_tilings
 from infiniops_backends.nvidia.scaled_mm import TILES
 
-TUNABLES = {each.kernel: each for each in (scaled_mm.TILINGS, linear_8bit.TILINGS, w4_tilings.TILINGS, TILES)}
+TUNABLES = {each.kernel: each for each in (scaled_mm.TILINGS, linear_8bit.TILINGS, mixed_input_tilings.TILINGS, TILES)}
 RELEASED_TABLE = Path(__file__).parents[1] / "fixtures/v1/tuning/h100.yaml"
 CALL = Call("scaled_mm", H100, FP8, 256, Gemm(6144, 4096))
 RULE, SECOND = ranked_tilings(CALL, "fp8")[:2]
@@ -71,7 +71,7 @@ def test_only_a_clear_gain_is_entered():
     assert table == {"gemm": {"other": {"stages": 5}, "new": {"stages": 3}}}
 
 
-W4_FORMS = {str(form): form for form in starmap(w4_tilings.Form, product((False, True), repeat=4))}
+W4_FORMS = {str(form): form for form in starmap(mixed_input_tilings.Form, product((False, True), repeat=4))}
 
 
 def assert_every_entry_is_used(gpu):
@@ -118,7 +118,7 @@ def test_a_call_with_other_candidates_has_another_entry(layout, dtype):
     keys = set()
     for call in (packed, packed._replace(layout=layout, dtype=dtype)):
         with tuning.trial(0) as found:
-            w4_tilings.choose_tilings(call, 64, gathering=False)
+            mixed_input_tilings.choose_tilings(call, 64, gathering=False, scheme="w4a16")
         keys.add(found.key)
     assert len(keys) == 2
 

@@ -1,14 +1,15 @@
-"""The candidate tilings of the multistage and wgmma GEMMs for 4-bit weights, with the heuristic's choice first."""
+"""The candidate tilings of the multistage and wgmma mixed-input GEMMs, with the heuristic's choice first."""
 
 from typing import NamedTuple
 
 import torch
 
-from infiniops.backend import INT8_ACTIVATIONS, PLAIN, Call, Gemm, Tunable
+from infiniops.backend import INT8_ACTIVATIONS, PLAIN, Call, Device, Gemm, Tunable
 from infiniops.utils.arithmetic import ceil_div
 
-from .hopper.linear_w4 import W4Tiling, ranked_tilings
+from .hopper.mixed_input import WgmmaTiling, ranked_tilings
 from .multistage import Tiling, tiles_per_sm, variations
+from .weight_formats import KERNEL_FORMATS
 
 
 class Form(NamedTuple):
@@ -19,6 +20,7 @@ class Form(NamedTuple):
     int8: bool = False
     plain: bool = False
     float32: bool = False
+    scheme: str = "w4a16"
 
     @property
     def allows_wgmma(self) -> bool:
@@ -26,19 +28,36 @@ class Form(NamedTuple):
 
     def __str__(self) -> str:
         """Return the form's name in tuning tables."""
-        name = "w4_act_order" if self.gathering else "w4a8" if self.int8 else "w4"
-        return name + "_plain" * self.plain + "_float32" * self.float32
+        name = "w4a8" if self.int8 else "w4" if self.scheme == "w4a16" else self.scheme
+        return name + "_act_order" * self.gathering + "_plain" * self.plain + "_float32" * self.float32
 
 
-def choose_tilings(call: Call[Gemm], rows: int, gathering: bool) -> list[Tiling | W4Tiling]:
+def choose_tilings(call: Call[Gemm], rows: int, gathering: bool, scheme: str) -> list[Tiling | WgmmaTiling]:
     """Return the tilings to build, of which the first runs. See `Tunable.choose_by_subrange`."""
-    form = Form(gathering, call.options >= INT8_ACTIVATIONS, call.layout == PLAIN, call.dtype == torch.float32)
+    int8, float32 = call.options >= INT8_ACTIVATIONS, call.dtype == torch.float32
+    form = Form(gathering, int8, call.layout == PLAIN, float32, scheme)
     if not form.allows_wgmma:
         return [TILINGS.choose(call, form)]
     return [tiling for _, tiling in TILINGS.choose_by_subrange(call, form, rows)]
 
 
-def multistage_tiling(call: Call[Gemm]) -> Tiling:
+def multistage_tiling(call: Call[Gemm], bits: int) -> Tiling:
+    if bits == 4:
+        return _four_bit_tiling(call)
+    tiles = tiles_per_sm(call)
+    if call.rows <= 2 and call.problem.k > 768:  # With so few tokens, the traffic is that of scaled_mm.cu.
+        return Tiling(call.rows, row_tiles=2 if tiles == 2 else 1, row_warps=1, k_warps=8, stages=4)
+    return _for_bytes(_four_bit_tiling(call), call.device)
+
+
+def _for_bytes(tiling: Tiling, device: Device) -> Tiling:
+    """Adapt a tiling to 8-bit codes. If three of its stages no longer fit, shorter ones keep more loads in flight."""
+    fits = 3 * tiling.stage_k * (tiling.outputs * 17 // 16 + 2 * tiling.tokens) <= device.shared_memory
+    shorter = tiling._replace(k_warps=tiling.k_warps // 2, stages=tiling.stages + 2)
+    return tiling if fits or shorter.threads < max(shorter.outputs, 128) else shorter
+
+
+def _four_bit_tiling(call: Call[Gemm]) -> Tiling:
     tokens, tiles, k = call.rows, tiles_per_sm(call), call.problem.k
     if tokens <= 8 and k <= 512 and tiles >= 4:
         return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=4)
@@ -77,13 +96,15 @@ def _gathering_tiling(call: Call[Gemm]) -> Tiling:
     return Tiling(call.rows, row_tiles=call.rows, row_warps=1, k_warps=4, stages=3)
 
 
-def _candidates(call: Call[Gemm], form: Form) -> list[Tiling | W4Tiling]:
+def _candidates(call: Call[Gemm], form: Form) -> list[Tiling | WgmmaTiling]:
     if form.gathering:
         return [each for each in variations(_gathering_tiling(call)) if each.row_warps == 1]
-    multistage = variations(multistage_tiling(call))
+    weight_format = KERNEL_FORMATS[form.scheme]
+    multistage = variations(multistage_tiling(call, weight_format.bits))
     if not call.device.has_wgmma or not form.allows_wgmma:
         return [*multistage]
-    (n, k, _), tiles, wgmma = call.problem, tiles_per_sm(call), ranked_tilings(call, 1 if form.int8 else 2)
+    (n, k, _), tiles = call.problem, tiles_per_sm(call)
+    wgmma = ranked_tilings(call, 1 if form.int8 else 2, weight_format)
     if call.rows > 16:
         return [*wgmma]
     if call.rows == 16 and tiles > 8 and k > 512:
@@ -91,9 +112,12 @@ def _candidates(call: Call[Gemm], form: Form) -> list[Tiling | W4Tiling]:
     # Split-K over a cluster of two blocks balances a small N better, and each block reads only half of the tokens.
     cluster_tiles = ceil_div(n, 16 * (call.device.sm_count // 2))
     split_k = [Tiling(call.rows, cluster_tiles, 1, k_warps, stages, cluster=2) for k_warps, stages in ((8, 3), (4, 4))]
+    if weight_format.bits == 8:
+        split_k = [_for_bytes(each, call.device) for each in split_k]
     if (call.rows >= 8 and cluster_tiles <= 3 and k >= 6144) or (cluster_tiles == 1 and k > 2048):
         return [*split_k, *multistage, *wgmma[:3]]
     return [*multistage, *split_k * (cluster_tiles <= 7), *wgmma[:3]]
 
 
 TILINGS = Tunable("cupy.linear_w4", _candidates)
+"""Tuning tables store this name, under which all the formats have their entries."""

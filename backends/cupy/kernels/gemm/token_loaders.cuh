@@ -1,4 +1,4 @@
-// The token loaders of linear_w4.cu. Each gives a stage's tokens in the order of the weight's columns, either by
+// The token loaders of mixed_input.cu. Each gives a stage's tokens in the order of the weight's columns, either by
 // streaming them or by a fused act-order gather.
 #pragma once
 #include "gemm/multistage.cuh"

@@ -1,12 +1,14 @@
-// The consumers of linear_w4.cu: wgmma mainloops that dequantize 4-bit weights in registers. Each warp holds the
+// The consumers of mixed_input.cu: wgmma mainloops that dequantize the weights in registers. Each warp holds the
 // accumulators of 16 outputs by all the tile's tokens.
 #pragma once
-#include "gemm/hopper/w4_storage.cuh"
+#include "gemm/hopper/mixed_input_storage.cuh"
 
-// For W4A16 the weights are scaled and rounded to the tokens' type, so the tensor cores accumulate over all of K. The
+using Normalizer = RowNormalizer<Format, In>;
+
+// For 16-bit tokens the weights are scaled and rounded to that type, so the tensor cores accumulate over all of K. The
 // fragments are double-buffered in registers: one batch is dequantized while the other is multiplied.
 template <class T> struct FloatConsumer : StageReader {
-  __device__ void mainloop(Accumulators& acc) {
+  __device__ void mainloop(Accumulators& acc, const Normalizer& normalizer) {
     constexpr int BATCH = DEPTH % 2 ? 2 : 4, SCALES = ceil_div(STAGE_K, K_PER_SCALE);
     Fragment<T> weights[2][BATCH] = {};
     static_assert(STAGES >= 2, "a stage is released during the next");
@@ -16,20 +18,17 @@ template <class T> struct FloatConsumer : StageReader {
     for (int start = first_k; start < last_k; start += STAGE_K, state.advance()) {
       shared.pipeline.consumer_wait(state);
       Codes boxes[DEPTH];
-      GroupScales groups[SCALES];
+      Group groups[SCALES];
 #pragma unroll
       for (int d = 0; d < DEPTH; ++d) boxes[d] = codes(64 * d);
 #pragma unroll
-      for (int i = 0; i < SCALES; ++i) groups[i] = group(start, K_PER_SCALE * i);
+      for (int i = 0; i < SCALES; ++i) groups[i] = normalizer.normalize(group(start, K_PER_SCALE * i));
 #pragma unroll
       for (int first = 0; first < 4 * DEPTH; first += BATCH) {
         auto& batch = weights[first / BATCH % 2];
 #pragma unroll
-        for (int i = 0; i < 4 * BATCH; ++i) {
-          const int step = first + i / 4;
-          const GroupScales& g = groups[16 * step / K_PER_SCALE];
-          batch[i / 4].at[i % 4] = dequantize<T>(boxes[step / 4].at[step % 4][i % 4], g.zero[i % 2], g.scale[i % 2]);
-        }
+        for (int step = first; step < first + BATCH; ++step)
+          batch[step - first] = Format::dequantize<T>(boxes[step / 4], step % 4, groups[16 * step / K_PER_SCALE]);
         fence_operand(batch);
         wgmma_fence();
 #pragma unroll
@@ -51,7 +50,7 @@ template <class T> struct FloatConsumer : StageReader {
 // For W4A8 the tensor cores see code - zero. After each K_PER_SCALE columns their exact sums are scaled and promoted to
 // float32. That is done for a subtile of WGMMA_N tokens at a time, while the next subtile's wgmma is in flight.
 template <class MmaAccumulator> struct IntegerConsumer : StageReader {
-  __device__ void mainloop(Accumulators& acc) {
+  __device__ void mainloop(Accumulators& acc, const Normalizer&) {
     MmaAccumulator partials[2][WGMMA_N / 2] = {};
 #pragma unroll 1
     for (int start = first_k; start < last_k; start += STAGE_K, state.advance()) {
@@ -69,7 +68,7 @@ template <class MmaAccumulator> struct IntegerConsumer : StageReader {
   template <int STEPS, class Partials>
   __device__ void multiply_group(Accumulators& acc, Partials& partials, int stage_start, int offset) {
     constexpr int SUBTILES = TOKENS / WGMMA_N;
-    const GroupScales g = group(stage_start, offset);
+    const Group g = group(stage_start, offset);
     const Codes halves[] = {codes(offset), codes(offset + K_PER_SCALE / 128 * 64)};
     Fragment<Int8> weights[STEPS];
     auto issue = [&](int subtile) {

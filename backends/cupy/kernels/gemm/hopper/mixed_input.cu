@@ -1,5 +1,5 @@
-// The persistent, warp-specialized mixed-input GEMM for Hopper: 16-bit (W4A16) or int8 (W4A8) tokens, and 4-bit weights
-// in fragment_layout.py's order.
+// The persistent, warp-specialized mixed-input GEMM for Hopper: weights of any `Format` (formats/format.cuh) in
+// fragment_layout.py's order, times 16-bit tokens. Int4Format also takes int8 tokens (W4A8).
 //
 // wgmma takes only its 64-row operand from registers, so the operands are swapped (SWAP_AB): each consumer warp
 // dequantizes the weights of 16 outputs, and multiplies them by all the tile's TOKENS. Otherwise the kernel is built
@@ -7,8 +7,8 @@
 //
 // The two blocks of a cluster either have tiles that are adjacent along N and MULTICAST their tokens, or with SPLITS
 // take half of K each. Under split-K a cluster has only one tile, and alternate warps of each block run the epilogue.
+#include "gemm/hopper/mixed_input_consumers.cuh"
 #include "gemm/hopper/tile_scheduler.cuh"
-#include "gemm/hopper/w4_consumers.cuh"
 #include "ptx/pdl.cuh"
 
 constexpr int THREADS = 32 * (TILES + 4);
@@ -27,6 +27,7 @@ struct Arguments {
   View<const Bias, 1> bias;
   OutRows out;
   ProblemShape shape;
+  WeightViews<Format> weights;  // These serve only the reads that do not go through TMA.
 };
 
 // Returns this block's range of K.
@@ -41,8 +42,11 @@ __device__ void load_operands(SharedStorage& shared, TensorMaps maps, const Prob
   if (TileScheduler first(shape); first.advance()) {
     const int tile = first.current().first_output / 16, group = first_k / GROUP_WIDTH;
     for (int k = first_k; k < minimum(last_k, first_k + 1024); k += STAGE_K)
-      if (elect_one_sync()) maps.codes.prefetch(tile, k / 64, 0);
-    if (elect_one_sync()) maps.scales.prefetch(tile, group, 0), maps.zeros.prefetch(tile, group, 0);
+      if (elect_one_sync()) maps.codes.prefetch(tile, k / PART_K, 0);
+    if (Format::HAS_SCALES && elect_one_sync()) {
+      maps.scales.prefetch(tile, group, 0);
+      if constexpr (Format::HAS_ZEROS) maps.zeros.prefetch(tile, group, 0);
+    }
   }
   pdl_wait();
   PipelineState state;
@@ -54,10 +58,10 @@ __device__ void load_operands(SharedStorage& shared, TensorMaps maps, const Prob
       if (!elect_one_sync()) continue;
       Stage& stage = shared.stages[state.index];
       Mbarrier& full = shared.pipeline.full[state.index];
-      full.arrive_expect_tx(DEPTH * rows * 128 + sizeof(stage.codes) + sizeof(stage.scales) + sizeof(stage.zeros));
-      maps.codes.load<1>(stage.codes, full, tile, k / 64, 0);
-      maps.scales.load<1>(stage.scales, full, tile, k / GROUP_WIDTH, 0);
-      maps.zeros.load<1>(stage.zeros, full, tile, k / GROUP_WIDTH, 0);
+      full.arrive_expect_tx(DEPTH * rows * 128 + sizeof(stage.codes) + stage.scales.BYTES + stage.zeros.BYTES);
+      maps.codes.load<1>(stage.codes, full, tile, k / PART_K, 0);
+      if constexpr (Format::HAS_SCALES) maps.scales.load<1>(&stage.scales, full, tile, k / GROUP_WIDTH, 0);
+      if constexpr (Format::HAS_ZEROS) maps.zeros.load<1>(&stage.zeros, full, tile, k / GROUP_WIDTH, 0);
 #pragma unroll
       for (int d = 0; d < DEPTH; ++d)
         if (rows == TOKENS)
@@ -78,6 +82,10 @@ __device__ void load_epilogue_inputs(SharedStorage& shared, const Arguments& arg
     for (int i = lane_id(); i < OUTPUTS; i += 32) {
       const bool valid = args.bias.data && work.first_output + i < args.shape.n;
       shared.epilogue_inputs.bias[i] = valid ? to_float(args.bias.at(work.first_output + i)) : 0;
+      if constexpr (Format::HAS_OUTPUT_SCALES) {
+        const int output = minimum<int>(work.first_output + i, args.shape.n - 1);
+        shared.epilogue_inputs.output_scales[i] = args.weights.output_scale(output);
+      }
     }
     for (int i = lane_id(); INTEGER && i < minimum(work.tokens, TOKENS); i += 32)
       (&shared.epilogue_inputs.token_scales->x)[i] = args.token_scales[work.first_token + i];
@@ -112,13 +120,21 @@ __device__ void consume_tiles(SharedStorage& shared, const TensorMap& out, const
   for (TileScheduler scheduler(args.shape); scheduler.advance(); state.advance()) {
     const WorkTile work = scheduler.current();
     Accumulators acc = {};
-    consumer.mainloop(acc);
+    const int tile = minimum<int>(work.first_output + 16 * warp, args.shape.n - 1) / 16;
+    const Normalizer normalizer(args.weights.scales.data + tile * args.weights.scales.stride[0], args.weights.groups);
+    consumer.mainloop(acc, normalizer);
     if (SPLITS > 1 && !reduce_split_k(shared, acc, warp)) break;
     shared.epilogue_pipeline.consumer_wait(state);
     const EpilogueInputs& inputs = shared.epilogue_inputs;
     const float bias[] = {inputs.bias[16 * warp + quad_id()], inputs.bias[16 * warp + quad_id() + 8]};
+    float factors[] = {normalizer.factor(0), normalizer.factor(1)};
+    if constexpr (Format::HAS_OUTPUT_SCALES) {
+      const float* scales = inputs.output_scales + 16 * warp + quad_id();
+      factors[0] *= scales[0], factors[1] *= scales[8];
+    }
     auto values = [&](int token, int lower) {
-      const float2 scales = INTEGER ? inputs.token_scales[token / 2 + lane_in_quad()] : float2{1, 1};
+      const float factor = factors[lower];
+      const float2 scales = INTEGER ? inputs.token_scales[token / 2 + lane_in_quad()] : float2{factor, factor};
       const float* pair = acc + token / 2 + 2 * lower;
       return pack<Out>(pair[0] * scales.x + bias[lower], pair[1] * scales.y + bias[lower]);
     };
@@ -128,10 +144,10 @@ __device__ void consume_tiles(SharedStorage& shared, const TensorMap& out, const
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    linear_w4(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap tail,
-              const __grid_constant__ TensorMap codes, const __grid_constant__ TensorMap scales,
-              const __grid_constant__ TensorMap zeros, const __grid_constant__ TensorMap out,
-              const __grid_constant__ Arguments args) {
+    mixed_input(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap tail,
+                const __grid_constant__ TensorMap codes, const __grid_constant__ TensorMap scales,
+                const __grid_constant__ TensorMap zeros, const __grid_constant__ TensorMap out,
+                const __grid_constant__ Arguments args) {
   SharedStorage& shared = shared_storage<SharedStorage>();
   const int warp = uniform_warp_id(), producer = warp - TILES;
   if (producer == 0) {
