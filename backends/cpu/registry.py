@@ -20,6 +20,7 @@ from .experts import moe
 from .linear_w4 import linear_w4
 from .panel_layout import PANELS
 from .reference import route
+from .weight_only import SCHEMES, linear
 from .write_kv_cache import write_kv_cache
 
 REGISTRY = Registry(
@@ -33,6 +34,7 @@ REGISTRY = Registry(
         "linear_w4": Implementation(linear_w4, layouts=(PANELS.name, PLAIN), options=ACT_ORDER | INT8_ACTIVATIONS),
         "route": Implementation(route),
         "moe": Implementation(moe, layouts=(PANELS.name, PLAIN), options=ACT_ORDER | scheme_options(*FORMATS)),
+        "linear": Implementation(linear, options=ACT_ORDER | scheme_options(*SCHEMES)),
         "attention_decode": Implementation(attention_decode, options=ATTENTION_OPTIONS),
         "write_kv_cache": Implementation(write_kv_cache, options=CACHE_OPTIONS),
     },

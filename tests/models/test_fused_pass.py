@@ -72,6 +72,7 @@ class Kernels(TorchDispatchMode):
     ("model_type", "config", "gemm"),
     [
         ("llama", QuantizationConfig("w4a16"), "linear_w4"),
+        ("llama", QuantizationConfig("nvfp4"), "linear"),
         ("qwen2", QuantizationConfig("w8a8", kv_cache="fp8"), "linear_w8a8i8"),
         ("qwen3", QuantizationConfig("fp8"), "linear_fp8"),
     ],

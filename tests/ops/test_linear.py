@@ -41,7 +41,7 @@ def test_only_linear_reads_the_activations_from_the_weight(device):
 
 
 @DEFAULT_DISPATCH
-@EVERY_SCHEME
+@pytest.mark.parametrize("scheme", [*OWN_OPERATORS, "w8a16", "nvfp4"])
 def test_it_compiles_whole_and_is_captured(device, scheme):
     torch.compiler.reset()
     weight = quantize_weight(torch.randn(130, 200, device=device), scheme).prepack()

@@ -1,6 +1,7 @@
 """Cases for the GEMMs: `scaled_mm`, its grouped form, and the linear operators."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from ...backend import QuantizedWeight
 from ...formats.block_scales import count_blocks, spread
 from ...formats.casts import LARGEST_CODE, SMALLEST_SCALE
+from ...formats.fp4 import NVFP4Weight
+from ...formats.integer import IntegerWeight
 from ...formats.schemes import FORMATS
 from ...formats.w4 import W4Weight
 from ...nn import functional
@@ -155,7 +158,7 @@ def linear(draw: Draw) -> Case:
     scheme, (m, n, k), dtype = draw.pick("scheme", *FORMATS), _sizes(draw), draw.dtype()
     floats = draw.normal(n, k) * spread(draw.scales(0.05, n, count_blocks(k)), k)
     weight = FORMATS[scheme].quantize(floats, draw_group_size(draw), draw.sometimes("symmetric", 0.3))
-    weight, x = with_exact_scales(weight, dtype), draw.activations(dtype, m, k)
+    weight, x = with_exact_scales(_as_in_checkpoints(draw, weight), dtype), draw.activations(dtype, m, k)
     exact_x, sum_error = exact_activations(x, scheme)
     shape = (*_leading_sizes(draw, m), k)
     bias, placed_bias = _bias(draw, n, dtype)
@@ -164,6 +167,20 @@ def linear(draw: Draw) -> Case:
     if draw.sometimes("prepacked", 0.6):
         weight = prepacked(weight)
     return draw.case(draw.into(lambda out: functional.linear(x, weight, placed_bias, out), expected), expected)
+
+
+def _as_in_checkpoints(draw: Draw, weight: QuantizedWeight) -> QuantizedWeight:
+    """Sometimes add what our quantizers never make: an act-order, or global scales that differ between outputs."""
+    n, k = weight.shape
+    if isinstance(weight, NVFP4Weight) and draw.sometimes("joined", 0.6):
+        return replace(weight, global_scales=weight.global_scales * draw.scales(1, n))
+    if isinstance(weight, IntegerWeight) and weight.group_size != -1 and draw.sometimes("act_order", 0.3):
+        g_idx, groups = draw.permutation(k) // weight.group_size, weight.scales.shape[1]
+        if k and draw.sometimes("uneven_groups", 0.5):
+            g_idx = draw.integers(0, groups - 1, 2, k).amin(dim=0)
+        codes, scales, zeros = weight.stored_codes(), weight.scales, weight.zeros
+        return weight.from_codes(codes, scales, zeros, group_size=weight.group_size, g_idx=g_idx)
+    return weight
 
 
 def with_exact_scales(weight: Weight, dtype: torch.dtype) -> Weight:
