@@ -35,8 +35,30 @@ def to_int4(values: Tensor) -> Tensor:
     return (((values / scale).round() + zero).clamp(0, 15) - zero) * scale
 
 
-def in_groups(rounding, values: Tensor) -> Tensor:
-    return torch.cat([rounding(group) for group in values.split(128, -1)], -1)
+def to_e2m1(values: Tensor, scale: Tensor) -> Tensor:
+    steps = values / scale.clamp(min=1e-30)
+    spacing = 2 ** (steps.abs().clamp(1, 4).log2().floor() - 1)
+    return ((steps / spacing).round() * spacing).clamp(-6, 6) * scale
+
+
+def to_mxfp4(values: Tensor) -> Tensor:
+    """The scale is that of the OCP's specification, which saturates values from 7 to 8."""
+    return to_e2m1(values, 2 ** (values.abs().amax(-1, keepdim=True).log2().floor() - 2))
+
+
+def to_nvfp4(weight: Tensor) -> Tensor:
+    """The global scale is absmax / (6 * 448), as in ModelOpt and llm-compressor."""
+
+    def block(values: Tensor) -> Tensor:
+        scale = (values.abs().amax(-1, keepdim=True) / (6 * global_scale)).to(torch.float8_e4m3fn)
+        return to_e2m1(values, scale.float() * global_scale)
+
+    global_scale = weight.abs().max() / 2688
+    return in_groups(block, weight, 16)
+
+
+def in_groups(rounding, values: Tensor, size: int = 128) -> Tensor:
+    return torch.cat([rounding(group) for group in values.split(size, -1)], -1)
 
 
 def to_fp8_blocks(weight: Tensor) -> Tensor:
@@ -47,8 +69,12 @@ ROUNDINGS = {  # Each scheme has a rounding for the weights, and one for the act
     "w8a8": (to_int8, to_int8),
     "fp8": (to_fp8, to_fp8),
     "fp8_block": (to_fp8_blocks, partial(in_groups, to_fp8)),
-    "w4a16": (partial(in_groups, to_int4), lambda values: values),
+    "w4a16": (partial(in_groups, to_int4), torch.clone),
     "w4a8": (partial(in_groups, to_int4), to_int8),
+    "w8a16": (to_int8, torch.clone),
+    "fp8a16": (to_fp8, torch.clone),
+    "mxfp4": (partial(in_groups, to_mxfp4, size=32), torch.clone),
+    "nvfp4": (to_nvfp4, torch.clone),
 }
 
 
