@@ -12,8 +12,9 @@ from ..formats.integer.act_order import is_order
 from ..formats.schemes import FORMATS
 from ..ops.moe import GATINGS, check_expert_shapes, check_experts, moe
 from ..utils.checks import FLOATS, Checks
-from ..utils.slices import own
+from ..utils.slices import check_rank, own, sizes_that_work
 from ..utils.weight_checks import EXPERTS, check_float_weight
+from .expert_shards import Split, Stacks
 from .quantized_module import QuantizedModule
 from .stored_settings import Settings
 from .weight_module import WeightModule
@@ -63,6 +64,8 @@ class Experts(QuantizedModule):
 
     gate_up: ExpertStack
     down: ExpertStack
+    first_expert = 0
+    """The id that selects its first expert, which is 0 except in a shard by expert."""
 
     def __init__(
         self,
@@ -128,12 +131,43 @@ class Experts(QuantizedModule):
 
     def forward(self, hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         gate_up, down = self.gate_up, self.down
+        if self.first_expert:
+            expert_ids = expert_ids - self.first_expert
         operands = hidden, gate_up.quantized_weight, down.quantized_weight, expert_ids, expert_weights
         return moe(*operands, gate_up_bias=gate_up.bias, down_bias=down.bias, gating=self.gating)
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """The weights in float32: `gate_up` [E, 2I, H] and `down` [E, H, I]."""
         return self.gate_up.dequantize(), self.down.dequantize()
+
+    def shard(self, rank: int, world_size: int, *, expert_parallel: bool = False) -> Self:
+        """A layer with its own copy of one rank's part, in which no weight changes.
+
+        Every shard takes the whole layer's arguments, and their results add up to its result. A shard has a slice of
+        each expert's intermediate width, and only rank 0 has `down_bias`. With `expert_parallel` it has whole experts,
+        and skips the ids of the others. Sizes need not divide evenly.
+        """
+        check = Checks(f"{type(self).__name__}.shard")
+        check_rank(check, rank, world_size)
+        if not isinstance(expert_parallel, bool):
+            raise TypeError(check.wrong("expert_parallel", "True or False", repr(expert_parallel)))
+        stacks = Stacks(self.gate_up.quantized_weight, self.down.quantized_weight, self.gate_up.bias, self.down.bias)
+        split = Split(self.num_experts, self.intermediate_size, stacks.down.block, expert_parallel or world_size == 1)
+        if obstacle := split.obstacle(world_size):
+            raise ValueError(
+                f"{check.operator}: the layer cannot be cut into {world_size} parts, as it has {obstacle}; "
+                + sizes_that_work(lambda size: not split.obstacle(size))
+            )
+        shard, first = type(self).__new__(type(self)), self.first_expert
+        if split.expert_parallel:
+            part = split.part(rank, world_size)
+            stacks, first = stacks.take_experts(part), first + part.start
+        else:
+            stacks = stacks.in_stored_order()
+            stacks = stacks.take_width(split._replace(intermediate=stacks.down.shape[2]).part(rank, world_size))
+        shard._set_up(check, *stacks, self.gating, copy=split.expert_parallel)
+        shard.first_expert = first
+        return shard.train(self.training)
 
     @property
     def scheme(self) -> str:
@@ -153,6 +187,7 @@ class Experts(QuantizedModule):
 
     def extra_repr(self) -> str:
         names = ("num_experts", "hidden_size", "intermediate_size", "scheme", "gating")
+        names += ("first_expert",) * bool(self.first_expert)
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
     def _set_up(
@@ -177,7 +212,8 @@ class Experts(QuantizedModule):
         return self
 
     def _settings(self) -> Settings:
-        return {"gating": GATINGS.index(self.gating)}
+        shard: Settings = {"first_expert": self.first_expert} if self.first_expert else {}
+        return {"gating": GATINGS.index(self.gating), **shard}
 
 
 def _zeros(

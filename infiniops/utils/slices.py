@@ -30,20 +30,26 @@ def sizes_that_work(works: Callable[[int], bool]) -> str:
     return f"world sizes that work, up to {_LARGEST_LISTED}: {sizes}"
 
 
+def check_rank(check: Checks, rank: int, world_size: int) -> None:
+    for name, value in {"rank": rank, "world_size": world_size}.items():
+        if type(value) is not int:
+            raise TypeError(check.wrong(name, "an int", repr(value)))
+    if world_size < 1:
+        raise ValueError(check.wrong("world_size", "1 or more", world_size))
+    if not 0 <= rank < world_size:
+        raise ValueError(check.wrong("rank", f"from 0 to {world_size - 1}", rank))
+
+
 def slice_of_rank(
     caller: str, shape: tuple[int, ...], dim: int, rank: int, world_size: int, block: tuple[int, int] = (1, 1)
 ) -> slice:
     """Check the arguments of a `shard`, and return the rank's outputs or inputs of a weight [..., N, K]."""
     check = Checks(caller)
-    for name, value in {"dim": dim, "rank": rank, "world_size": world_size}.items():
-        if type(value) is not int:
-            raise TypeError(check.wrong(name, "an int", repr(value)))
+    if type(dim) is not int:
+        raise TypeError(check.wrong("dim", "an int", repr(dim)))
     if dim not in (0, 1):
         raise ValueError(check.wrong("dim", "0 for outputs or 1 for inputs", dim))
-    if world_size < 1:
-        raise ValueError(check.wrong("world_size", "1 or more", world_size))
-    if not 0 <= rank < world_size:
-        raise ValueError(check.wrong("rank", f"from 0 to {world_size - 1}", rank))
+    check_rank(check, rank, world_size)
     size = shape[dim - 2]
     if not can_cut(size, world_size, block[dim]):
         blocks = f" along its blocks of {block[dim]}" * (block[dim] > 1)

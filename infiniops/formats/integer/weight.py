@@ -162,7 +162,7 @@ class IntegerWeight(PackableWeight):
         codes, g_idx = codes[:, columns], groups[0, columns]
         if self.group_size == -1:
             return self.from_codes(codes, self.scales, self.zeros, group_size=-1)
-        width = math.gcd(self.group_size, len(g_idx))
+        width = math.gcd(self.group_size, columns.start, len(g_idx))
         if self.order is None and width % 16 == 0:
             kept = g_idx[::width]
             return self.from_codes(codes, self.scales[:, kept], self.zeros[:, kept], group_size=width)

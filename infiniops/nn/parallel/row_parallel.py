@@ -10,9 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ..experts import Experts
 from ..linear_8bit import LinearFP8, LinearW8A8
 from ..linear_w4 import LinearW4
 from ..quantized_linear import QuantizedLinear
+from .float_experts import FloatExpertsShard
 
 
 @torch.library.custom_op("infiniops::all_reduce_", mutates_args=["tensor"])
@@ -33,8 +35,8 @@ class RowParallel(nn.Module):
     margins: tuple[int, int]
     """How many outputs the ranks before and after this one have. Both are 0 for a shard of the inputs."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        output: Tensor = super().forward(input)
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
+        output: Tensor = super().forward(*inputs, **named)
         output = pad(output, self.margins) if any(self.margins) else output
         _all_reduce_(output, self.group_name)
         return output
@@ -60,11 +62,19 @@ class RowParallelLinearW4(RowParallel, LinearW4):
     pass
 
 
+class RowParallelExperts(RowParallel, Experts):
+    pass
+
+
+class RowParallelFloatExperts(RowParallel, FloatExpertsShard):
+    pass
+
+
 _ROW_PARALLEL = {kind.__bases__[1]: kind for kind in RowParallel.__subclasses__()}
 
 
 def sum_over_(shard: Any, group: "dist.ProcessGroup", dim: int) -> None:
-    """Have this rank's `shard(dim, ...)` return the whole layer's result."""
+    """Have this rank's `shard(dim, ...)` return the whole layer's result. A shard of experts counts as `dim` 1."""
     others = (group.rank(), group.size() - 1 - group.rank())
     shard.__class__, shard.group_name = _ROW_PARALLEL[type(shard)], group.group_name
     shard.margins = tuple(0 if dim == 1 else ranks * shard.out_features for ranks in others)
