@@ -11,6 +11,7 @@ import sys
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
@@ -86,6 +87,15 @@ def run_weight_only_gemms():
         weight = infiniops.quantize_weight(torch.zeros(64, 128), scheme).prepack()
         for m in (1, 64):
             infiniops.linear(x[:m], weight)
+
+
+def run_experts(schemes, batches, dtypes):
+    """Run `moe` with each height of tile, which also sets the other sizes of the Triton GEMM's tiles."""
+    infiniops.route(torch.zeros(1, 256), 8, scoring="sigmoid", bias=torch.zeros(256), groups=8, top_groups=4)
+    for scheme, tokens, dtype in product(schemes, batches, dtypes):
+        gate_up, down = (infiniops.quantize_weight(torch.zeros(2, n, 256), scheme).prepack() for n in (512, 256))
+        ids = torch.zeros(tokens, 2, dtype=torch.int32)
+        infiniops.moe(torch.zeros(tokens, 256, dtype=dtype), gate_up, down, ids, ids.float())
 
 
 def run_attention():

@@ -20,15 +20,18 @@ from infiniops.backend import (
     Plan,
     Registry,
     needs_a_block_a_row,
+    scheme_options,
 )
 from infiniops.ops.linear_8bit import Linear8Bit
 
-from .attention_decode import attention_decode
+from .attention.decode import attention_decode
+from .attention.write_kv_cache import write_kv_cache
+from .gemm.scaled_mm import scaled_mm
+from .gemm.weight_gemm import linear, linear_w4
+from .gemm.weight_tiles import SCHEMES
 from .kernel import start_driver
-from .linear_w4 import linear_w4
+from .moe import experts, route
 from .quantize import quantize
-from .scaled_mm import scaled_mm
-from .write_kv_cache import write_kv_cache
 
 if torch.cuda.is_available():
     start_driver()  # A failure must fail the import, where dispatch reports it and uses another backend.
@@ -55,6 +58,9 @@ REGISTRY = Registry(
         "linear_w8a8i8": _by_row(plan=_linear_8bit),
         "linear_fp8": _by_row(plan=_linear_8bit, options=BLOCK_SCALES),
         "linear_w4": _by_row(plan=linear_w4, options=ACT_ORDER | INT8_ACTIVATIONS),
+        "linear": _by_row(plan=linear, options=ACT_ORDER | scheme_options(*SCHEMES)),
+        "route": _tiled(plan=route.route, declines=route.declines),
+        "moe": _tiled(plan=experts.moe, declines=experts.declines, options=ACT_ORDER | scheme_options(*SCHEMES)),
         "attention_decode": _by_row(plan=attention_decode, options=ATTENTION_OPTIONS),
         "write_kv_cache": _by_row(plan=write_kv_cache, options=CACHE_OPTIONS),
     }

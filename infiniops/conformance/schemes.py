@@ -1,4 +1,4 @@
-"""What `linear` does with each scheme: how it quantizes the activations, and which operator a backend is asked for."""
+"""Which operator a backend is asked for when `linear` is called with each scheme."""
 
 from functools import partial
 
@@ -8,15 +8,6 @@ from ..backend import Call, Registry
 from ..formats.schemes import FORMATS
 from ..ops.linear import linear
 from ..runtime.operator import describe_call
-from ..utils.checks import FP8
-
-QUANTIZED_ACTIVATIONS = {
-    "w8a8": (torch.int8, False),
-    "w4a8": (torch.int8, False),
-    "fp8": (FP8, False),
-    "fp8_block": (FP8, True),
-}
-"""The activations' dtype, and whether they have block scales. Any other scheme leaves them in floating point."""
 
 
 def linear_call(scheme: str) -> Call:

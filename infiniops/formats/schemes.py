@@ -1,6 +1,9 @@
 """The table of schemes. A row here makes a format known to configs, `quantize_weight`, `linear` and the layers."""
 
+import torch
+
 from ..backend import QuantizedWeight
+from ..utils.checks import FP8
 from .eight_bit import FP8BlockWeight, FP8Weight, Int8Weight
 from .fp4 import MXFP4Weight, NVFP4Weight
 from .integer import IntegerWeight
@@ -21,3 +24,11 @@ FORMATS: dict[str, type[QuantizedWeight]] = {
 
 INTEGER_FORMATS = {scheme: kind for scheme, kind in FORMATS.items() if issubclass(kind, IntegerWeight)}
 """The schemes that have groups of any size, and zero points."""
+
+QUANTIZED_ACTIVATIONS = {
+    "w8a8": (torch.int8, False),
+    "w4a8": (torch.int8, False),
+    "fp8": (FP8, False),
+    "fp8_block": (FP8, True),
+}
+"""The activations' dtype, and whether they have block scales. Any other scheme leaves them in floating point."""

@@ -16,7 +16,7 @@ from infiniops.backend import Call, Gemm, tuning
 from infiniops.bench.tuner import Finding
 from infiniops_backends.cupy.gemm import linear_8bit, mixed_input_tilings, scaled_mm
 from infiniops_backends.cupy.gemm.hopper.tiling import Tiling, ranked_tilings
-from infiniops_backends.nvidia.scaled_mm import TILES
+from infiniops_backends.nvidia.gemm.scaled_mm import TILES
 
 TUNABLES = {each.kernel: each for each in (scaled_mm.TILINGS, linear_8bit.TILINGS, mixed_input_tilings.TILINGS, TILES)}
 RELEASED_TABLE = Path(__file__).parents[1] / "fixtures/v1/tuning/h100.yaml"

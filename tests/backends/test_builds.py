@@ -16,8 +16,8 @@ SOURCES = {path.relative_to(CUDA).with_suffix("").as_posix() for path in CUDA.rg
 KERNELS = {
     "cupy": SOURCES,
     "nvidia": {
-        *("_attention_decode on tensor cores", "_linear_w4 on tensor cores", "_scaled_mm on tensor cores"),
-        *("_gather_columns", "_combine_splits", "_quantize", "_write_kv_cache"),
+        *("_attention_decode on tensor cores", "_weight_gemm on tensor cores", "_scaled_mm on tensor cores"),
+        *("_gather_columns", "_combine_splits", "_quantize", "_write_kv_cache", "_route", "_sort_pairs", "_sum_pairs"),
     },
 }
 ACCEPTED = [

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...conformance.schemes import QUANTIZED_ACTIVATIONS
+from ...formats.schemes import QUANTIZED_ACTIVATIONS
 from ...ops.linear import linear
 from ...quantization.weights import quantize_weight
 from ...runtime.dispatch import use_backend

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...conformance.schemes import QUANTIZED_ACTIVATIONS
 from ...formats.block_scales import BLOCK, spread
+from ...formats.schemes import QUANTIZED_ACTIVATIONS
 from ...ops.quantize import quantize_fp8, quantize_int8
 from ...runtime.dispatch import use_backend
 from .problem import Entry, Problem

@@ -8,13 +8,12 @@ from torch.nn.functional import gelu, silu
 
 from ...backend import QuantizedWeight
 from ...formats.block_scales import count_blocks, spread
-from ...formats.schemes import FORMATS
+from ...formats.schemes import FORMATS, QUANTIZED_ACTIVATIONS
 from ...nn import functional
 from ...utils.checks import FP8, INDICES
 from ..case import OPERAND_ROUNDING, Case, Expected
 from ..draw import Draw
 from ..generator import case_generator
-from ..schemes import QUANTIZED_ACTIVATIONS
 from .gemm import draw_group_size, exact_activations, prepacked, with_exact_scales
 from .quantize import absmax
 

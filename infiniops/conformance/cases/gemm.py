@@ -13,7 +13,7 @@ from ...formats.block_scales import count_blocks, spread
 from ...formats.casts import LARGEST_CODE, SMALLEST_SCALE
 from ...formats.fp4 import NVFP4Weight
 from ...formats.integer import IntegerWeight
-from ...formats.schemes import FORMATS
+from ...formats.schemes import FORMATS, QUANTIZED_ACTIVATIONS
 from ...formats.w4 import W4Weight
 from ...nn import functional
 from ...utils.arithmetic import ceil_div
@@ -21,7 +21,6 @@ from ...utils.checks import FP8, INDICES
 from ..case import OPERAND_ROUNDING, Case, Expected, LayoutError
 from ..draw import Draw
 from ..generator import case_generator
-from ..schemes import QUANTIZED_ACTIVATIONS
 from .quantize import absmax
 
 Weight = TypeVar("Weight", bound=QuantizedWeight)

@@ -12,12 +12,9 @@ from infiniops.ops.scaled_gemm import FP8_BLOCK, FP8_FAST, INT8, ScaledGemm
 from infiniops.ops.scaled_mm import ScaledMM
 from infiniops.utils.arithmetic import EXACT_INT32_TERMS, ceil_div, next_power_of_two, strides
 
-from .codes import decode_fp8, loadable
-from .kernel import Kernel
-from .tiles import Tiles, locate_tile, store_tile
-
-# Hopper's fp8 accumulator keeps about 14 bits, so partial sums are promoted to float32 after this many terms.
-_PROMOTION_INTERVAL = tl.constexpr(64)
+from ..codes import decode_fp8, loadable
+from ..kernel import Kernel
+from .tiles import PROMOTION_INTERVAL, Tiles, locate_tile, store_tile
 
 
 def scaled_mm(plan: Plan, call: Call[Gemm], operands: ScaledMM | GroupedScaledMM, out: Tensor) -> None:
@@ -134,7 +131,7 @@ def _scaled_mm(
             acc = tl.dot(a_tile, b_tile, acc, out_dtype=MMA_ACC)
         elif BLOCK_SCALES:
             acc += _scale(
-                tl.dot(a_tile, b_tile, max_num_imprecise_acc=_PROMOTION_INTERVAL),
+                tl.dot(a_tile, b_tile, max_num_imprecise_acc=PROMOTION_INTERVAL),
                 scale_a,
                 scale_b,
                 tokens < end,
@@ -149,7 +146,7 @@ def _scaled_mm(
                 partial -= zeros[:, None] * tl.sum(b_tile.to(tl.int32), 0)[None, :]
             acc += partial.to(tl.float32)
         else:
-            acc = tl.dot(a_tile, b_tile, acc, max_num_imprecise_acc=_PROMOTION_INTERVAL)
+            acc = tl.dot(a_tile, b_tile, acc, max_num_imprecise_acc=PROMOTION_INTERVAL)
         a += BLOCK_K * tl.cast(a_stride[1], tl.int64)
         b += BLOCK_K * tl.cast(b_stride[2], tl.int64)
     result = acc if BLOCK_SCALES else _scale(acc.to(tl.float32), scale_a, scale_b, tokens < end, outputs < n)

@@ -9,6 +9,9 @@ from torch import Tensor
 from infiniops.backend import Device
 from infiniops.utils.arithmetic import ceil_div
 
+# Hopper's fp8 accumulator keeps about 14 bits, so partial sums are promoted to float32 after this many terms.
+PROMOTION_INTERVAL = tl.constexpr(64)
+
 
 class Tiles(NamedTuple):
     m: int

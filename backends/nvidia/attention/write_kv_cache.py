@@ -11,8 +11,8 @@ from infiniops.ops.write_kv_cache import WriteKVCache
 from infiniops.utils.arithmetic import next_power_of_two, strides
 from infiniops.utils.checks import FP8
 
-from .codes import abs_bits, round_to_fp8, round_to_int8
-from .kernel import Kernel
+from ..codes import abs_bits, round_to_fp8, round_to_int8
+from ..kernel import Kernel
 from .paging import locate
 
 

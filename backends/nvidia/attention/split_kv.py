@@ -18,7 +18,7 @@ from infiniops.backend import Attention, Call, Plan
 from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.utils.arithmetic import ceil_div, next_power_of_two
 
-from .kernel import Kernel
+from ..kernel import Kernel
 
 ROWS = tl.constexpr(16)
 """How many of the rows that share a KV head one program takes."""

@@ -12,11 +12,11 @@ from infiniops.backend import Attention, Call, Plan
 from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.utils.arithmetic import next_power_of_two, strides
 
-from .codes import loadable, widen
-from .kernel import Kernel
+from ..codes import loadable, widen
+from ..gemm.tiles import float32_precision
+from ..kernel import Kernel
 from .paging import locate
 from .split_kv import ROWS, combine_splits, plan_splits, store_partial, store_result
-from .tiles import float32_precision
 
 # The running maximum starts finite, as a row that has seen no key subtracts it from itself, and -inf would give NaN.
 _LOWEST = tl.constexpr(-3.4e38)
