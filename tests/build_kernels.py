@@ -21,6 +21,7 @@ from support import A100, FP8, H100, RTX_4090
 import infiniops
 from infiniops.conformance import make_case
 from infiniops.device import Device
+from infiniops.formats.schemes import FORMATS
 from infiniops.runtime.discovery import load_backend
 
 TARGETS = {
@@ -90,7 +91,7 @@ def run_weight_only_gemms():
 
 
 def run_experts(schemes, batches, dtypes):
-    """Run `moe` with each height of tile, which also sets the other sizes of the Triton GEMM's tiles."""
+    """With two experts that every token visits, the batch sets the size of the tiles."""
     infiniops.route(torch.zeros(1, 256), 8, scoring="sigmoid", bias=torch.zeros(256), groups=8, top_groups=4)
     for scheme, tokens, dtype in product(schemes, batches, dtypes):
         gate_up, down = (infiniops.quantize_weight(torch.zeros(2, n, 256), scheme).prepack() for n in (512, 256))
@@ -136,6 +137,9 @@ def main(backend, target, cases=0):
         run_gemms()
         if backend == "cupy":
             run_weight_only_gemms()
+        else:  # The Triton GEMM takes seconds to build for each format, so those are left to `all_formats`.
+            run_experts(["mxfp4"], [1], [torch.bfloat16])
+            operators = [name for name in operators if name not in ("linear", "moe", "route")]
         run_attention()
         if "rotate_and_cache" in operators:
             run_fused()
@@ -143,6 +147,15 @@ def main(backend, target, cases=0):
             for seed in range(int(cases)):
                 make_case(operator, seed, "cpu").run()
     print(json.dumps({name: max(sizes) for name, sizes in built.items()}))
+
+
+def all_formats(target):
+    """Build Triton's `moe`, whose GEMM is also its `linear`, with each format, dtype and size of tile."""
+    with building("nvidia", TARGETS[target]) as built:
+        run_experts(FORMATS, [1, 128, 1024], [torch.bfloat16])
+        run_experts(FORMATS, [128], [torch.float16, torch.float32])
+    assert "_weight_gemm" not in built, "a GEMM is not on tensor cores"
+    assert max(map(max, built.values())) <= TARGETS[target].shared_memory, built
 
 
 if __name__ == "__main__":

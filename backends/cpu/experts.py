@@ -8,9 +8,10 @@ from infiniops.ops.moe import Moe
 
 from .eight_bit import linear_8bit, linear_w8a8i8
 from .linear_w4 import linear_w4
-from .reference import linear
 from .reference.experts import run_expert, sum_pairs
+from .weight_only import SCHEMES, linear
 
+EXPERT_SCHEMES = ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8", *SCHEMES)
 _LINEAR_OPERATORS = {
     "linear_w8a8i8": linear_w8a8i8,
     "linear_fp8": linear_8bit,

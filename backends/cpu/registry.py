@@ -12,11 +12,10 @@ from infiniops.backend import (
     Registry,
     scheme_options,
 )
-from infiniops.formats.schemes import FORMATS
 
 from .attention import attention_decode
 from .eight_bit import grouped_scaled_mm, linear_8bit, linear_w8a8i8, quantize, scaled_mm
-from .experts import moe
+from .experts import EXPERT_SCHEMES, moe
 from .linear_w4 import linear_w4
 from .panel_layout import PANELS
 from .reference import route
@@ -33,7 +32,7 @@ REGISTRY = Registry(
         "linear_fp8": Implementation(linear_8bit, options=BLOCK_SCALES),
         "linear_w4": Implementation(linear_w4, layouts=(PANELS.name, PLAIN), options=ACT_ORDER | INT8_ACTIVATIONS),
         "route": Implementation(route),
-        "moe": Implementation(moe, layouts=(PANELS.name, PLAIN), options=ACT_ORDER | scheme_options(*FORMATS)),
+        "moe": Implementation(moe, layouts=(PANELS.name, PLAIN), options=ACT_ORDER | scheme_options(*EXPERT_SCHEMES)),
         "linear": Implementation(linear, options=ACT_ORDER | scheme_options(*SCHEMES)),
         "attention_decode": Implementation(attention_decode, options=ATTENTION_OPTIONS),
         "write_kv_cache": Implementation(write_kv_cache, options=CACHE_OPTIONS),

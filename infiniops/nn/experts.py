@@ -44,10 +44,7 @@ class ExpertStack(WeightModule):
         return {"in_features": self.in_features, **self.quantized_weight.settings}
 
     def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
-        """Codes mean nothing without their order, so a mismatch is refused even if the load is not strict."""
-        order, ordered = state_dict.get(prefix + "weight_order"), self._buffers.get("weight_order") is not None
-        if (order is not None) != ordered and (order is not None or prefix + "weight_codes" in state_dict):
-            return f"{prefix}weight_order: only {'the layer' if ordered else 'the state'} is of an act-order weight"
+        order = state_dict.get(prefix + "weight_order")
         if (fault := super()._prepare_state(state_dict, prefix)) or not isinstance(order, Tensor) or order.is_meta:
             return fault
         whole = all(is_order(each, self.in_features) for each in order)

@@ -20,6 +20,7 @@ KERNELS = {
         *("_gather_columns", "_combine_splits", "_quantize", "_write_kv_cache", "_route", "_sort_pairs", "_sum_pairs"),
     },
 }
+OFFLINE = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
 ACCEPTED = [
     pytest.param(name, target, marks=[pytest.mark.other_gpus] * (target != "sm_90"))
     for target, gpu in TARGETS.items()
@@ -32,14 +33,22 @@ ACCEPTED = [
 def test_kernels_build(backend, target):
     gpu, cases = TARGETS[target], "10" if target == "sm_90" else "2"
     command = [sys.executable, ROOT / "tests/build_kernels.py", backend, target, cases]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    built = subprocess.run(command, env=environment, capture_output=True, text=True)
+    built = subprocess.run(command, env=OFFLINE, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
     shared_bytes = json.loads(built.stdout)
     assert set(shared_bytes) == {
         name for name in KERNELS[backend] if gpu.has_wgmma or not name.startswith("gemm/hopper/")
     }
     assert max(shared_bytes.values()) <= gpu.shared_memory, shared_bytes
+
+
+@pytest.mark.other_gpus
+@pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
+def test_triton_builds_every_weight_format(target):
+    """sm_86 stands for the GPUs with no fp8, as it has the least shared memory of them."""
+    command = [sys.executable, "-c", f"import build_kernels; build_kernels.all_formats({target!r})"]
+    built = subprocess.run(command, cwd=ROOT / "tests", env=OFFLINE, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
 
 
 def test_the_support_tables_are_current():

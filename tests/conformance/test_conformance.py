@@ -20,11 +20,13 @@ def suits_the_interpreter(operator, seed):
     """Whether Triton's interpreter can run a case. It gets a sample of those, and a GPU runs every case.
 
     It has no bfloat16 arithmetic, and takes minutes over the thousands of programs that block-quantize a large batch.
+    A mixture of experts launches as many for a few dozen tokens.
     """
     description = make_case(operator, seed, "cpu").description
     blocked = (operator.endswith("fp8") and "blocks" in description) or "scheme=fp8_block" in description
     many_blocks = blocked and re.search(r"\bM=\d\d", description)
-    return "bfloat16" not in description and not many_blocks
+    many_tokens = operator in ("moe", "route") and re.search(r"\bT=\d\d", description)
+    return "bfloat16" not in description and not many_blocks and not many_tokens
 
 
 @pytest.mark.parametrize("part", range(SLICES))
@@ -44,7 +46,7 @@ def check_slice(operator, where, part):
     backend, device = where
     seeds = NEAR_SEEDS[part::SLICES]
     if where == ("nvidia", "cpu"):
-        count = 1 if operator in ("linear", "moe") else 5  # Other operators' cases also reach their kernels.
+        count = {"linear": 1, "route": 1, "moe": 3 if part else 1}.get(operator, 5)
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
     assert seeds
     for seed in seeds:

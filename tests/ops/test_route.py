@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support import CPU_TARGETS, DEFAULT_DISPATCH, on, target
+from support import ALL_TARGETS, DEFAULT_DISPATCH, on, target
 
 from infiniops import route
 
 NAN, INF = torch.nan, torch.inf
-ROUTERS = on([*CPU_TARGETS, target(None, "cuda"), target("reference", "cuda")])
+ROUTERS = on([*(each for each in ALL_TARGETS if each.id != "cupy-cuda"), target(None, "cuda")])
 
 
 def routed(device, rows, top_k, bias=None, **options):

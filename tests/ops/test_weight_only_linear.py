@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from support import DEFAULT_DISPATCH, FP8, relative_error
+from support import FP8, on, relative_error, target
 
 from infiniops import linear, quantize_weight
 from infiniops.formats.fp4 import MXFP4Weight, NVFP4Weight
 from infiniops.formats.w8 import FP8A16Weight, W8Weight
 
+WITH_TRITON = on([target(None, "cpu"), target(None, "cuda"), target("nvidia", "cuda")])
 BYTES = torch.arange(256, dtype=torch.uint8)
 SQUARE = BYTES.repeat(256, 1)
 FINITE_FP8 = BYTES[BYTES % 128 != 127].view(FP8)
@@ -20,7 +21,7 @@ EVERY_CODE = {
 """Each format's every code, under every zero point, every NVFP4 scale, or MXFP4 scales from 2^-32 to 2^31."""
 
 
-@DEFAULT_DISPATCH
+@WITH_TRITON
 @pytest.mark.parametrize("scheme", EVERY_CODE)
 def test_every_code_is_decoded_exactly(device, scheme):
     weight = EVERY_CODE[scheme].to(device).prepack()
@@ -29,7 +30,7 @@ def test_every_code_is_decoded_exactly(device, scheme):
     assert torch.equal(torch.cat([linear(rows, weight) for rows in identity.split(16)]), expected)
 
 
-@DEFAULT_DISPATCH
+@WITH_TRITON
 @pytest.mark.parametrize("scheme", EVERY_CODE)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("size", [1e-5, 1])
