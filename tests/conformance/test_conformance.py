@@ -46,7 +46,7 @@ def check_slice(operator, where, part):
     backend, device = where
     seeds = NEAR_SEEDS[part::SLICES]
     if where == ("nvidia", "cpu"):
-        count = {"linear": 1, "route": 1, "moe": 3 if part else 1}.get(operator, 5)
+        count = {"linear": 1, "linear_w4": 3, "route": 1, "moe": 3 if part else 1}.get(operator, 5)
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
     assert seeds
     for seed in seeds:

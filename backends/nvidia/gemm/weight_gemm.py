@@ -186,7 +186,7 @@ def _weight_gemm(
         if sum_scales is None:
             acc = _add_products(acc, w_tile, x_tile, PRECISION)
         else:
-            partial = _add_products(tl.zeros_like(acc), w_tile, x_tile, PRECISION)
+            partial = _add_products(tl.full(acc.shape, 0, tl.float32), w_tile, x_tile, PRECISION)
             if SCALE_ROWS > 1:  # With block scales, the tokens too have a scale for each group.
                 partial *= tl.load(token_scales + tokens * groups + start // group_width, mask=live)[None, :]
             scales = tl.load(sum_scales + scale_rows * groups + start // group_width)
