@@ -1,8 +1,7 @@
 """The kernel classes for int8, fp8 and block fp8.
 
 They keep a layer's parameters exactly as vLLM's CUTLASS kernels do, so code that reads them, such as MLA's weight
-absorption, finds what it expects. The fp8 classes replace only the GEMM: vLLM still quantizes the activations, because
-its compiler fuses that step into the norm or the activation function before it.
+absorption, finds what it expects.
 """
 
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from ..backend import BLOCK_SCALES, NO_OPTIONS, ZERO_POINTS, Gemm
 from ..formats.block_scales import BLOCK
-from ..ops.linear_8bit import linear_w8a8i8
+from ..ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ..ops.quantize import quantize_int8
 from ..ops.scaled_mm import scaled_mm
 from ..utils.checks import FP8
@@ -55,6 +54,17 @@ class InfiniOpsFP8LinearKernel(Kernel, FP8Base):  # type: ignore[misc]
             return "fp8 weights have block scales, but their activations do not"
         return _declines_fp8(config, NO_OPTIONS)
 
+    def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Our quantizer overlaps with the GEMM's first loads, which gains more than vLLM's fusing it into a norm.
+
+        vLLM's quantizer serves the layers with a bound on their scales (FBGEMM's), or a result of another dtype.
+        """
+        weight, weight_scale, scale, scale_bound = self._get_layer_params(layer)
+        if scale_bound is not None or self.config.out_dtype not in (None, x.dtype):
+            result: Tensor = super().apply_weights(layer, x, bias)
+            return result
+        return linear_fp8(x, weight.T, weight_scale.reshape(-1), bias, input_scale=scale, fast_accum=True)
+
     def apply_scaled_mm(
         self, *, A: Tensor, B: Tensor, out_dtype: torch.dtype, As: Tensor, Bs: Tensor, bias: Tensor | None, **shape: Any
     ) -> Tensor:
@@ -64,6 +74,8 @@ class InfiniOpsFP8LinearKernel(Kernel, FP8Base):  # type: ignore[misc]
 
 
 class InfiniOpsFP8BlockLinearKernel(Kernel, FP8BlockBase):  # type: ignore[misc]
+    """It replaces only the GEMM. vLLM's compiler fuses the quantization into the kernel before."""
+
     @classmethod
     def declines(cls, config: Any) -> str | None:
         weights, activations = config.weight_quant_key.scale, config.activation_quant_key.scale

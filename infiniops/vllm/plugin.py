@@ -13,6 +13,7 @@ from .eight_bit import InfiniOpsFP8BlockLinearKernel, InfiniOpsFP8LinearKernel, 
 from .eligibility import Kernel
 from .interfaces import BaseModelLoader, LinearBase, current_platform, envs
 from .w4 import InfiniOpsW4LinearKernel
+from .warm_up import warm_up
 
 _KERNELS = (
     (InfiniOpsW4LinearKernel, interfaces.W4_KERNELS),
@@ -35,7 +36,7 @@ def install() -> None:
             by_platform.setdefault(current_platform._enum, []).insert(0, kernel)
     # vLLM hashes these getters' results when it compiles, which is after loading. Ray also copies the variable.
     envs.environment_variables["INFINIOPS_VLLM"] = record.cache_key
-    BaseModelLoader.load_model = _with_report(BaseModelLoader.load_model)
+    BaseModelLoader.load_model = _with_our_last_steps(BaseModelLoader.load_model)
 
 
 def kernel_of(layer: nn.Module) -> object:
@@ -45,17 +46,25 @@ def kernel_of(layer: nn.Module) -> object:
     return next(filter(None, kernels), method)
 
 
-def _with_report(load_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+def _with_our_last_steps(load_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
     """vLLM has no hook for the end of loading, and only then is every layer's kernel known."""
 
     @wraps(load_model)
-    def load_and_report(*args: Any, **kwargs: Any) -> nn.Module:
+    def load(loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
         record.reasons.clear()
-        model = load_model(*args, **kwargs)
+        model = load_model(loader, vllm_config, *args, **kwargs)
         _logger.info("%s", _describe(model))
+        if current_platform.is_cuda():  # The CPU's kernels serve every batch.
+            linears = (layer for layer in model.modules() if isinstance(layer, LinearBase))
+            warm_up([layer for layer in linears if _is_ours_on_the_gpu(layer)], vllm_config)
         return model
 
-    return load_and_report
+    return load
+
+
+def _is_ours_on_the_gpu(layer: nn.Module) -> bool:
+    """An offloaded layer's weights may come to the GPU only during the model's own forward pass."""
+    return isinstance(kernel_of(layer), Kernel) and all(each.is_cuda for each in layer.parameters())
 
 
 def _describe(model: nn.Module) -> str:

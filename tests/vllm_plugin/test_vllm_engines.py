@@ -146,7 +146,7 @@ def assert_within_the_schemes_error(engines, name, compiled):
     if name == "saved-w4a8-symmetric" and torch.cuda.get_device_capability() == (9, 0):
         assert not ran and "(4 on CutlassW4A8LinearKernel)" in log  # vLLM takes it for its scheme with fp8 activations.
     else:
-        assert ran & {"infiniops::linear_w4", "infiniops::linear_w8a8i8", "infiniops::scaled_mm"}
+        assert ran & {f"infiniops::{name}" for name in ("linear_w4", "linear_w8a8i8", "linear_fp8", "scaled_mm")}
         assert "and vLLM runs 0 layers" in log
     assert not ran_without
     assert their_error < 0.2

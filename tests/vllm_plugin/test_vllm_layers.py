@@ -67,6 +67,14 @@ def test_each_format_gives_the_exact_result_from_one_copy_of_its_weights(tmp_pat
     assert resident < 1.15 * stored
 
 
+def test_a_bound_on_the_activation_scales_applies(tmp_path):
+    """FBGEMM's checkpoints have one, but vLLM loads them only on a GPU."""
+    floats, x = checkpoint(tmp_path, "ct-fp8"), tokens("ct-fp8", 5)[0]
+    with loaded(tmp_path, compilation_config={"custom_ops": ["none"]}) as (model, _):
+        model.down_proj.input_scale_ub = torch.tensor(1.75)
+        assert_rows_close(model.down_proj(x).double(), exact(floats, "down_proj", x.clamp(-1.75, 1.75)))
+
+
 def check_slices(rank, folder, formats):
     for format in formats:
         floats = torch.load(folder / format / "floats.pt", weights_only=False)
@@ -98,6 +106,22 @@ def test_one_graph_without_guards_serves_every_batch_size(tmp_path, monkeypatch,
     with loaded(tmp_path, enforce_eager=False, compilation_config=options) as (model, _):
         assert_right(model, floats, format, batches=(64, 1, 2, 19, 300))
         assert model.compiled or model.aot_compiled_fn
+
+
+@pytest.mark.parametrize("format", ["awq", "ct-int8", "ct-fp8"])
+def test_the_warm_up_runs_each_kind_of_layer_on_the_batches_that_vllm_does_not_capture(tmp_path, monkeypatch, format):
+    from infiniops.vllm.warm_up import warm_up
+
+    checkpoint(tmp_path, format)
+    with loaded(tmp_path, max_num_batched_tokens=200, max_num_seqs=4) as (model, config):
+        shapes, method = [], type(model.o_proj.quant_method)
+        apply = method.apply
+        monkeypatch.setattr(method, "apply", lambda *arguments: shapes.append(apply(*arguments).shape))
+        warm_up(model.children(), config)
+        assert not shapes
+        config.model_config.enforce_eager, config.compilation_config.max_cudagraph_capture_size = False, 48
+        warm_up([*model.children(), model.o_proj], config)
+    assert shapes == [(batch, layer.output_size) for layer in model.children() for batch in (64, 128, 256)]
 
 
 def test_the_compile_cache_key_tells_versions_backends_and_layouts_apart(tmp_path):
