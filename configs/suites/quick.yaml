@@ -4,6 +4,11 @@
   n: 2048
   k: 1024
 
+- workloads: [w8a16, fp8a16, mxfp4, nvfp4]
+  m: 16
+  n: 2048
+  k: 1024
+
 # With no `scheme`, this runs every one.
 - workloads: linear
   m: 1

@@ -67,7 +67,7 @@ class FP4Weight(PackableWeight):
     def _blocks(cls, matrix: Tensor) -> Tensor:
         """The matrix as float32 [N, blocks, width], padded with zeros."""
         k, width = matrix.shape[1], cls.block[1]
-        return pad(matrix.float(), (0, -k % width)).contiguous().unflatten(1, (ceil_div(k, width), width))
+        return pad(matrix.float(), (0, -k % width)).contiguous().view(len(matrix), ceil_div(k, width), width)
 
     def _rounding(self, blocks: Tensor) -> Self:
         """The weight that has this one's scales, and the codes nearest to `blocks`."""

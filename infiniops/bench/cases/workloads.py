@@ -29,6 +29,10 @@ class Workload(NamedTuple):
     """Takes the device, then a size for each dimension."""
 
 
+def _linear_in(scheme: str) -> Callable[..., Problem]:
+    return lambda device, *sizes: Linear(device, scheme, *sizes)
+
+
 _DENSE, _GROUPED = ("m", "n", "k"), ("groups", "m", "n", "k")
 _DECODE = ("m", "context", "head_dim")
 _SHAPED = (*_DECODE, "heads", "kv_heads", "page_size")
@@ -39,6 +43,7 @@ WORKLOADS = {
     "w4_fp16": Workload("linear_w4", _DENSE, partial(GemmW4, dtype=torch.float16)),
     "w4_act_order": Workload("linear_w4", _DENSE, partial(GemmW4, act_order=True)),
     "w4a8": Workload("linear_w4", _DENSE, partial(GemmW4, activation="int8")),
+    **{name: Workload("linear", _DENSE, _linear_in(name)) for name in ("w8a16", "fp8a16", "mxfp4", "nvfp4")},
     "int8": Workload("scaled_mm", _DENSE, partial(Gemm8Bit, scheme="w8a8")),
     "int8_zero_point": Workload("scaled_mm", _DENSE, partial(Gemm8Bit, scheme="w8a8", symmetric=False)),
     "fp8": Workload("scaled_mm", _DENSE, partial(Gemm8Bit, scheme="fp8", fast_accum=True)),
