@@ -1,9 +1,11 @@
 """The quantized experts of a mixture-of-experts layer."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ..backend import QuantizedWeight
 from ..config import ConfigLike, QuantizationConfig
@@ -63,6 +65,8 @@ class Experts(QuantizedModule):
     down: ExpertStack
     first_expert = 0
     """The id that selects its first expert, which is 0 except in a shard by expert."""
+    padding = 0
+    """The zeros that end the intermediate dimension of both weights, so that no block scale spans gate and up."""
 
     def __init__(
         self,
@@ -126,6 +130,56 @@ class Experts(QuantizedModule):
         check = Checks(f"{cls.__name__}.from_weights")
         return cls.__new__(cls)._set_up(check, gate_up, down, gate_up_bias, down_bias, gating, copy=True)
 
+    @classmethod
+    def from_projections(
+        cls,
+        gates: Sequence[Tensor] | Tensor,
+        ups: Sequence[Tensor] | Tensor,
+        downs: Sequence[Tensor] | Tensor,
+        config: QuantizationConfig,
+        *,
+        device: DeviceLike | None = None,
+        **options: Any,
+    ) -> Self:
+        """Quantize checked float matrices, which may be views or memory-mapped. `options` are `from_matrices`'."""
+        kind, device = FORMATS[config.scheme], downs[0].device if device is None else resolve_device(device)
+        padding = -len(gates[0]) % kind.block[0]
+
+        def quantize(*parts: Tensor, pads: tuple[int, ...]) -> QuantizedWeight:
+            padded = [pad(part, pads) if padding else part for part in parts]
+            matrix = torch.cat(padded) if len(parts) > 1 else padded[0]
+            return kind.quantize_checked(matrix, config.group_size, config.symmetric, device)
+
+        return cls.from_matrices(
+            len(downs),
+            lambda index: quantize(gates[index], ups[index], pads=(0, 0, 0, padding)),
+            lambda index: quantize(downs[index], pads=(0, padding)),
+            padding=padding,
+            **options,
+        )
+
+    @classmethod
+    def from_matrices(
+        cls,
+        num_experts: int,
+        gate_up: Callable[[int], QuantizedWeight],
+        down: Callable[[int], QuantizedWeight],
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        gating: str = "silu",
+        padding: int = 0,
+    ) -> Self:
+        """Stack each expert's plain matrices as they are made. They hold the `padding`, and the biases do not."""
+        first, second = (QuantizedWeight._stack(map(make, range(num_experts)), num_experts) for make in (gate_up, down))
+        if gate_up_bias is not None:
+            gate_up_bias = pad(gate_up_bias.unflatten(1, (2, -1)), (0, padding)).flatten(1).to(first.device)
+        down_bias = None if down_bias is None else down_bias.to(first.device)
+        first, check = first.prepack(), Checks(f"{cls.__name__}.from_matrices")
+        layer = cls.__new__(cls)._set_up(check, first, second, gate_up_bias, down_bias, gating, copy=False)
+        layer.padding = padding
+        return layer
+
     def forward(self, hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         gate_up, down = self.gate_up, self.down
         if self.first_expert:
@@ -135,7 +189,10 @@ class Experts(QuantizedModule):
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """The weights in float32: `gate_up` [E, 2I, H] and `down` [E, H, I]."""
-        return self.gate_up.dequantize(), self.down.dequantize()
+        gate_up, down, size = self.gate_up.dequantize(), self.down.dequantize(), self.intermediate_size
+        if self.padding:
+            return gate_up.unflatten(1, (2, -1))[:, :, :size].flatten(1, 2), down[..., :size].contiguous()
+        return gate_up, down
 
     def shard(self, rank: int, world_size: int, *, expert_parallel: bool = False) -> Self:
         """A layer with its own copy of one rank's part, in which no weight changes.
@@ -149,7 +206,7 @@ class Experts(QuantizedModule):
         if not isinstance(expert_parallel, bool):
             raise TypeError(check.wrong("expert_parallel", "True or False", repr(expert_parallel)))
         stacks = Stacks(self.gate_up.quantized_weight, self.down.quantized_weight, self.gate_up.bias, self.down.bias)
-        split = Split(self.num_experts, self.intermediate_size, stacks.down.block, expert_parallel or world_size == 1)
+        split = Split(self.num_experts, self.down.in_features, stacks.down.block, expert_parallel or world_size == 1)
         if obstacle := split.obstacle(world_size):
             raise ValueError(
                 f"{check.operator}: the layer cannot be cut into {world_size} parts, as it has {obstacle}; "
@@ -164,6 +221,7 @@ class Experts(QuantizedModule):
             stacks = stacks.take_width(split._replace(intermediate=stacks.down.shape[2]).part(rank, world_size))
         shard._set_up(check, *stacks, self.gating, copy=split.expert_parallel)
         shard.first_expert = first
+        shard.padding = self.padding if split.expert_parallel or rank == world_size - 1 else 0
         return shard.train(self.training)
 
     @property
@@ -180,7 +238,7 @@ class Experts(QuantizedModule):
 
     @property
     def intermediate_size(self) -> int:
-        return self.down.in_features
+        return self.down.in_features - self.padding
 
     def extra_repr(self) -> str:
         names = ("num_experts", "hidden_size", "intermediate_size", "scheme", "gating")
@@ -211,6 +269,15 @@ class Experts(QuantizedModule):
     def _settings(self) -> Settings:
         shard: Settings = {"first_expert": self.first_expert} if self.first_expert else {}
         return {"gating": GATINGS.index(self.gating), **shard}
+
+    def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
+        """A load that is not strict would pass over float experts."""
+        if prefix + "down_proj" in state_dict:
+            return (
+                f"{prefix}down_proj: the state has experts in floating point, and the model's are quantized; keep them "
+                'in floating point with ignore=["lm_head", "experts"] in the config'
+            )
+        return super()._prepare_state(state_dict, prefix)
 
 
 def _zeros(

@@ -1,4 +1,4 @@
-"""Swapping a model's linear layers for quantized ones."""
+"""Swapping a model's linear layers and experts for quantized ones."""
 
 import warnings
 from collections.abc import Callable, Container
@@ -8,11 +8,13 @@ from torch import nn
 
 from ..config import ConfigLike, QuantizationConfig, matches
 from ..device import DeviceLike
+from ..nn.experts import Experts
 from ..nn.join import join_with_siblings
 from ..nn.parallel.row_parallel import is_sharded
 from ..nn.quantized_linear import QuantizedLinear
-from ..utils.weight_checks import check_float_weight
+from ..utils.weight_checks import EXPERTS, check_float_weight
 from .adapters import base_modules, check_wrappers, finish_wrappers
+from .experts import WEIGHTS, form_of, holds_float_experts, pattern_name, quantize_experts, spared_routers
 from .peft_hook import install_peft_hook
 from .save_refusal import refuse_to_save
 
@@ -24,7 +26,7 @@ Progress = Callable[[int, int], None]
 def quantize_(
     model: Model, config: ConfigLike, *, device: DeviceLike | None = None, progress: Progress | None = None
 ) -> Model:
-    """Swap the model's `nn.Linear` layers in place, one at a time. If the config does not fit, nothing changes.
+    """Swap the model's `nn.Linear` layers and experts in place, one by one. If the config does not fit, none changes.
 
     The config's `kv_cache`, if it has one, becomes `model.infiniops_kv_cache`. A PEFT LoRA adapter stays in floating
     point, and the config's patterns name the layers as they were before PEFT wrapped them.
@@ -38,9 +40,7 @@ def quantize_(
     config = QuantizationConfig.load(config)
     plan, swapped = plan_layers(model, config), set[str]()
     for done, (names, layer_config) in enumerate(plan, start=1):
-        linear = model.get_submodule(names[0])
-        assert isinstance(linear, nn.Linear)
-        layer = quantize_linear(linear, layer_config, device)
+        layer = quantize_layer(model.get_submodule(names[0]), layer_config, device)
         for name in names:
             model.set_submodule(name, layer)
         swapped.add(names[0])
@@ -54,9 +54,11 @@ def quantize_(
     return model
 
 
-def quantize_linear(linear: nn.Linear, config: QuantizationConfig, device: DeviceLike | None) -> QuantizedLinear:
+def quantize_layer(layer: nn.Module, config: QuantizationConfig, device: DeviceLike | None) -> nn.Module:
     """Quantize one of the layers that `plan_layers` has checked."""
-    return QuantizedLinear.from_checked(linear, config, device)
+    if isinstance(layer, nn.Linear):
+        return QuantizedLinear.from_checked(layer, config, device)
+    return quantize_experts(layer, config, device)
 
 
 def set_kv_cache(model: nn.Module, kv_cache: str | None) -> None:
@@ -94,31 +96,46 @@ def plan_layers(
             "config together with the mesh"
         )
     modules = base_modules(model)
-    names_of: dict[nn.Linear, list[str]] = {}
+    routers = spared_routers({name: each.module for name, each in modules.items()}, config)
+    names_of: dict[nn.Module, list[str]] = {}
     for name, (_, module, _) in modules.items():
-        if (
-            isinstance(module, nn.Linear)
-            and name not in spared
-            and is_swappable(module, modules[name.rpartition(".")[0]].module)
-        ):
+        is_linear = isinstance(module, nn.Linear) and is_swappable(module, modules[name.rpartition(".")[0]].module)
+        if (is_linear or (name and holds_float_experts(module))) and name not in spared and name not in routers:
             names_of.setdefault(module, []).append(name)
-    plan = []
-    for linear, names in names_of.items():
-        if layer_config := config.for_layer(names[0]):
-            check_float_weight(f"quantize_: {names[0]}", linear.weight)
-            if linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear):
-                raise ValueError(
-                    f"quantize_: {names[0]} has hooks, which swapping would lose; remove them or ignore it"
-                )
+    plan, swapped, unknown = [], [], []
+    for layer, names in names_of.items():
+        seen_as = names if isinstance(layer, nn.Linear) else [pattern_name(name) for name in names]
+        layer_config = config.for_layer(seen_as[0])
+        if any(config.for_layer(name) != layer_config for name in seen_as):
+            raise ValueError(f"quantize_: {' and '.join(names)} are one layer, but the config treats them differently")
+        if layer_config and not isinstance(layer, nn.Linear) and not ((form := form_of(layer)) and form.gating):
+            unknown.append(f"{names[0]} ({type(layer).__name__})")
+        elif layer_config:
+            _check_layer(layer, names[0])
             for name in names:
                 check_wrappers(f"quantize_: {name}", modules[name])
             plan.append((names, layer_config))
-        if any(config.for_layer(name) != layer_config for name in names):
-            raise ValueError(f"quantize_: {' and '.join(names)} are one layer, but the config treats them differently")
-    _check_patterns(config, list(modules), [name for names, _ in plan for name in names])
-    if not plan and not any(isinstance(each.module, QuantizedLinear) for each in modules.values()):
+            swapped += seen_as
+    _check_patterns(config, [*modules, *(pattern_name(name) for name in modules if name.endswith("experts"))], swapped)
+    if unknown:
+        warnings.warn(
+            f"quantize_: the experts of {len(unknown)} modules, such as {unknown[0]}, stay in floating point, as "
+            'nn.Experts does not compute their function; add "experts" to the ignore list to silence this',
+            stacklevel=3,
+        )
+    if not plan and not any(isinstance(each.module, QuantizedLinear | Experts) for each in modules.values()):
         warnings.warn("quantize_: the model has no nn.Linear that the config quantizes", stacklevel=3)
     return [([modules[name].path for name in names], layer_config) for names, layer_config in plan]
+
+
+def _check_layer(layer: nn.Module, name: str) -> None:
+    if isinstance(layer, nn.Linear):
+        check_float_weight(f"quantize_: {name}", layer.weight)
+    else:
+        for part in WEIGHTS:
+            check_float_weight(f"quantize_: {name}", getattr(layer, part), EXPERTS, name=part)
+    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        raise ValueError(f"quantize_: {name} has hooks, which swapping would lose; remove them or ignore it")
 
 
 def is_swappable(linear: nn.Linear, parent: nn.Module) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..nn.quantized_linear import QuantizedLinear
+from ..nn import Experts, QuantizedLinear
 from .adapters import has_adapter
 from .config_hook import mark_config, unmarked
 from .save_refusal import refuse_to_save
@@ -34,7 +34,7 @@ def install_save_hook(model: Any) -> None:
 
 def _has_our_layers(model: nn.Module) -> bool:
     """Pickled models refer to this function by name."""
-    return any(isinstance(module, QuantizedLinear) for module in model.modules())
+    return any(isinstance(module, QuantizedLinear | Experts) for module in model.modules())
 
 
 @wraps(_original)

@@ -14,7 +14,7 @@ from ...config import QuantizationConfig
 from ...models.sharding import Sharding
 from ...nn import QuantizedLinear
 from ...nn.join import join_with_siblings
-from ...quantization.convert import Progress, plan_layers, quantize_linear
+from ...quantization.convert import Progress, plan_layers, quantize_layer
 from ...quantization.weights import quantize_weight
 from ..architecture.config_match import config_describes
 from ..architecture.linear_layers import configurable_layers, left_in_floating_point, linear_shapes, turn_into_linear
@@ -81,7 +81,7 @@ class Layers:
             layer = read_layer(self._files.settings, self._stored[name], device)
             layer.bias = linear.bias
         elif config:
-            layer = quantize_linear(linear, config, device)
+            layer = quantize_layer(linear, config, device)
         elif name not in self._dtypes:  # It is tied to the embeddings, and moves with them.
             return layer
         layer = sharding.cut(name, layer) if sharding else layer
@@ -127,7 +127,7 @@ def _largest_first(shapes: dict[str, tuple[int, int]]) -> list[str]:
 
 
 def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfig]:
-    skipped = left_in_floating_point(model)
+    skipped = left_in_floating_point(model) | {name for name, _ in model.named_modules() if name.endswith(".experts")}
     for name in linear_shapes(model):
         if name not in skipped and config.for_layer(name):
             turn_into_linear(model, name)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...checkpoints import StoredLayer, infer_layer, read_layer, write_layer
 from ...checkpoints.stored_layer import is_quantized_part, parts_by_module
 from ...config import CheckpointSettings, LayerScheme, QuantizationConfig
-from ...quantization.convert import quantize_linear
+from ...quantization.convert import quantize_layer
 from ..files import ModelFiles
 from ..files.passthrough import CONFIG_FILES, UNUSED_WEIGHTS, Passthrough
 from .portability import fused_with
@@ -35,7 +35,7 @@ def convert_unused_weights(
         if scheme := next(filter(None, map(schemes.get, fused_with(name))), None):
             linear = nn.Linear(1, 1, bias=False, device="meta")
             linear.weight = nn.Parameter(tensors.pop(f"{name}.weight"))
-            layers[name] = quantize_linear(linear, QuantizationConfig(**scheme.config_arguments), None)
+            layers[name] = quantize_layer(linear, QuantizationConfig(**scheme.config_arguments), None)
     written = {name: write_layer(name, layer) for name, layer in layers.items()}
     tensors |= {f"{name}.{part}": each.contiguous() for name in written for part, each in written[name][1].items()}
     return tensors, {name: scheme for name, (scheme, _) in written.items()}
