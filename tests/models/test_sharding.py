@@ -129,6 +129,12 @@ def test_quantizing_while_loading(on_each_rank, tmp_path, config, error):
     on_each_rank(check_model, folder, config, error)
 
 
+@pytest.mark.integration
+@pytest.mark.parametrize("scheme", ["w8a16", "fp8a16", "mxfp4", "nvfp4"])
+def test_the_weight_only_formats(on_each_rank, tmp_path, scheme):
+    on_each_rank(check_model, saved(tmp_path, "qwen2", intermediate_size=512), scheme, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("format", "error"),
     [("awq", 1e-5), ("gptq-act-order", 1e-5), ("ct-int8-static-asymmetric", 1e-3), ("fp8-block", 0.06)],
