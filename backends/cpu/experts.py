@@ -1,5 +1,7 @@
 """A mixture of experts on the CPU, which runs each used expert's rows through the linear kernels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from .reference.experts import run_expert, sum_pairs
 from .weight_only import SCHEMES, linear
 
 EXPERT_SCHEMES = ("w8a8", "fp8", "fp8_block", "w4a16", "w4a8", *SCHEMES)
-_LINEAR_OPERATORS = {
+_LINEAR_OPERATORS: dict[str, Callable[..., None]] = {
     "linear_w8a8i8": linear_w8a8i8,
     "linear_fp8": linear_8bit,
     "linear_w4": linear_w4,

@@ -25,3 +25,10 @@
   m: [1, 4]
   context: 256
   head_dim: 64
+
+- workloads: [route, moe_w4a16, moe_mxfp4, moe_fp8_block]
+  m: 4
+  experts: 8
+  top_k: 2
+  hidden: 512
+  intermediate: 256

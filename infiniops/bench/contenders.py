@@ -13,7 +13,6 @@ from ..conformance import implements
 from ..device import describe_device
 from ..runtime.discovery import installed_backends, load_backend
 from ..runtime.dispatch import choose, forced_backend, use_backend
-from ..runtime.operator import describe_call
 from ..utils.messages import unknown
 from .cases.workloads import WORKLOADS
 from .problems.problem import Entry, Problem
@@ -100,7 +99,7 @@ def select_contenders(names: Sequence[str], device: torch.device) -> list[Conten
 
 def _enter_dispatch(problem: Problem) -> Entry:
     entry = problem.entry()
-    call = describe_call(partial(entry.function, *entry.operands))
+    call = problem.describe(entry)
     return entry._replace(note=f"on {choose(call, forced_backend()).backend}")
 
 

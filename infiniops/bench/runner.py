@@ -101,7 +101,7 @@ def _prepare(contender: Contender, problem: Problem, reference: Tensor, copies: 
 
 def _record(entry: Entry, problem: Problem, reference: Tensor, copies: ColdCopies) -> _Ready:
     """Record an entry's calls, and take its error from the same recording that will be timed."""
-    recording = record(copies.calls(entry.function, entry.operands), problem.device)
+    recording = record(copies.calls(entry.function, entry.operands, entry.bytes_read), problem.device)
     result = entry.read(recording.replay())
     if result.shape != reference.shape:
         raise ValueError(f"the result has the shape {list(result.shape)}, not {list(reference.shape)}")

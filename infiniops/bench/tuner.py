@@ -54,7 +54,10 @@ def tune_case(case: Case, device: torch.device, done: Container[tuple[str, str]]
             checked.result()
 
     def time_candidates(chosen: list[int]) -> dict[int, float]:
-        calls = {i: copies.calls(partial(_with_candidate, i, entry.function), entry.operands) for i in chosen}
+        calls = {
+            i: copies.calls(partial(_with_candidate, i, entry.function), entry.operands, entry.bytes_read)
+            for i in chosen
+        }
         return time_calls(calls, device)
 
     # The fastest of many timings is partly luck, so the winner is timed again beside the heuristic's choice.

@@ -241,8 +241,8 @@ class Experts(QuantizedModule):
         return self.down.in_features - self.padding
 
     def extra_repr(self) -> str:
-        names = ("num_experts", "hidden_size", "intermediate_size", "scheme", "gating")
-        names += ("first_expert",) * bool(self.first_expert)
+        names = ["num_experts", "hidden_size", "intermediate_size", "scheme", "gating"]
+        names += ["first_expert"] * bool(self.first_expert)
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
     def _set_up(

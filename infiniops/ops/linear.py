@@ -64,7 +64,8 @@ class Linear(Operands):
 def lower_linear(input: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> tuple[Call, Operands]:
     """The call and the operands that a backend gets for `linear` on checked arguments, with an input [M, K]."""
     custom_op, arguments = _LOWERINGS.get(weight.scheme, _lower_generic)(weight, bias)
-    return custom_op.prepare(input, *arguments)
+    prepared: tuple[Call, Operands] = custom_op.prepare(input, *arguments)
+    return prepared
 
 
 def weight_parameters(name: str) -> str:

@@ -30,12 +30,12 @@ from infiniops.conformance.schemes import linear_call
 from infiniops.formats.block_scales import spread
 from infiniops.formats.schemes import FORMATS
 from infiniops.runtime import discovery, dispatch
-from infiniops.runtime.operator import describe_call
 
 HOST = torch.device("cpu")
 FLOOR = Floor(1.0, 10.0)
 SMALL = {"groups": 3, "m": 5, "n": 192, "k": 256, "context": 20, "head_dim": 16}
 SMALL |= {"heads": 6, "kv_heads": 2, "page_size": 3, "scheme": "w4a16"}
+SMALL |= {"experts": 4, "top_k": 2, "hidden": 256, "intermediate": 128}
 INT8 = Case.of("int8", SMALL)
 SMALL_RUN = ["--device=cpu", "--workloads=int8", "--n=32", "--k=64", "--rounds=1", "--floor", "1", "10"]
 EVERY_WORKLOAD = pytest.mark.parametrize(
@@ -114,8 +114,8 @@ def test_every_adapter_is_registered_for_workloads_that_exist():
 @EVERY_WORKLOAD
 def test_a_workload_calls_its_operator_and_agrees_with_its_reference(workload, scheme):
     case = Case.of(workload, SMALL | {"scheme": scheme})
-    entry = case.make("cpu").entry()
-    called = describe_call(lambda: entry.function(*entry.operands)).operator
+    problem = case.make("cpu")
+    called = problem.describe(problem.entry()).operator
     assert called == (linear_call(scheme).operator if scheme else WORKLOADS[workload].operator)
     ours, *others = run(case, ["infiniops", "pytorch", "bf16"])
     assert (ours.status, ours.note) == (Status.OK, "on reference")
@@ -156,6 +156,14 @@ def test_decoding_holds_and_counts_only_what_is_live(workload, lengths, pages, k
     problem = make_problem(workload, "cpu", m=2, context=256, head_dim=16)
     assert (problem.seq_lens.tolist(), len(problem.key_cache)) == (lengths, pages)
     assert problem.nbytes == 2 * keys * 8 * key_bytes + 2 * problem.query.nbytes
+
+
+def test_a_block_of_experts_counts_those_in_use_and_keeps_them_cold(monkeypatch):
+    monkeypatch.setattr("infiniops.bench.measure.cold_copies._ASSUMED_CACHE_BYTES", 2**16)
+    problem = make_problem("moe_w4a16", "cpu", m=1, experts=8, top_k=2, hidden=128, intermediate=128)
+    assert problem.nbytes == 2 * 3 * 128 * 128 * 4.125 / 8 + 2 * (8 + 2) * 128
+    entry = problem.entry()
+    assert len(ColdCopies().calls(entry.function, entry.operands, entry.bytes_read)) == 5
 
 
 def test_copies_overflow_the_cache_and_are_shared():

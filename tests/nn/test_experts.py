@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import DEFAULT_DISPATCH
 
-from infiniops import QuantizationConfig, moe, quantize_weight
+from infiniops import QuantizationConfig, moe, quantize_weight, route
 from infiniops.formats.schemes import FORMATS
 from infiniops.nn import Experts
 
@@ -98,3 +98,14 @@ def test_wrong_arguments_are_named():
         Experts.from_weights(gate_up, down)
     with pytest.raises(ValueError, match="Experts: gating must be"):
         Experts(E, H, INNER, gating="relu")
+
+
+@DEFAULT_DISPATCH
+def test_it_compiles_whole_with_its_router(device):
+    layer = Experts.from_float(*floats(), "nvfp4", **biases(), device=device)
+
+    def block(x):
+        return layer(x, *route(x[:, :E], 2))
+
+    x = torch.randn(4, H, device=device)
+    assert torch.equal(torch.compile(block, fullgraph=True, backend="aot_eager")(x), block(x))

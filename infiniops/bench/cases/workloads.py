@@ -12,6 +12,7 @@ from ...utils.checks import FP8
 from ...utils.messages import unknown
 from ..problems.attention import CacheWrite, Decode
 from ..problems.elementwise import AddRMSNorm, RotateAndCache, SiluMul
+from ..problems.experts import ExpertsBlock, Router
 from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm, Linear8Bit
 from ..problems.gemm_w4 import GemmW4
 from ..problems.linear import Linear
@@ -34,6 +35,8 @@ def _linear_in(scheme: str) -> Callable[..., Problem]:
 
 
 _DENSE, _GROUPED = ("m", "n", "k"), ("groups", "m", "n", "k")
+_ROUTED = ("m", "experts", "top_k")
+_BLOCK = (*_ROUTED, "hidden", "intermediate")
 _DECODE = ("m", "context", "head_dim")
 _SHAPED = (*_DECODE, "heads", "kv_heads", "page_size")
 
@@ -55,6 +58,10 @@ WORKLOADS = {
     "grouped_int8": Workload("grouped_scaled_mm", _GROUPED, partial(GroupedGemm, scheme="w8a8")),
     "grouped_fp8": Workload("grouped_scaled_mm", _GROUPED, partial(GroupedGemm, scheme="fp8")),
     "grouped_fp8_block": Workload("grouped_scaled_mm", _GROUPED, partial(GroupedGemm, scheme="fp8_block")),
+    "route": Workload("route", _ROUTED, Router),
+    "moe_w4a16": Workload("moe", _BLOCK, partial(ExpertsBlock, scheme="w4a16")),
+    "moe_mxfp4": Workload("moe", _BLOCK, partial(ExpertsBlock, scheme="mxfp4", gating="gpt_oss")),
+    "moe_fp8_block": Workload("moe", _BLOCK, partial(ExpertsBlock, scheme="fp8_block")),
     "quantize_int8": Workload("quantize_int8", ("m", "k"), partial(Quantization, scheme="w8a8")),
     "quantize_fp8": Workload("quantize_fp8", ("m", "k"), partial(Quantization, scheme="fp8")),
     "decode_bf16": Workload("attention_decode", _DECODE, Decode),

@@ -26,9 +26,12 @@ class ColdCopies:
     def __init__(self) -> None:
         self._copies: dict[int, list[Any]] = {}
 
-    def calls(self, function: Callable[..., object], operands: Sequence[Any]) -> list[Callable[[], object]]:
-        """Bind `function` to each of enough copies of `operands` to overflow the cache."""
-        count = min(ceil_div(cold_bytes(operands[0].device), sum(each.nbytes for each in operands)), _MOST_COPIES)
+    def calls(
+        self, function: Callable[..., object], operands: Sequence[Any], bytes_read: int | None = None
+    ) -> list[Callable[[], object]]:
+        """Bind `function` to each of enough copies of `operands` to overflow the cache with what it reads."""
+        bytes_read = bytes_read or sum(each.nbytes for each in operands)
+        count = min(ceil_div(cold_bytes(operands[0].device), bytes_read), _MOST_COPIES)
         return [partial(function, *each) for each in zip(*(self._of(each, count) for each in operands), strict=True)]
 
     def _of(self, operand: Any, count: int) -> list[Any]:

@@ -2,10 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ...backend import Call
+from ...runtime.operator import describe_call
 
 
 class Entry(NamedTuple):
@@ -17,6 +21,8 @@ class Entry(NamedTuple):
     read: Callable[[Any], Tensor] = lambda result: result
     """Converts the result to the form of the problem's reference."""
     note: str = ""
+    bytes_read: int | None = None
+    """How much one call reads, if that is not all of `operands`. It then takes more copies to keep the cache cold."""
 
 
 class Problem(ABC):
@@ -38,6 +44,10 @@ class Problem(ABC):
     @abstractmethod
     def reference(self) -> Tensor:
         """The result in float32, from the same quantized operands."""
+
+    def describe(self, entry: Entry) -> Call:
+        """The call of the workload's operator that an `entry()` makes."""
+        return describe_call(partial(entry.function, *entry.operands))
 
     def _normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
