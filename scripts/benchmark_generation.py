@@ -1,7 +1,9 @@
 """Times whole models through `infiniops.hf`.
 
     python scripts/benchmark_generation.py cpu [SCHEME ...]    SmolLM2-135M beside float32 `transformers`
-    python scripts/benchmark_generation.py gpu [SCHEME ...]    Llama-3-8B's shape with random weights
+    python scripts/benchmark_generation.py gpu [NAME ...]      large models' shapes with random weights
+
+A NAME is a scheme for Llama-3-8B, `qwen3-30b-a3b` (w4a16), or `gpt-oss-20b` (MXFP4 experts, and the rest in bfloat16).
 
 A rate is new tokens over the time of the whole call, the prompt included. Times are medians after one warm-up call.
 The first call's time to its first token includes building any kernels that are not cached.
@@ -12,14 +14,16 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, GptOssConfig, LlamaConfig, Qwen3MoeConfig
 
-from infiniops import hf, quantize_
+from infiniops import hf, quantize_, quantize_weight
+from infiniops.nn import Experts, join_projections_
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_3_8B = LlamaConfig(
@@ -31,6 +35,19 @@ LLAMA_3_8B = LlamaConfig(
     num_key_value_heads=8,
     max_position_embeddings=8192,
 )
+QWEN3_30B_A3B = Qwen3MoeConfig(
+    vocab_size=151936,
+    hidden_size=2048,
+    moe_intermediate_size=768,
+    num_hidden_layers=48,
+    num_attention_heads=32,
+    num_key_value_heads=4,
+    head_dim=128,
+    num_experts=128,
+    num_experts_per_tok=8,
+    norm_topk_prob=True,
+)
+GPT_OSS_20B = GptOssConfig(num_hidden_layers=24, num_local_experts=32)
 
 
 def report_rates(contenders: dict[str, Callable[[Tensor], Tensor]], prompt: Tensor) -> None:
@@ -90,13 +107,51 @@ def report_batch(label: str, model: Any, batch: int, **options: Any) -> None:
     )
 
 
-def on_gpu(schemes: list[str]) -> None:
+def random_float(config: Any) -> Any:
+    with torch.device("cuda"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+
+
+def random_mixture(config: Any, width_key: str, scheme: str, gating: str = "silu", bias: bool = False) -> Any:
+    """Build a model with quantized experts, which never exists in floating point.
+
+    One layer's experts are quantized, and every layer gets its own copy of them. The embeddings outweigh what the
+    layers add, so that the tokens stay distinct and spread over the experts.
+    """
+    hidden, width, narrow = config.hidden_size, getattr(config, width_key), deepcopy(config)
+    narrow.update({width_key: 1, "initializer_range": 0.002})
+    model = random_float(narrow)
+    for name, weight in model.named_parameters():
+        if name.endswith(("embed_tokens.weight", "gate.weight", "router.weight", "lm_head.weight")):
+            weight.normal_(std=1 if "embed" in name else 0.02)
+
+    def random(*shape: int) -> Tensor:
+        return model.lm_head.weight.new_empty(config.num_local_experts, *shape).normal_(std=0.002)
+
+    stacks = [quantize_weight(random(*shape), scheme).prepack() for shape in ((2 * width, hidden), (hidden, width))]
+    biases = {"gate_up_bias": random(2 * width), "down_bias": random(hidden)} if bias else {}
+    for layer in model.model.layers:
+        layer.mlp.experts = Experts.from_weights(*stacks, **biases, gating=gating)
+    return model
+
+
+def random_model(name: str) -> Any:
+    if name == "qwen3-30b-a3b":
+        return quantize_(random_mixture(QWEN3_30B_A3B, "moe_intermediate_size", "w4a16"), "w4a16")
+    if name == "gpt-oss-20b":
+        model = random_mixture(GPT_OSS_20B, "intermediate_size", "mxfp4", gating="gpt_oss", bias=True)
+        join_projections_(model)
+        return model
+    return quantize_(random_float(LLAMA_3_8B), name)
+
+
+def on_gpu(names: list[str]) -> None:
     print(f"128 tokens after 128, {torch.cuda.get_device_name()}")
-    for scheme in schemes or ("w4a16", "w8a8", "fp8"):
-        with torch.device("cuda"):
-            model = AutoModelForCausalLM.from_config(LLAMA_3_8B, dtype=torch.bfloat16).eval().requires_grad_(False)
-        quantize_(never_stopping(model), scheme)
-        print(f"{scheme}: {torch.cuda.memory_allocated() / 1e9:.2f} GB resident")
+    for name in names or ("w4a16", "w8a8", "fp8", "qwen3-30b-a3b", "gpt-oss-20b"):
+        start = time.perf_counter()
+        model = never_stopping(random_model(name))
+        seconds = time.perf_counter() - start
+        print(f"{name}: {torch.cuda.memory_allocated() / 1e9:.2f} GB resident, built in {seconds:.1f} s", flush=True)
         report_batch("batch 1", model, 1)
         report_batch("batch 1, top-p sampling", model, 1, temperature=0.7, top_p=0.9, seed=0)
         report_batch("batch 1, repetition penalty", model, 1, repetition_penalty=1.1)
