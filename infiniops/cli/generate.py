@@ -37,11 +37,14 @@ def generate(
     top_k: Annotated[int | None, typer.Option(min=1, help="Sample from this many of the likeliest tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from the likeliest tokens, up to this mass.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    expert_parallel: Annotated[
+        bool, typer.Option("--expert-parallel", help="Under torchrun, give each rank whole experts.")
+    ] = False,
 ) -> None:
     """Quantize a model and stream its answer to a prompt. Under torchrun, the model is sharded over the ranks."""
     options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling = {name: value for name, value in options.items() if value is not None}
-    run_on_rank(device, partial(_answer, model, config, adapter, prompt, max_new_tokens, sampling))
+    run_on_rank(device, partial(_answer, model, config, adapter, prompt, max_new_tokens, sampling, expert_parallel))
 
 
 def _answer(
@@ -51,6 +54,7 @@ def _answer(
     prompt: str | None,
     max_new_tokens: int,
     sampling: dict[str, Any],
+    expert_parallel: bool,
     rank: Rank,
 ) -> None:
     """Load the model and generate. Every check that needs no weights comes before they are downloaded."""
@@ -64,6 +68,8 @@ def _answer(
     from ..hf.tokenizer import encode_prompt
     from ..models.context_length import check_length
 
+    if expert_parallel and rank.mesh is None:
+        raise ValueError("--expert-parallel divides the experts among ranks, so run the command under torchrun")
     checked_settings(max_new_tokens, sampling)
     checked_seed(sampling.get("seed"))
     with Stages(model, quiet=not rank.is_first) as stages:
@@ -71,7 +77,9 @@ def _answer(
         weightless, tokenizer = source.weightless, source.tokenizer
         input_ids = encode_prompt(tokenizer, _piped_prompt(rank) if prompt is None else prompt)
         check_length(weightless, input_ids.numel() + max_new_tokens)
-        quantized = source.load(device=rank.device, mesh=rank.mesh, progress=stages.quantizing)
+        quantized = source.load(
+            device=rank.device, mesh=rank.mesh, expert_parallel=expert_parallel, progress=stages.quantizing
+        )
         stages.begin("Building kernels")
         run = partial(hf.generate, quantized, input_ids, tokenizer=tokenizer, num_return_sequences=1)
         run(min(2, max_new_tokens))

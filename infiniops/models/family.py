@@ -17,6 +17,12 @@ class ShardingPlan:
     """These layers are split by inputs, and an all-reduce adds up their results."""
     kv_projections: tuple[str, ...]
     """These layers are split by KV heads. With fewer KV heads than ranks, neighbouring ranks hold the same one."""
+    replicated: tuple[str, ...] = ()
+    """Every rank holds these layers whole, as it does a router."""
+    by_head: tuple[str, ...] = ()
+    """The attention's own parameters that have a value for each head, and are split with the heads."""
+    experts: tuple[str, ...] = ()
+    """These modules hold experts. They are split by width or by expert, and an all-reduce adds up their results."""
 
 
 @dataclass(frozen=True)

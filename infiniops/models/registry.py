@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from .families import llama, mistral, qwen2, qwen3
+from .families import gpt_oss, llama, mistral, mixtral, mixture, qwen2, qwen2_moe, qwen3, qwen3_moe
 from .family import Family
 from .forward.fused_pass import FusedPass
 
 # Our token loop serves these families through their own forward pass, and they cannot be sharded.
 _TOKEN_LOOP_ONLY = """
     afmoe apertus arcee beam bitnet cohere cohere2 cohere2_moe ctrl cwm diffllama dots1 ergo ernie4_5 ernie4_5_moe
-    exaone exaone4 exaone_moe flex_olmo flint gemma3 glm glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gpt_oss granite_swa
-    granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3
-    iquestcoder jais2 jetmoe kolibri1 laguna llava mellum minicpm5_moe minimax_m2 ministral ministral3 mistral3
-    mixtral nanochat olmo2 olmo3 olmoe opt param2moe persimmon phi phi3 phimoe qwen2_moe qwen3_moe sarvam_moe seed_oss
-    solar_open starcoder2 vaultgemma
+    exaone exaone4 exaone_moe flex_olmo flint gemma3 glm glm4 gpt2 gpt_bigcode gpt_neox granite_swa granitemoe
+    granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder
+    jais2 jetmoe kolibri1 laguna llava mellum minicpm5_moe minimax_m2 ministral ministral3 mistral3 nanochat olmo2
+    olmo3 olmoe opt param2moe persimmon phi phi3 phimoe sarvam_moe seed_oss solar_open starcoder2 vaultgemma
 """
 
 FAMILIES = {
@@ -23,9 +22,14 @@ FAMILIES = {
         mistral.FAMILY,
         qwen2.FAMILY,
         qwen3.FAMILY,
+        mixtral.FAMILY,
+        qwen2_moe.FAMILY,
+        qwen3_moe.FAMILY,
+        gpt_oss.FAMILY,
         Family("gemma", sharding=llama.SHARDING),
         Family("gemma2", sharding=llama.SHARDING),
         Family("gemma3_text", sharding=llama.SHARDING),
+        Family("glm4_moe", sharding=mixture.SHARDING),
         Family("granite", sharding=llama.SHARDING),
         Family("olmo", sharding=llama.SHARDING),
         Family("smollm3", sharding=llama.SHARDING),

@@ -101,7 +101,7 @@ def test_no_architecture_is_refused(device, which_loop, model_type, settings, wh
 
 @pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.fused_pass])
 def test_a_fused_pass_accepts_its_own_family_alone(model_type):
-    model = tiny("cpu", model_type)
+    model = quantize_(tiny("cpu", model_type), "w8a8")
     accepting = [name for name, family in FAMILIES.items() if family.fused_pass and family.fused_pass.accepts(model)]
     assert accepting == [model_type]
 

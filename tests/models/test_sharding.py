@@ -21,14 +21,15 @@ import transformers
 from cli.test_cli import run
 from packers import checkpoint, float_model
 from support import relative_error
-from tiny_models import PROMPTS, assert_greedy
+from tiny_models import PROMPTS, WITH_LOGITS, Scores, assert_greedy, forcing, reference
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from infiniops import QuantizationConfig, hf, quantize_, use_backend
 from infiniops.generation.decoder import _decoders
 from infiniops.generation.trace import Trace
 from infiniops.models.registry import SHARDING_PLANS
-from infiniops.nn import QuantizedLinear
+from infiniops.nn import Experts, QuantizedLinear
+from infiniops.nn.parallel.float_experts import split_of_float
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -100,7 +101,7 @@ def check_model(mesh, folder, config=None, error=1e-5, backend="reference"):
 
 
 @TWO_RANKS
-@pytest.mark.parametrize("model_type", SHARDING_PLANS)
+@pytest.mark.parametrize("model_type", [name for name, plan in SHARDING_PLANS.items() if not plan.experts])
 def test_each_architecture(on_each_rank, tmp_path, model_type):
     biases = {"attention_bias": True, "mlp_bias": True} if model_type == "llama" else {}
     on_each_rank(check_model, saved(tmp_path, model_type, **biases))
@@ -142,6 +143,48 @@ def test_the_weight_only_formats(on_each_rank, tmp_path, scheme):
 def test_quantized_checkpoints(on_each_rank, tmp_path, format, error):
     checkpoint(tmp_path, format, intermediate_size=512 if format == "fp8-block" else 320, mlp_bias=True)
     on_each_rank(check_model, tmp_path, None, error)
+
+
+def check_mixture(mesh, folder, config, expert_parallel, error=1e-5):
+    """Return the number of experts that this rank has in the last layer, and their width."""
+    whole = hf.load(folder, config, device="cpu")
+    model = hf.load(folder, config, mesh=mesh, expert_parallel=expert_parallel)
+    assert relative_error(model(PROMPTS).logits, whole(PROMPTS).logits) < error
+    experts, expected, scores = model.model.layers[-1].mlp.experts, reference(whole, count=4, **WITH_LOGITS), Scores()
+    assert nbytes(experts) < 1.7 * nbytes(whole.model.layers[-1].mlp.experts) / mesh.size()
+    with use_backend("reference"):
+        hf.generate(model, PROMPTS, 4, logits_processor=[scores, forcing(expected.sequences)])
+    assert relative_error(torch.stack(scores), torch.stack(expected.logits)) < error
+    if not isinstance(experts, Experts):
+        return experts.experts.num_experts, split_of_float(experts.experts, False).intermediate
+    assert isinstance(_decoders[model]._step._fn, Trace)
+    assert bool(_decoders[model]._fused) == (model.config.model_type != "glm4_moe")
+    return experts.num_experts, experts.intermediate_size
+
+
+def saved_mixture(folder, model_type, width=160):
+    """Neither 2 nor 4 divides the 5 experts, or the 5 blocks of their width."""
+    sizes = dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 5) | {"num_experts_per_tok": 3}
+    sizes |= {"moe_intermediate_size": width, "intermediate_size": width, "shared_expert_intermediate_size": 64}
+    usual = vars(transformers.AutoConfig.for_model(model_type))
+    return saved(folder, model_type, **{name: size for name, size in sizes.items() if name in usual})
+
+
+SLOW = pytest.mark.integration
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True], ids=["by_tensor", "by_expert"])
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        *(pytest.param(name, None, marks=SLOW) for name, plan in SHARDING_PLANS.items() if plan.experts),
+    ],
+    ids=lambda value: getattr(value, "scheme", value),
+)
+def test_mixtures_of_experts(on_each_rank, tmp_path, model_type, config, expert_parallel):
+    held = on_each_rank(check_mixture, saved_mixture(tmp_path, model_type), config, expert_parallel)
+    parts = {2: [2, 3], 4: [1, 1, 1, 2]}[len(held)]
+    assert held == [(part, 160) if expert_parallel else (5, 32 * part) for part in parts]
 
 
 def check_memory_and_joins(mesh, folder):
@@ -186,6 +229,9 @@ def check_refusals(mesh, folder):
     load = partial(hf.load, folder / "llama")
     model = load(mesh=mesh)
     for call, error, says in [
+        (partial(load, expert_parallel=True), ValueError, "needs a mesh"),
+        (partial(load, mesh=mesh, expert_parallel=True), ValueError, "has no experts"),
+        (partial(load, mesh=mesh, expert_parallel=2), TypeError, "True or False"),
         (partial(load, mesh=2), TypeError, "DeviceMesh"),
         (partial(load, mesh=mesh, device="meta"), ValueError, "the mesh's kind"),
         (partial(load, mesh=init_device_mesh("cpu", (1, mesh.size()))), ValueError, "one dimension"),
@@ -202,6 +248,7 @@ def test_what_cannot_be_sharded_or_saved_is_named(on_each_rank, tmp_path):
     saved(tmp_path / "width", intermediate_size=321)
     for model_type in ("llama", "phi3"):
         saved(tmp_path / model_type, model_type)
+    saved_mixture(tmp_path / "mixtral", "mixtral", width=16)
     on_each_rank(check_refusals, tmp_path)
     assert not (tmp_path / "out").exists()
 
@@ -231,15 +278,21 @@ def test_one_rank_goes_through_the_collectives(tmp_path, kind, backend, model_ty
     assert_greedy(whole, tokens, PROMPTS)
 
 
-def test_torchrun_prints_one_answer(tmp_path, capsys):
+@pytest.mark.parametrize("flags", [[], pytest.param(["--expert-parallel"], marks=SLOW)])
+def test_torchrun_prints_one_answer(tmp_path, capsys, flags):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(96)}, "w1"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(saved(tmp_path))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    saved_mixture(tmp_path, "qwen3_moe") if flags else saved(tmp_path)
     command = ["generate", tmp_path, "--config", "w4a16", "--prompt", "w7", "--max-new-tokens", "6", "--device", "cpu"]
     assert run(*command) == 0
     answer = capsys.readouterr().out.splitlines()[0]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "infiniops", *command]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "infiniops", *command, *flags]
     done = subprocess.run(torchrun, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert len(answer.split()) == 6
     assert done.stdout.count(answer) == done.stdout.count("rank 0 of 2") == done.stderr.count("Loading") == 1
+
+
+def test_the_expert_parallel_flag_needs_torchrun(tmp_path):
+    assert "under torchrun" in run("generate", tmp_path, "--expert-parallel", "--device", "cpu")

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from ...checkpoints import read_layer
 from ...config import QuantizationConfig
-from ...models.sharding import Sharding
+from ...models.sharding import Parallelism, Sharding
 from ...nn import QuantizedLinear
 from ...nn.join import join_with_siblings
 from ...quantization.convert import Progress, plan_layers, quantize_layer
@@ -46,7 +45,7 @@ class Layers:
         config = self._config.for_layer(name) if self._config and name in self._to_quantize else None
         return _bytes_per_weight(config) if config else None
 
-    def load(self, placement: Placement, mesh: DeviceMesh | None, progress: Progress | None) -> bool:
+    def load(self, placement: Placement, parallelism: Parallelism | None, progress: Progress | None) -> bool:
         """Return whether any layer is quantized."""
         model, config, stored_config = self._model, self._config, self._files.quantization_config
         self._withheld.remove()
@@ -59,7 +58,7 @@ class Layers:
             weight = read_layer(self._files.settings, self._stored.pop(name), _CPU).dequantize()
             model.get_submodule(name).weight = nn.Parameter(weight)
         quantized = plan | {name: stored_config and stored_config.for_layer(name) for name in self._stored}
-        sharding = None if mesh is None else Sharding(model, mesh, linear_shapes(model), quantized)
+        sharding = None if parallelism is None else Sharding(model, parallelism, linear_shapes(model), quantized)
         loaded, done = set[str](), 0
         for name in _largest_first(linear_shapes(model)):
             model.set_submodule(name, self._move(name, plan.get(name), placement.device_of(name), sharding).eval())

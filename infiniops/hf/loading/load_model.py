@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from ...checkpoints.stored_layer import is_quantized_part
 from ...config import ConfigLike, QuantizationConfig
 from ...device import DeviceLike, resolve_device
-from ...models.sharding import device_in
+from ...models.sharding import checked_parallelism, device_in
 from ...quantization.convert import Progress
 from ...utils.checks import ACTIVATIONS, Checks
 from ...utils.settings_file import read_json_object
@@ -38,6 +38,7 @@ def load(
     device: DeviceLike | None = None,
     dtype: torch.dtype | Literal["auto"] | None = None,
     mesh: DeviceMesh | None = None,
+    expert_parallel: bool = False,
     progress: Progress | None = None,
 ) -> Any:
     """Load the `transformers` model that a checkpoint names, with our linear layers in its language model.
@@ -58,11 +59,13 @@ def load(
         device: by default, the mesh's kind of device, or else the GPU where there is one.
         dtype: of the activations; by default, the checkpoint's ("auto") on a GPU and float32 on a CPU.
         mesh: the ranks to split the layers among, in one dimension. Each of them makes this call.
+        expert_parallel: give each rank of the mesh whole experts, in place of a slice of every expert.
         progress: called after each quantized layer.
     """
     check = Checks("hf.load")
     if adapter is not None and mesh is not None:
         raise NotImplementedError("hf.load: an adapter cannot be sharded over a mesh; merge it into the float model")
+    parallelism = checked_parallelism(mesh, expert_parallel)
     device = resolve_device(device) if mesh is None else device_in(mesh, device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
     if dtype not in (*ACTIVATIONS, "auto"):
@@ -70,7 +73,7 @@ def load(
     config = None if config is None else QuantizationConfig.load(config)
     files = ModelFiles(name_or_path, revision=revision, subfolder=subfolder, token=token)
     adapters = find_adapters(files, adapter, token)
-    loader = Loader(config, files, Placement({"": device}), mesh, progress)
+    loader = Loader(config, files, Placement({"": device}), parallelism, progress)
     meta, tensors = read_meta_model(files), files.tensors()  # Other threads need not wait for the download.
     with BUILD_LOCK:
         return apply_adapters(_from_pretrained(meta, tensors, loader, None if dtype == "auto" else dtype), adapters)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.distributed.device_mesh import DeviceMesh
-
 from ...config import QuantizationConfig
 from ...config.checkpoint_settings import INLINE_KEYS, KV_CACHE_KEY
+from ...models.sharding import Parallelism
 from ...nn import QuantizedLinear
 from ...quantization.convert import Progress, mark_quantized, set_kv_cache
 from ..architecture.meta_model import MetaModel
@@ -26,7 +25,7 @@ class Loader:
     config: QuantizationConfig | None
     files: ModelFiles
     placement: Placement
-    mesh: DeviceMesh | None = None
+    parallelism: Parallelism | None = None
     progress: Progress | None = None
     keeps_unused: bool = True
     """Whether a save of the model is to include the checkpoint's tensors that it does not load."""
@@ -54,14 +53,14 @@ class Loader:
         self.is_running, files = True, self.files
         self._checkpoint.check_loaded(self._report)
         model.name_or_path = model.config.name_or_path = files.source if files.commit else str(files.folder)
-        is_quantized = self.layers.load(self.placement, self.mesh, self.progress)
+        is_quantized = self.layers.load(self.placement, self.parallelism, self.progress)
         if isinstance(model.get_output_embeddings(), QuantizedLinear):
             untie_embeddings(model.config)
             model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
         set_kv_cache(model, (self.config.kv_cache if self.config else None) or files.settings.kv_cache)
         if is_quantized and (quantized_by := self._stored_config if self._checkpoint.stored else self.config):
             mark_quantized(model, quantized_by)
-        if self.mesh is None:
+        if self.parallelism is None:
             keep_passthrough(model, files, self._checkpoint.unused if self.keeps_unused else {})
         self.placement.move(model.requires_grad_(False))
         self.is_running = False

@@ -42,13 +42,17 @@ class LlamaPass(FusedPass):
         return getattr(attention, "sliding_window", None)
 
     def joinable_projections(self, layer: Any) -> list[Projections]:
-        return [_children(layer.self_attn, QKV), _children(layer.mlp, GATE_AND_UP)]
+        return [_children(layer.self_attn, QKV), *self.mlp_projections(layer.mlp)]
+
+    def mlp_projections(self, mlp: Any) -> list[Projections]:
+        return [_children(mlp, GATE_AND_UP)]
 
     def run_attention(self, attention: Any, x: Tensor, cos: Tensor, sin: Tensor, batch: Batch) -> Tensor:
         projected = self.project(_children(attention, QKV), x)
         query, key, value = (each.view(len(x), -1, attention.head_dim) for each in projected)
         window = window_of(attention.config, attention.layer_idx)
-        layer = self.caches.attention_for(attention.layer_idx, key, batch, window=window, scale=attention.scaling)
+        options = {"scale": attention.scaling, "sinks": self.sinks(attention)}
+        layer = self.caches.attention_for(attention.layer_idx, key, batch, window=window, **options)
         attended = self.rotate_and_attend(layer, query, key, value, cos, sin, batch, **self.qk_norm(attention))
         output: Tensor = attention.o_proj(attended.view(len(x), -1))
         return output
@@ -56,6 +60,10 @@ class LlamaPass(FusedPass):
     def qk_norm(self, attention: Any) -> dict[str, Any]:
         """The keywords of `rotate_and_cache` that normalize each head's query and key. Llama has no such norm."""
         return {}
+
+    def sinks(self, attention: Any) -> Tensor | None:
+        """Each head's attention sink. Llama has none."""
+        return None
 
     def run_mlp(self, mlp: Any, x: Tensor) -> Tensor:
         output: Tensor = mlp.down_proj(silu_mul(*self.project(_children(mlp, GATE_AND_UP), x)))

@@ -107,8 +107,11 @@ class FusedPass(ABC):
         if len(self._cos_sin) != capacity:
             self._cos_sin = self._cos_sin.new_zeros(capacity, *self._cos_sin.shape[1:])
         positions = torch.arange(min(capacity, max_length), device=self._cos_sin.device)
-        cos_and_sin = model.model.rotary_emb(self._cos_sin, positions[None])
-        self._cos_sin[: len(positions)] = torch.stack(cos_and_sin, dim=2)[0]
+        self._cos_sin[: len(positions)] = self.rotary_table(model.model.rotary_emb, positions)
+
+    def rotary_table(self, rotary: Any, positions: Tensor) -> Tensor:
+        """The cosines and sines of these positions, [positions, 2, D]."""
+        return torch.stack(rotary(self._cos_sin, positions[None]), dim=2)[0]
 
     def __call__(self, model: Any, batch: Batch) -> Tensor:
         """The logits of each sequence's next token, [B, vocabulary]."""

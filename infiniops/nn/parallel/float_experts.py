@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...utils.arithmetic import ceil_div
 from ...utils.slices import own
 from ..expert_shards import Split, gate_and_up
 
@@ -35,8 +36,10 @@ class FloatExpertsShard(nn.Module):
 
 
 def split_of_float(experts: Any, expert_parallel: bool, block: tuple[int, int] = (1, 1)) -> Split:
+    """The split of a float module, or of the `Experts` that it becomes with these blocks, which pad its width."""
     down = experts.down_proj
-    return Split(len(down), down.shape[1 if experts.is_transposed else 2], block, expert_parallel)
+    intermediate = block[0] * ceil_div(down.shape[1 if experts.is_transposed else 2], block[0])
+    return Split(len(down), intermediate, block, expert_parallel)
 
 
 def _take_width(experts: Any, part: slice, intermediate: int) -> dict[str, Tensor]:
