@@ -47,9 +47,11 @@ class Tiling(NamedTuple):
         return {"WARP_K": WARP_K, **{field.upper(): value for field, value in self._asdict().items()}}
 
     def shrunk(self) -> "Tiling":
-        """Return the next smaller tiling: fewer stages, or else fewer warps along K, with a thread for each output."""
+        """Return the next smaller tiling: fewer stages, or else fewer warps, with a thread for each output."""
         if self.stages > 2:
             return self._replace(stages=self.stages - 1)
+        if self.k_warps == 1:
+            return self._replace(row_warps=self.row_warps // 2)
         return self._replace(k_warps=self.k_warps // 2, row_tiles=min(self.row_tiles, self.k_warps))
 
 
