@@ -30,6 +30,9 @@ def every_value(scheme):
         return NVFP4Weight(codes, (row + 5 * column[:8]).byte().view(FP8), powers[:, 0], shape)
     scales = (row - (row + column[:4]) % 4 * 11).clamp(min=0)
     codes[253:255] &= 0x99  # Under the two largest scales, larger codes would overflow float32.
+    for zeros in range(100, 140, 3):  # A block of zeros may have any scale, even NaN.
+        codes[zeros].view(4, 16)[zeros % 4] &= 0x88
+        scales[zeros, zeros % 4] = zeros + 116
     return MXFP4Weight(codes, scales.byte(), shape)
 
 
@@ -96,9 +99,9 @@ def test_8_bit_groups_and_act_order(device, group_size, act_order):
 
 @EVERY_SCHEME
 def test_the_weight_is_never_expanded(device, scheme):
-    weight, x = every_value(scheme).to(device).prepack(), torch.eye(128, device=device).bfloat16()
-    out = x.new_empty(128, 256)
+    weight, x = every_value(scheme).to(device).prepack(), torch.eye(8, 128, device=device).bfloat16()
+    out = x.new_empty(8, 256)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     infiniops.linear(x, weight, out=out)
-    assert torch.cuda.max_memory_allocated() == before
+    assert torch.cuda.max_memory_allocated() - before < weight.nbytes

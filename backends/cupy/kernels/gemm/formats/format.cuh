@@ -10,8 +10,8 @@
 //   fragment_codes<T>(words_of)          the `Codes`, where `words_of(lane, part)` loads a lane's 16 bytes of a part
 //                                        (fragment_layout.py). 64 columns have BITS / 4 parts.
 //   plain_codes(two)                     one entry of the `Codes`, from two adjacent codes in the plain layout
-//   dequantize<T>(codes, step, group)    the weights, except for their output scale. They are exact if PROMOTION_K<T> is
-//                                        0. Otherwise they are rounded to T, which must be a 16-bit float.
+//   dequantize<T>(codes, step, group)    the weights, except for their output scale. They are exact if PROMOTION_K<T>
+//                                        is 0. Otherwise they are rounded to T, which must be a 16-bit float.
 //
 // Where PROMOTION_K<T> is not 0, a kernel that can afford it avoids that rounding. It multiplies by `decode<T>(codes,
 // step, group)`, which is exact. After every PROMOTION_K<T> columns it adds the partial sums to its accumulators, each
@@ -79,9 +79,9 @@ template <int COLUMNS, int START = COLUMNS> struct StageGroups {
 };
 
 // A kernel that always calls `dequantize` passes each group through this, and multiplies its sums by `factor(lower)`.
-// It lets a format bring each row into T's range. `scales` is one tile's row of the prepacked scales.
+// It lets a format bring each row into T's range. It serves one tile of a prepacked weight.
 template <class Format, class T> struct RowNormalizer {
-  __device__ RowNormalizer(const typename Format::Scale* /* scales */, int /* groups */) {}
+  __device__ RowNormalizer(const WeightViews<Format>&, i64 /* tile */) {}
   __device__ GroupScales<Format> normalize(GroupScales<Format> group) const { return group; }
   __device__ float factor(int) const { return 1; }
 };

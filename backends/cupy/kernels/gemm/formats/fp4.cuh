@@ -59,11 +59,13 @@ struct Mxfp4Format : E2m1Format {
 
   // Returns both rows' scales at a step. A byte is bf16's exponent, except that 0 is 2^-127 and 255 is NaN.
   __device__ static Pack<BFloat> scales(const Group& group, int step) {
-    const u32 bytes = group.scale[0] | u32(group.scale[1]) << 16;
-    Pack<BFloat> pair = {(step < 2 ? bytes << 7 : bytes >> 1) & 0x7f807f80};
+    Pack<BFloat> pair = {(step < 2 ? bytes_of(group) << 7 : bytes_of(group) >> 1) & 0x7f807f80};
     asm("max.bf16x2 %0, %0, %1;" : "+r"(pair.bits) : "r"(0x00400040));
     return nan_where_infinite(pair, pair);
   }
+
+  // Returns a word with each scale in byte 2 lower + step / 2.
+  __device__ static u32 bytes_of(const Group& group) { return group.scale[0] | u32(group.scale[1]) << 16; }
 };
 
 // This makes each row's largest scale 2^13, the most at which fp16 holds every code. Scales down to 2^-36 of the
@@ -71,27 +73,52 @@ struct Mxfp4Format : E2m1Format {
 template <> struct RowNormalizer<Mxfp4Format, Half> {
   using Group = Mxfp4Format::Group;
   static constexpr int TARGET = 13;
-  Group largest;  // Both bytes of a row are the same.
+  static constexpr u32 TARGET_BYTES = 0x01010101u * (127 + TARGET);
 
-  __device__ RowNormalizer(const u16* scales, int groups) {
-    u32 bytes = 0;
-#pragma unroll 8
-    for (int group = lane_in_quad(); group < groups; group += 4)
-      bytes = __vmaxu4(bytes, reinterpret_cast<const u32*>(scales)[8 * group + quad_id()]);
-    bytes = __vmaxu4(bytes, __shfl_xor_sync(FULL_MASK, bytes, 1));
-    bytes = __vmaxu4(bytes, __shfl_xor_sync(FULL_MASK, bytes, 2));
-    bytes = __vmaxu4(bytes, __byte_perm(bytes, 0, 0x2301));
-    largest = {{u16(bytes), u16(bytes >> 16)}};
+  __device__ RowNormalizer(const WeightViews<Mxfp4Format>& weights, i64 tile) {
+    const u32* scales = reinterpret_cast<const u32*>(&weights.scales.at(tile, 0)) + quad_id();
+    auto scan = [&](auto filter) {
+      u32 bytes = 0;
+#pragma unroll 4
+      for (int i = lane_in_quad(); i < int(weights.groups); i += 4) bytes = __vmaxu4(bytes, filter(scales[8 * i], i));
+      bytes = __vmaxu4(bytes, __shfl_xor_sync(FULL_MASK, bytes, 1));
+      bytes = __vmaxu4(bytes, __shfl_xor_sync(FULL_MASK, bytes, 2));
+      return __vmaxu4(bytes, __byte_perm(bytes, 0, 0x2301));
+    };
+    largest = scan([](u32 bytes, int) { return bytes; });
+    // A block of zeros may have any scale, and must not push the rest of its row out of range. So before a row is
+    // scaled down, which is rare, its codes are read too.
+    if (__ballot_sync(FULL_MASK, __vsubus4(largest, TARGET_BYTES)))
+      largest = scan([&](u32 bytes, int i) { return without_zero_blocks(bytes, &weights.codes.at(tile, 128 * i)); });
   }
 
   __device__ Group normalize(Group group) const {
-    const u32 below = u32(largest.scale[0] - group.scale[0]) | u32(largest.scale[1] - group.scale[1]) << 16;
-    const u32 bytes = __vsubus4(0x01010101u * (127 + TARGET), below);
-    return {{u16(bytes), u16(bytes >> 16)}};
+    return group_of(__vsubus4(TARGET_BYTES, __vsubus4(largest, Mxfp4Format::bytes_of(group))));
   }
 
   // A NaN scale is the largest of its row, and so reaches the result through this.
-  __device__ float factor(int lower) const { return Mxfp4Format::promotion_scale(largest, 0, lower) / (1 << TARGET); }
+  __device__ float factor(int lower) const {
+    return Mxfp4Format::promotion_scale(group_of(largest), 0, lower) / (1 << TARGET);
+  }
+
+ private:
+  __device__ static Group group_of(u32 bytes) { return {{u16(bytes), u16(bytes >> 16)}}; }
+
+  // Clears each scale, other than NaN, whose codes are all zeros. `part` holds the group's codes.
+  __device__ static u32 without_zero_blocks(u32 bytes, const u32* part) {
+    u32 kept = __vcmpeq4(bytes, ~0u);
+#pragma unroll 1
+    for (int lane = 4 * quad_id(); lane < 4 * quad_id() + 4; ++lane) {
+      auto words_of = [&](u32, int) { return reinterpret_cast<const uint4*>(part)[lane]; };
+      const Codes codes = Mxfp4Format::fragment_codes<Half>(words_of);
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        if (codes.at[i / 4][i % 4] & 0x7fff7fff) kept |= 0xffu << 8 * (2 * (i % 2) + i / 8);
+    }
+    return bytes & kept;
+  }
+
+  u32 largest;  // Both bytes of a row are the same.
 };
 
 // A weight is its code, times an E4M3 scale for each 16 columns, times its output's scale. The codes' bias is folded

@@ -120,8 +120,7 @@ __device__ void consume_tiles(SharedStorage& shared, const TensorMap& out, const
   for (TileScheduler scheduler(args.shape); scheduler.advance(); state.advance()) {
     const WorkTile work = scheduler.current();
     Accumulators acc = {};
-    const int tile = minimum<int>(work.first_output + 16 * warp, args.shape.n - 1) / 16;
-    const Normalizer normalizer(args.weights.scales.data + tile * args.weights.scales.stride[0], args.weights.groups);
+    const Normalizer normalizer(args.weights, minimum<int>(work.first_output + 16 * warp, args.shape.n - 1) / 16);
     consumer.mainloop(acc, normalizer);
     if (SPLITS > 1 && !reduce_split_k(shared, acc, warp)) break;
     shared.epilogue_pipeline.consumer_wait(state);
