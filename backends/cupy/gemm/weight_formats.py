@@ -82,5 +82,7 @@ def weight_views(weight: QuantizedWeight) -> tuple[Tensor | int | None, ...]:
     codes, scales, zeros, output_scales = weight_tensors(weight)
     tensors = codes, scales, output_scales if zeros is None else zeros
     groups = 0 if scales is None else scales.shape[-1] // (1 if weight.layout == PLAIN else 16)
-    views = ((None, 0, 0) if each is None else (each, *strides(each, 3)[-2:]) for each in tensors)
-    return *(field for view in views for field in view), groups
+    fields: list[Tensor | int | None] = []
+    for each in tensors:
+        fields += (None, 0, 0) if each is None else (each, *strides(each, 3)[-2:])
+    return *fields, groups
