@@ -75,7 +75,7 @@ def _read_integer(layer: StoredLayer, scheme: LayerScheme) -> QuantizedLinear:
     if "weight_g_idx" in layer or scheme.act_order:
         g_idx = layer.take("weight_g_idx", INDICES, (k,))
     if g_idx is None or (g_idx == -1).any():  # A g_idx of -1 is the library's initial value, and means no order.
-        (scales, zeros, group_size), g_idx = _merge_repeated_groups(scales, zeros, group_size, k), None
+        (scales, zeros, group_size), g_idx = _merge_repeated_groups(layer, scales, zeros, group_size), None
     require_group_size(group_size)
     return QuantizedLinear.from_weight(kind.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx))
 
@@ -97,12 +97,17 @@ def _read_zeros(layer: StoredLayer, scheme: LayerScheme, scales: Tensor, bits: i
     return zeros
 
 
-def _merge_repeated_groups(scales: Tensor, zeros: Tensor, group_size: int, k: int) -> tuple[Tensor, Tensor, int]:
-    """Undo `written_group_size`, which stores a layer with a short last group in narrower groups that repeat."""
+def _merge_repeated_groups(
+    layer: StoredLayer, scales: Tensor, zeros: Tensor, group_size: int
+) -> tuple[Tensor, Tensor, int]:
+    """Undo `written_group_size`, which stores a layer with a short last group in narrower groups that repeat.
+
+    An expert's groups are also narrowed to suit its other projections.
+    """
     changed = ((scales[:, 1:] != scales[:, :-1]) | (zeros[:, 1:] != zeros[:, :-1])).any(dim=0)
     repeats = math.gcd(*(changed.nonzero()[:, 0] + 1).tolist())
-    if not repeats and group_size % 16:
+    if not repeats and (group_size % 16 or (layer.is_expert and len(changed))):
         return scales[:, :1], zeros[:, :1], -1
-    if repeats and k % (repeats * group_size):
+    if repeats and (layer.shape[1] % (repeats * group_size) or layer.is_expert):
         return scales[:, ::repeats], zeros[:, ::repeats], repeats * group_size
     return scales, zeros, group_size

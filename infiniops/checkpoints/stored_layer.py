@@ -53,6 +53,7 @@ class StoredLayer(LayerNames):
     """The memory-mapped tensors, by the last part of their names. The bias is not among them."""
     device: torch.device | str = "cpu"
     """The device to which a tensor moves when it is taken."""
+    is_expert: bool = False
 
     def __contains__(self, part: str) -> bool:
         return part in self.tensors

@@ -14,7 +14,7 @@ from ..nn.parallel.row_parallel import is_sharded
 from ..nn.quantized_linear import QuantizedLinear
 from ..utils.weight_checks import EXPERTS, check_float_weight
 from .adapters import base_modules, check_wrappers, finish_wrappers
-from .experts import WEIGHTS, form_of, holds_float_experts, pattern_name, quantize_experts, spared_routers
+from .experts import WEIGHTS, holds_float_experts, pattern_name, quantizable_form, quantize_experts, spared_routers
 from .peft_hook import install_peft_hook
 from .save_refusal import refuse_to_save
 
@@ -108,7 +108,7 @@ def plan_layers(
         layer_config = config.for_layer(seen_as[0])
         if any(config.for_layer(name) != layer_config for name in seen_as):
             raise ValueError(f"quantize_: {' and '.join(names)} are one layer, but the config treats them differently")
-        if layer_config and not isinstance(layer, nn.Linear) and not ((form := form_of(layer)) and form.gating):
+        if layer_config and not isinstance(layer, nn.Linear) and not quantizable_form(layer):
             unknown.append(f"{names[0]} ({type(layer).__name__})")
         elif layer_config:
             _check_layer(layer, names[0])

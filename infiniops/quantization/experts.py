@@ -48,12 +48,17 @@ class ExpertsForm:
     """Whether the gate's and up's outputs alternate."""
     gated: bool = True
     """If not, `up_proj` takes the place of `gate_up_proj`."""
+    has_bias: bool = False
     gating: str | None = None
     """The `gating` by which `moe` computes the module's function, if there is one."""
 
     @property
     def weight_names(self) -> tuple[str, str]:
         return WEIGHTS if self.gated else ("up_proj", "down_proj")
+
+    @property
+    def parameter_names(self) -> tuple[str, ...]:
+        return self.weight_names + BIASES * self.has_bias
 
     def matrices(self, stack: Tensor) -> Tensor:
         """View one of the module's weights as [E, N, K]."""
@@ -64,9 +69,13 @@ class ExpertsForm:
         size = stack.shape[1] // 2
         return (stack[:, 0::2], stack[:, 1::2]) if self.interleaved else (stack[:, :size], stack[:, size:])
 
+    def in_module_order(self, stack: Tensor) -> Tensor:
+        """Reorder [E, 2I, ...], which has the gate's rows first."""
+        return torch.stack(stack.chunk(2, dim=1), dim=2).flatten(1, 2) if self.interleaved else stack
+
     def biases(self, module: nn.Module) -> dict[str, Tensor]:
         """The module's biases as `Experts` takes them."""
-        if not hasattr(module, BIASES[0]):
+        if not self.has_bias:
             return {}
         first, second = (module.get_parameter(name).detach() for name in BIASES)
         return {"gate_up_bias": torch.cat(self.gate_and_up(first), dim=1), "down_bias": second}
@@ -90,8 +99,13 @@ def form_of(module: nn.Module) -> ExpertsForm | None:
         experts, hidden, intermediate = (down.mT if transposed else down).shape
         if (first.mT if transposed else first).shape == (experts, (1 + gated) * intermediate, hidden):
             interleaved = not getattr(module, "is_concatenated", True)
-            return _with_gating(module, ExpertsForm(experts, hidden, intermediate, transposed, interleaved, gated))
+            layout = transposed, interleaved, gated, all(module._parameters.get(name) is not None for name in BIASES)
+            return _with_gating(module, ExpertsForm(experts, hidden, intermediate, *layout))
     return None
+
+
+def quantizable_form(module: nn.Module) -> ExpertsForm | None:
+    return form if (form := form_of(module)) and form.gating else None
 
 
 def config_for_experts(config: QuantizationConfig, name: str) -> QuantizationConfig | None:
@@ -125,9 +139,8 @@ def spared_routers(modules: dict[str, nn.Module], config: QuantizationConfig) ->
 
 def quantize_experts(module: nn.Module, config: QuantizationConfig, device: DeviceLike | None) -> Experts:
     """Quantize a module that `plan_layers` has checked."""
-    form = form_of(module)
+    form = quantizable_form(module)
     assert form
-    assert form.gating
     gate_up, down = (form.matrices(module.get_parameter(name).detach()) for name in WEIGHTS)
     experts = Experts.from_projections(
         *form.gate_and_up(gate_up), down, config, gating=form.gating, device=device, **form.biases(module)
@@ -146,18 +159,18 @@ def _with_gating(module: nn.Module, form: ExpertsForm) -> ExpertsForm:
     magnitude, so that any limit shows.
     """
     held = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
-    if not hasattr(module, "has_gate") or held not in ({*WEIGHTS}, {*WEIGHTS, *BIASES}) or not form.num_experts:
+    if not hasattr(module, "has_gate") or held != {*form.parameter_names} or not (form.gated and form.num_experts):
         return form
     with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
         generator, count, hidden, width = torch.Generator().manual_seed(0), form.num_experts, 8, 12
         shapes = (count, 2 * width, hidden), (count, hidden, width), (count, 2 * width), (count, hidden)
         drawn = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in (*shapes, (32, hidden))]
-        gate_up, down, gate_up_bias, down_bias = drawn[0], drawn[1], *(each * (len(held) > 2) for each in drawn[2:4])
+        gate_up, down, gate_up_bias, down_bias = drawn[0], drawn[1], *(each * form.has_bias for each in drawn[2:4])
         inputs = drawn[4] * torch.logspace(-2, 6, 32, dtype=torch.float64)[:, None]
         ids, weights = torch.tensor([count - 1, 0]), torch.tensor([0.5, 0.75], dtype=torch.float64)
         probe: Any = copy(module)
         stacks = form.matrices(gate_up), form.matrices(down), gate_up_bias, down_bias
-        probe._parameters = dict(zip((*WEIGHTS, *BIASES)[: len(held)], stacks, strict=False))
+        probe._parameters = dict(zip(form.parameter_names, stacks, strict=False))
         try:  # The decorator's forward would pick a kernel, and the one inside it is the family's definition.
             actual = inspect.unwrap(type(module).forward)(probe, inputs, ids.repeat(32, 1), weights.repeat(32, 1))
         except Exception:

@@ -5,6 +5,7 @@ remedy, or, for "all-linear" and `modules_to_save`, passes over our layers witho
 """
 
 import sys
+from collections.abc import Iterable
 from copy import copy
 from functools import cache, wraps
 from typing import Any
@@ -12,8 +13,9 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ..nn.quantized_linear import QuantizedLinear
+from ..nn import Experts, QuantizedLinear
 from .adapters import base_modules
+from .experts import WEIGHTS
 
 
 @cache
@@ -48,7 +50,7 @@ def _first_quantized_target(tuner: Any, model: Any, config: Any) -> str | None:
     """A layer that already has a wrapper can take another adapter."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
-    if not any(isinstance(module, QuantizedLinear) for module in model.modules()):
+    if not any(isinstance(module, QuantizedLinear | Experts) for module in model.modules()):
         return None
     config, saved = copy(config), getattr(config, "modules_to_save", None) or ()
     if getattr(config, "target_modules", None) is None and not getattr(config, "target_parameters", None):
@@ -56,9 +58,24 @@ def _first_quantized_target(tuner: Any, model: Any, config: Any) -> str | None:
         config.target_modules = getattr(tuner, "target_module_mapping", {}).get(model_type)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for name, (_, layer, wrappers) in base_modules(model).items():
+        if isinstance(layer, Experts) and _targets_experts(config, name, saved):
+            return name
         if isinstance(layer, QuantizedLinear) and not wrappers:
             is_target = config.target_modules and check_target_module_exists(config, name)
             is_saved = any(f".{each}." in f".{name}." for each in saved)
             if is_target or is_saved or (config.target_modules == "all-linear" and layer is not head):
                 return name
     return None
+
+
+def _targets_experts(config: Any, name: str, saved: Iterable[str]) -> bool:
+    """PEFT selects the stacks as parameters, or by the names that each expert's layers had in `transformers` 4."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    parameters = getattr(config, "target_parameters", None) or ()
+    layers = [f"{name}.0.{each}" for each in ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")]
+    return (
+        any(f".{name}.{stack}".endswith(f".{each}") for stack in WEIGHTS for each in parameters)
+        or any(f".{each}." in f".{name}." for each in saved)
+        or bool(config.target_modules and any(check_target_module_exists(config, each) for each in layers))
+    )

@@ -165,9 +165,9 @@ def test_quantized_tensors_with_no_settings_or_no_linear_layer_are_refused(tmp_p
         hf.load(packers.write(tmp_path, model, tensors, None))
     with pytest.raises(ValueError, match="not a quantized model"):
         QuantizationConfig.load(tmp_path)
-    model, tensors = packers.packed(packers.gptq, "mixtral")
-    tensors["model.layers.0.block_sparse_moe.experts.0.w1.qweight"] = torch.zeros(16, 320, dtype=torch.int32)
-    with pytest.raises(NotImplementedError, match=r"experts\.0\.w1 is quantized, but is not a linear layer"):
+    model, tensors = packers.packed(packers.gptq)
+    tensors["model.embed_tokens.qweight"] = torch.zeros(16, 320, dtype=torch.int32)
+    with pytest.raises(NotImplementedError, match=r"embed_tokens is quantized, but is not a linear layer"):
         hf.load(packers.write(tmp_path, model, tensors, GPTQ))
 
 

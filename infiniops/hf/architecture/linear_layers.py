@@ -6,7 +6,10 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ...config import QuantizationConfig
+from ...nn import Experts
 from ...quantization.convert import is_swappable
+from ...quantization.experts import config_for_experts, quantizable_form, spared_routers
 from .model_classes import outside_language_model
 from .weight_access import layers_read_directly
 
@@ -28,10 +31,17 @@ def left_in_floating_point(model: Any) -> set[str]:
     return outside_language_model(model) | layers_read_directly(model)
 
 
-def configurable_layers(model: Any, quantized: Collection[str] = ()) -> list[str]:
-    """Return the layers that a config applies to: those that `hf.load` may quantize, and those in `quantized`."""
-    skipped = left_in_floating_point(model).difference(quantized)
-    return [name for name in dict.fromkeys([*linear_shapes(model), *quantized]) if name not in skipped]
+def layer_configs(
+    model: Any, config: QuantizationConfig, quantized: Collection[str] = ()
+) -> dict[str, QuantizationConfig | None]:
+    """Return what a config asks of each layer and experts module that `hf.load` may quantize, or is in `quantized`."""
+    modules = dict(model.named_modules())
+    skipped = (left_in_floating_point(model) | spared_routers(modules, config)).difference(quantized)
+    configs = {name: config.for_layer(name) for name in (*linear_shapes(model), *quantized)}
+    for name, module in modules.items():
+        if isinstance(module, Experts) or quantizable_form(module):
+            configs[name] = config_for_experts(config, name)
+    return {name: each for name, each in configs.items() if name not in skipped}
 
 
 def turn_into_linear(model: nn.Module, name: str) -> None:

@@ -15,6 +15,8 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from ...checkpoints.stored_experts import DOWN, GATE, UP, ExpertKey
+from ...quantization.experts import form_of
 from ...utils.messages import brief
 from ...utils.settings_file import JsonObject
 from ..errors import errors_from_reading
@@ -81,6 +83,7 @@ class MetaModel:
         self.model, self.config = model, config
         self.state = model.state_dict()
         self.linears = linear_shapes(model)
+        self.experts = {name: form for name, module in model.named_modules() if (form := form_of(module))}
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
 
@@ -108,6 +111,25 @@ class MetaModel:
         name, unconverted = self.model_key(f"{module}.weight")
         return name.removesuffix(".weight") if unconverted and name.removesuffix(".weight") in self.linears else None
 
+    def expert_key(self, key: str) -> ExpertKey | None:
+        """Parse the name of one of the experts' tensors. The result has the model's name for their module."""
+        if not self.experts or not (found := ExpertKey.parse(self._renamed(key, self._renamings))):
+            return None
+        module = self._renamed(f"{found.module}.{DOWN}", []).removesuffix(f".{DOWN}")
+        return found._replace(module=module) if module in self.experts else None
+
+    def projection_names(self) -> tuple[str, str, str]:
+        """Return what the architecture's published checkpoints call an expert's gate, up and down."""
+        patterns = (pattern for converter in self._converters for pattern in converter.source_patterns)
+        return ("w1", "w3", "w2") if any(re.search(r"experts.*\.w3\b", each) for each in patterns) else (GATE, UP, DOWN)
+
+    def _renamed(self, key: str, renamings: list[Any]) -> str:
+        return (
+            key
+            if key in self.state
+            else rename_source_key(key, renamings, [], self.model.base_model_prefix, self.state)[0]
+        )
+
     def is_derived(self, key: str) -> bool:
         """Whether a stored tensor is not loaded because the model computes its values."""
         return _DERIVED.search(key) is not None and self.model_key(key)[0] not in self.state
@@ -115,7 +137,8 @@ class MetaModel:
     def is_unused(self, key: str) -> bool:
         """Whether a stored tensor belongs to a part that the class lacks, such as multi-token prediction layers."""
         module = key.rpartition(".")[0]
-        return not (self.model_key(key)[0] in self.state or self.is_derived(key) or self.linear_name(module))
+        is_loaded = self.expert_key(key) or self.model_key(key)[0] in self.state or self.linear_name(module)
+        return not (is_loaded or self.is_derived(key))
 
     def is_multi_token_prediction(self, key: str) -> bool:
         """DeepSeek and GLM number their multi-token prediction layers after the model's own."""

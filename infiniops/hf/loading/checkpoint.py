@@ -7,11 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from ...checkpoints import StoredLayer, check_layers
+from ...checkpoints.stored_experts import StoredExperts
 from ...checkpoints.stored_layer import is_quantized_part, parts_by_module
 from ...utils.checks import FLOATS
 from ..architecture.meta_model import MetaModel
 from ..architecture.model_classes import head_name
 from ..files import ModelFiles
+from .experts import take_experts
 from .internals import LoadingReport
 
 
@@ -20,6 +22,9 @@ class Checkpoint:
 
     stored: dict[str, StoredLayer]
     """The quantized layers, by their names in the model."""
+    experts: dict[str, StoredExperts]
+    """The experts, quantized or not, by the names of their modules in the model."""
+    is_quantized: bool
     mapped: dict[str, Tensor]
     """The float weight of each linear layer that `transformers` need not convert or tie."""
     unused: dict[str, Tensor]
@@ -30,17 +35,20 @@ class Checkpoint:
     def __init__(self, files: ModelFiles, tensors: dict[str, Tensor], meta: MetaModel) -> None:
         self._source, self._meta = files.source, meta
         tensors = {key: tensor for key, tensor in tensors.items() if not _can_be_dropped(meta, key, tensor)}
+        self.experts = take_experts(files.source, meta, tensors)
         self.unused = {key: tensor for key, tensor in tensors.items() if meta.is_unused(key)}
         for key in filter(meta.is_multi_token_prediction, self.unused):
             del tensors[key]
         self.stored = _take_quantized(files.source, meta, tensors)
-        if self.stored and files.settings.parser is None:
-            layer = next(iter(self.stored.values()))
+        layers = [*self.stored.values(), *(layer for each in self.experts.values() for layer in each.quantized_layers)]
+        self.is_quantized = bool(layers)
+        if layers and files.settings.parser is None:
+            layer = layers[0]
             raise NotImplementedError(
                 f"{files.source} is already quantized, by its tensors {layer.name}.{{{', '.join(layer.tensors)}}}, but "
                 "has no settings that say how: no quantization_config in config.json, and no quantize_config.json"
             )
-        check_layers(files.settings, list(self.stored.values()))
+        check_layers(files.settings, layers)
         tied = {*meta.model.all_tied_weights_keys, *meta.model.all_tied_weights_keys.values()}
         self.mapped, self._names = {}, set[str]()
         for key, tensor in tensors.items():
@@ -119,7 +127,7 @@ def _take_quantized(source: str, meta: MetaModel, tensors: dict[str, Tensor]) ->
         ):
             raise NotImplementedError(
                 f"{source}: {module} is quantized, but is not a linear layer of {type(meta.model).__name__}; "
-                "quantized embeddings and stacked experts are not supported"
+                "quantized embeddings, and experts in this arrangement, are not supported"
             )
     return stored
 

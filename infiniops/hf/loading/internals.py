@@ -58,32 +58,33 @@ def on_loading_report(model: Any, receive: Callable[[LoadingReport], None]) -> N
     model._adjust_missing_and_unexpected_keys = adjust
 
 
-def dtypes_when_loaded(model: Any, layers: Iterable[str]) -> dict[str, torch.dtype]:
-    """Return the dtype that `transformers` would give each layer's weight. An architecture may keep some in float32."""
+def dtypes_when_loaded(model: Any, parameters: Iterable[str]) -> dict[str, torch.dtype]:
+    """Return the dtype that `transformers` would give each parameter. An architecture may keep some in float32."""
     plan = {pattern.replace("*", ".*"): dtype for pattern, dtype in model._get_dtype_plan(model.config.dtype).items()}
     return {
         name: next(
-            (dtype for pattern, dtype in plan.items() if re.search(pattern, f"{name}.weight")),
-            model.get_submodule(name).weight.dtype,
+            (dtype for pattern, dtype in plan.items() if re.search(pattern, name)),
+            model.get_parameter(name).dtype,
         )
-        for name in layers
+        for name in parameters
     }
 
 
 def withhold_weights(model: Any, dtypes: dict[str, torch.dtype]) -> RemovableHandle:
-    """Keep `transformers` from loading or initializing these layers' weights, until the hook is removed.
+    """Keep `transformers` from loading or initializing these parameters, until the hook is removed.
 
     It loads what the state dict lists, so a hook takes them out of that. They remain parameters, of the right shape and
     with no memory, because an architecture's initializer and `device_map="auto"` both look at them.
     """
     for name, dtype in dtypes.items():
-        layer = model.get_submodule(name)
-        layer.weight = nn.Parameter(torch.zeros((), dtype=dtype, device="cpu").expand(layer.weight.shape))
-        layer.weight._is_hf_initialized = True
+        module, _, part = name.rpartition(".")
+        empty: Any = nn.Parameter(torch.zeros((), dtype=dtype, device="cpu").expand(model.get_parameter(name).shape))
+        empty._is_hf_initialized = True
+        setattr(model.get_submodule(module), part, empty)
 
     def leave_out(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
         for name in dtypes:
-            del state[f"{prefix}{name}.weight"]
+            del state[prefix + name]
 
     handle: RemovableHandle = model.register_state_dict_post_hook(leave_out)
     return handle

@@ -58,7 +58,7 @@ class Loader:
             untie_embeddings(model.config)
             model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
         set_kv_cache(model, (self.config.kv_cache if self.config else None) or files.settings.kv_cache)
-        if is_quantized and (quantized_by := self._stored_config if self._checkpoint.stored else self.config):
+        if is_quantized and (quantized_by := self._stored_config if self._checkpoint.is_quantized else self.config):
             mark_quantized(model, quantized_by)
         if self.parallelism is None:
             keep_passthrough(model, files, self._checkpoint.unused if self.keeps_unused else {})

@@ -4,13 +4,14 @@ PEFT wraps only the layer classes that it knows. So while it works, a float stan
 place of each quantized layer, which then returns inside whatever wrapper its stand-in got.
 """
 
+import re
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...nn import QuantizedLinear
+from ...nn import Experts, QuantizedLinear
 from ...quantization.adapters import base_modules, check_wrappers, finish_wrappers
 from ...utils.weight_checks import check_float_weight
 from ..errors import summarize_error
@@ -18,6 +19,7 @@ from ..files.adapter_files import AdapterFiles
 
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 """The values of `init_lora_weights` that leave the base weights alone. PEFT repeats the others when it loads."""
+_LAYER_OF_EXPERTS = re.compile(r"\.(\d+)\.(?:\w+\.)*experts\.")
 
 
 def apply_adapters(model: Any, adapters: dict[str, AdapterFiles]) -> Any:
@@ -26,7 +28,9 @@ def apply_adapters(model: Any, adapters: dict[str, AdapterFiles]) -> Any:
         return model
     layers = {name: each.module for name, each in base_modules(model).items()}
     quantized = {name: layer for name, layer in layers.items() if isinstance(layer, QuantizedLinear)}
-    for files in adapters.values() if quantized else ():
+    experts = [name for name, layer in layers.items() if isinstance(layer, Experts)]
+    for files in adapters.values() if quantized or experts else ():
+        _check_experts(files, experts)
         _check_settings(files, quantized_head=isinstance(model.get_output_embeddings(), QuantizedLinear))
     device, dtype, config = model.device, model.dtype, getattr(model, "infiniops_config", None)
     for name, layer in quantized.items():
@@ -62,6 +66,17 @@ class _StandIn(nn.Linear):
         if f"{prefix}weight" in state_dict:
             self.weight.data, self.has_weight = self.weight.new_zeros(self.weight.shape), True
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _check_experts(files: AdapterFiles, quantized: list[str]) -> None:
+    """PEFT adds an adapter to the experts' float weights. Older adapters use other names, so compare the layers."""
+    adapted = {found[1] for key in files.tensor_names if (found := _LAYER_OF_EXPERTS.search(key))}
+    for name in quantized:
+        if (found := _LAYER_OF_EXPERTS.search(f"{name}.")) and found[1] in adapted:
+            raise NotImplementedError(
+                f"the adapter {files.source} changes {name}, which is quantized. With a float checkpoint, add "
+                '"experts" to the config\'s ignore list, or merge the adapter into the float model and call quantize_'
+            )
 
 
 def _check_settings(files: AdapterFiles, quantized_head: bool) -> None:

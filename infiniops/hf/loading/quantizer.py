@@ -9,6 +9,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...config import ConfigLike, QuantizationConfig
 from ...quantization.config_hook import QUANT_METHOD
+from ...quantization.experts import WEIGHTS
 from ...utils.checks import ACTIVATIONS, Checks
 from ..files.resolved_files import ResolvedFiles
 from .internals import let_config_override_checkpoints
@@ -125,7 +126,7 @@ class InfiniOpsQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         layer, _, part = param_name.rpartition(".")
-        size = self._loader.layers.bytes_per_weight(layer) if self._loader and part == "weight" else None
+        size = self._loader.layers.bytes_per_weight(layer) if self._loader and part in ("weight", *WEIGHTS) else None
         return size or param.element_size()
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:

@@ -1,5 +1,6 @@
 """Refuses to save a checkpoint that `transformers` or vLLM would refuse or load wrongly."""
 
+import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
@@ -8,9 +9,11 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from ...checkpoints.compressed_tensors_writer import planned_scheme, share_global_scale
+from ...checkpoints.stored_experts import GATE_UP
 from ...config import LayerScheme, QuantizationConfig
-from ..architecture.linear_layers import configurable_layers
+from ..architecture.linear_layers import layer_configs
 from ..architecture.meta_model import MetaModel
+from .experts import fits_gpt_oss_format
 
 _VLLM_FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -35,11 +38,14 @@ def check_portable(meta: MetaModel, schemes: Mapping[str, LayerScheme], layers: 
 
 def check_plan_portable(meta: MetaModel, config: QuantizationConfig) -> None:
     """Check what `check_portable` would after the model was quantized by `config`, without needing the weights."""
-    schemes = {}
-    for name in configurable_layers(meta.model):
-        if layer_config := config.for_layer(name):
+    configs, schemes = {name: each for name, each in layer_configs(meta.model, config).items() if each}, {}
+    for name, layer_config in configs.items():
+        if form := meta.experts.get(name):  # One matrix stands for them all.
+            schemes[f"{name}.0.down_proj"] = planned_scheme(name, layer_config, form.intermediate_size)
+        else:
             schemes[name] = planned_scheme(name, layer_config, meta.linears[name][1])
-    check_portable(meta, schemes, meta.linears)
+    if not fits_gpt_oss_format(meta, {name: each.scheme for name, each in configs.items()}):
+        check_portable(meta, schemes, meta.linears)
 
 
 def fused_with(name: str) -> list[str]:
@@ -76,10 +82,31 @@ def _incompatibilities(meta: MetaModel, schemes: Mapping[str, LayerScheme], laye
         for other in fused_with(name):
             if other in layers and schemes.get(other) != scheme:
                 yield f"vLLM joins {name} with {other}, but {_difference(scheme, schemes.get(other))}"
-    if converted := meta.first_converted(schemes):
+    if converted := meta.first_converted(meta.linears.keys() & schemes):
         yield f"{converted} is published joined or split, and can be written only as the model holds it"
+    yield from _incompatible_experts(meta, schemes)
+
+
+def _incompatible_experts(meta: MetaModel, schemes: Mapping[str, LayerScheme]) -> Iterator[str]:
+    firsts: dict[str, LayerScheme] = {}
+    for name, scheme in schemes.items():
+        if not (form := meta.experts.get(module := name.rsplit(".", 2)[0])):
+            continue
+        if form.has_bias:
+            yield (
+                f"{module} has biases, and transformers and vLLM read such experts only as gpt-oss is published, which "
+                'QuantizationConfig("mxfp4", ignore=["lm_head", "self_attn"]) gives'
+            )
+        if (first := firsts.setdefault(module, scheme)) != scheme:
+            yield f"vLLM joins the experts of {module}, but {_difference(first, scheme)}"
+        if name.endswith(GATE_UP):
+            yield f"{module} has block scales that span its gate and up"
+        if scheme.name.endswith("fp4") and math.gcd(form.hidden_size, form.intermediate_size) % (
+            scheme.group_size or 1
+        ):
+            yield f"{module} has a short last block, and compressed-tensors has none below {scheme.group_size}"
     for name, tensor in meta.state.items():
-        if ".experts." in name and tensor.ndim == 3:
+        if ".experts." in name and tensor.ndim == 3 and name.rpartition(".")[0] not in firsts:
             yield f"{name} holds experts in floating point, where transformers expects quantized ones"
 
 

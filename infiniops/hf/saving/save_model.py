@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Collection
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -16,22 +17,25 @@ from transformers import PreTrainedModel, ProcessorMixin
 from transformers.core_model_loading import revert_weight_conversion
 
 from ...checkpoints import check_writable, write_layer
+from ...checkpoints.experts_writer import write_experts, write_gpt_oss
 from ...config import KV_CACHE_KEY, LayerScheme
 from ...config.parsers.compressed_tensors import write_settings
 from ...models.sharding import refuse_to_save
-from ...nn import QuantizedLinear
+from ...nn import Experts, QuantizedLinear
+from ...nn.experts import ExpertStack
 from ...nn.parallel.row_parallel import is_sharded
 from ...quantization.adapters import has_adapter
 from ...quantization.config_hook import is_marker, mark_config
 from ...utils.paths import expand_path
 from ...utils.settings_file import JsonObject
 from ..architecture.config_match import config_describes
-from ..architecture.linear_layers import configurable_layers
+from ..architecture.linear_layers import layer_configs
 from ..architecture.meta_model import MetaModel
 from ..architecture.model_classes import configs_of, head_name, outside_language_model, untie_embeddings
 from ..files.atomic_write import atomic_write
 from ..files.manifest import FILES_KEY, manifest_of
 from ..files.model_files import WEIGHTS_KEY
+from .experts import experts_target, fits_gpt_oss_format, float_routers, gpt_oss_settings, schemes_by_target
 from .output_folder import check_destination, outdated_files
 from .portability import check_portable, share_global_scales
 from .source_files import passthrough_of, write_preprocessor_files
@@ -76,7 +80,7 @@ def save(
         refuse_to_save()
     shard_size = _shard_size_argument(max_shard_size)
     folder = Path(expand_path("hf.save: folder", folder))
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear | Experts)}
     for name, layer in layers.items():
         check_writable(name, layer.scheme)
     if quantized := bool(layers):  # The config has no marker yet if `quantize_` was given only some of the modules.
@@ -86,21 +90,30 @@ def save(
     # This comes before the folder is made: one with the model's name on the Hub would be mistaken for the source.
     lacks_processor = outside_language_model(model) and not keeps and not isinstance(tokenizer, ProcessorMixin)
     passthrough = passthrough_of(model, meta, needs_preprocessors=tokenizer is None or bool(lacks_processor))
-    tensors, schemes = _collect_tensors(model, meta)
+    as_gpt_oss = fits_gpt_oss_format(meta, {name: layer.scheme for name, layer in layers.items()})
+    tensors, schemes = _collect_tensors(model, meta, as_gpt_oss)
     unused, unused_schemes = convert_unused_weights(passthrough, schemes)
     every_scheme, head = schemes | unused_schemes, head_name(model)
     floats = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     floats += [name for name in matrix_names(unused) if name not in every_scheme]
+    floats += [experts_target(key.removesuffix(".down_proj")) for key in unused if key.endswith(".experts.down_proj")]
     if portable:
         check_portable(meta, every_scheme, {*every_scheme, *floats})
         share_global_scales(unused | tensors, every_scheme)
     config = _config_of(model, untied=head in schemes)
     if kv_cache := getattr(model, KV_CACHE_KEY, None):
         config[KV_CACHE_KEY] = kv_cache
-    if every_scheme:
-        config["quantization_config"] = write_settings(every_scheme, floats, head, _quantized_by(model, schemes))
-    if not meta.first_converted(schemes):
+    reverts = not meta.first_converted(meta.linears.keys() & schemes)
+    if reverts:
         tensors = _revert_conversions(model, tensors)
+    if as_gpt_oss:
+        config["quantization_config"] = gpt_oss_settings()
+    elif every_scheme:
+        stored_names = {name: _stored_name(model, name) if reverts else name for name in meta.experts}
+        floats += [experts_target(stored) for name, stored in stored_names.items() if name not in layers]
+        floats += [name for name in float_routers(tensors, stored_names.values()) if name not in floats]
+        targets = schemes_by_target(every_scheme, stored_names)
+        config["quantization_config"] = write_settings(targets, floats, head, _quantized_by(model, layers))
     with atomic_write(folder, lambda: outdated_files(folder, overwrite, quantized, config[FILES_KEY], keeps)) as new:
         if not keeps:
             write_preprocessor_files(new, passthrough, tokenizer)
@@ -140,9 +153,9 @@ def _config_of(model: Any, untied: bool) -> JsonObject:
     }
 
 
-def _collect_tensors(model: Any, meta: MetaModel) -> tuple[dict[str, Tensor], dict[str, LayerScheme]]:
+def _collect_tensors(model: Any, meta: MetaModel, as_gpt_oss: bool) -> tuple[dict[str, Tensor], dict[str, LayerScheme]]:
     """Copy the tensors to the CPU a layer at a time, because the model's own may be prepacked or share memory."""
-    state, schemes = {}, {}
+    state, schemes, stacks = {}, {}, dict[str, Tensor]()
     tensors: dict[str, Tensor] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." * bool(name)
@@ -151,9 +164,18 @@ def _collect_tensors(model: Any, meta: MetaModel) -> tuple[dict[str, Tensor], di
             tensors |= {prefix + part: _on_cpu(tensor) for part, tensor in parts.items()}
             state[f"{prefix}weight"] = torch.empty(module.out_features, module.in_features, device="meta")
             state |= {} if module.bias is None else {f"{prefix}bias": module.bias}
-        else:
+        elif isinstance(module, Experts):
+            stacks |= _float_stacks(meta, name, module)
+            if as_gpt_oss:
+                parts = write_gpt_oss(module, meta.experts[name])
+                tensors |= {prefix + part: _on_cpu(tensor) for part, tensor in parts.items()}
+                continue
+            for matrix, (scheme, parts) in write_experts(name, module, meta.projection_names()):
+                schemes[matrix] = scheme
+                tensors |= {f"{matrix}.{part}": _on_cpu(tensor) for part, tensor in parts.items()}
+        elif not isinstance(module, ExpertStack):
             module._save_to_state_dict(state, prefix, keep_vars=True)
-    _check_shapes(meta, state, schemes)
+    _check_shapes(meta, state | stacks, schemes)
     # One setting governs all of a model's ties, and a quantized head switches it off.
     ties = {} if head_name(model) in schemes else meta.model.all_tied_weights_keys
     for name, tensor in state.items():
@@ -162,10 +184,28 @@ def _collect_tensors(model: Any, meta: MetaModel) -> tuple[dict[str, Tensor], di
     return tensors, schemes
 
 
-def _quantized_by(model: Any, schemes: dict[str, LayerScheme]) -> JsonObject | None:
+def _float_stacks(meta: MetaModel, name: str, experts: Experts) -> dict[str, Tensor]:
+    """Return the architecture's parameters that these experts stand for. Refuse experts that are not the config's."""
+    form = meta.experts.get(name)
+    actual = experts.num_experts, experts.hidden_size, experts.intermediate_size, experts.gating
+    biases = {each.bias is not None for each in (experts.gate_up, experts.down)}
+    wanted = form and (form.num_experts, form.hidden_size, form.intermediate_size, form.gating)
+    if not form or actual != wanted or biases != {form.has_bias} or experts.first_expert:
+        raise ValueError(f"hf.save: {name} is not what the model's config describes: it has {experts.extra_repr()}")
+    return {f"{name}.{part}": meta.state[f"{name}.{part}"] for part in form.parameter_names}
+
+
+def _stored_name(model: Any, experts: str) -> str:
+    """Return the name that `_revert_conversions` gives a module of quantized experts."""
+    [key] = revert_weight_conversion(model, {f"{experts}.0.matrix": torch.empty(0)})
+    return str(key).removesuffix(".0.matrix")
+
+
+def _quantized_by(model: Any, layers: Collection[str]) -> JsonObject | None:
     """Return the config that quantized the model as a dict, unless its layers have changed since."""
-    config, names = getattr(model, "infiniops_config", None), configurable_layers(model, schemes)
-    if config and all(config_describes(config, name, model.get_submodule(name)) for name in names):
+    config = getattr(model, "infiniops_config", None)
+    wanted = layer_configs(model, config, layers) if config else {}
+    if config and all(config_describes(each, model.get_submodule(name)) for name, each in wanted.items()):
         return dict(config.to_dict())
     return None
 

@@ -136,7 +136,7 @@ NORM = "model.norm.weight"
         ("awq", {NORM: None}, f"such as {NORM}"),
         ("awq", {NORM: torch.ones(1)}, rf"{NORM} in .* is \[1\]"),
         ("awq", {f"{DOWN}.qzeros": None}, "qzeros is missing"),
-        ("mixtral", {"model.layers.0.block_sparse_moe.experts.1.w2.weight": None}, r"down_proj in .* is \[1, "),
+        ("mixtral", {"model.layers.0.block_sparse_moe.experts.1.w2.weight": None}, r"experts\.1\.w2 is missing"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused_even_if_mismatches_are_to_be_ignored(tmp_path, format, damage, says):

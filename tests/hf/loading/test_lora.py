@@ -17,7 +17,7 @@ from tiny_models import FUSED, OURS, PROMPTS, build, save
 from transformers.pytorch_utils import Conv1D
 
 from infiniops import QuantizationConfig, hf, quantize_
-from infiniops.nn import QuantizedLinear
+from infiniops.nn import Experts, QuantizedLinear
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -62,6 +62,9 @@ def dequantized(base, config):
         if isinstance(layer, QuantizedLinear):
             linear = model.get_submodule(name)
             linear.weight = torch.nn.Parameter(layer.dequantize().T if type(linear) is Conv1D else layer.dequantize())
+        elif isinstance(layer, Experts):
+            experts = model.get_submodule(name)
+            experts.gate_up_proj.data, experts.down_proj.data = layer.dequantize()
     return model
 
 
@@ -161,7 +164,11 @@ def test_transposed_layers_take_an_adapter(tmp_path):
     [
         ("llama", {"tie_word_embeddings": True}, {"trainable_token_indices": [5, 17]}),
         ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
-        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, {}),
+        (
+            "qwen3_moe",
+            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+            {"target_modules": ["q_proj"]},
+        ),
     ],
 )
 def test_tied_embeddings_and_experts_take_an_adapter(tmp_path, model_type, shape, settings):
@@ -169,6 +176,21 @@ def test_tied_embeddings_and_experts_take_an_adapter(tmp_path, model_type, shape
     reference = expected(base, W4, adapter := train(base, tmp_path / "adapter", **settings))
     for route in (by_load, by_peft):
         assert_same_logits(route(base, W4, adapter), reference)
+
+
+@pytest.mark.integration
+def test_an_adapter_on_experts_needs_them_in_floating_point(tmp_path):
+    shape = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    build("cpu", "qwen3_moe", **shape).save_pretrained(base := tmp_path / "base")
+    adapter = train(base, tmp_path / "adapter", target_modules=[], target_parameters=["mlp.experts.down_proj"])
+    for route in (by_load, by_peft):
+        with pytest.raises(NotImplementedError, match=r"layers\.0\.mlp\.experts.*ignore list"):
+            route(base, W4, adapter)
+    with pytest.raises(NotImplementedError, match=r"cannot put an adapter on .*layers\.0\.mlp\.experts"):
+        peft.PeftModel.from_pretrained(hf.load(base, W4, device="cpu"), adapter)
+    config = QuantizationConfig(group_size=32, ignore=["lm_head", "experts"])
+    for route in (by_load, by_peft):
+        assert_same_logits(route(base, config, adapter), expected(base, config, adapter))
 
 
 def test_a_head_that_the_adapter_holds_is_quantized_in_place_of_the_models(base, tmp_path):

@@ -118,9 +118,7 @@ def test_other_formats_are_converted(tmp_path, format):
     assert_transformers_opens(model, tmp_path / "saved", 0.06)
 
 
-@pytest.mark.parametrize(
-    ("name", "says"), [*UNPORTABLE.items(), ("gpt2", "Conv1D"), ("mixtral", "experts"), ("hrm_text", "joined or split")]
-)
+@pytest.mark.parametrize(("name", "says"), [*UNPORTABLE.items(), ("gpt2", "Conv1D"), ("hrm_text", "joined or split")])
 def test_an_unportable_checkpoint_is_written_only_on_request(tmp_path, name, says):
     if name in FORMATS:
         checkpoint(tmp_path / "source", name)

@@ -1,0 +1,58 @@
+"""Chooses how a model's experts are named and described in a saved checkpoint."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+from ...config import LayerScheme
+from ...utils.checks import FLOATS
+from ...utils.settings_file import JsonObject
+from ..architecture.meta_model import MetaModel
+
+_PREFIXES = r"(model\.|language_model\.)*"
+"""Engines order these differently, and do not rename inside a regular expression."""
+
+
+def fits_gpt_oss_format(meta: MetaModel, schemes: Mapping[str, str]) -> bool:
+    """Whether the quantized modules, given with their schemes, are just those of gpt-oss as it is published."""
+    forms = meta.experts.values()
+    return (
+        bool(schemes)
+        and schemes == dict.fromkeys(meta.experts, "mxfp4")
+        and all(each.interleaved and each.has_bias for each in forms)
+        and not any(each.hidden_size % 32 or each.intermediate_size % 32 for each in forms)
+    )
+
+
+def gpt_oss_settings() -> JsonObject:
+    floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    return {"quant_method": "mxfp4", "modules_to_not_convert": floats}
+
+
+def experts_target(stored_name: str) -> str:
+    """Return the compressed-tensors target for all of a module's matrices."""
+    return f"re:{_PREFIXES}{re.escape(re.sub(f'^{_PREFIXES}', '', stored_name))}\\..*"
+
+
+def float_routers(tensors: Mapping[str, Tensor], stored_names: Iterable[str]) -> list[str]:
+    """Return the float matrices beside the experts. A router is a linear layer to vLLM, but not to `transformers`."""
+    blocks = tuple(f"{name.rpartition('.')[0]}." for name in stored_names)
+    weights = {key.removesuffix(".weight"): each for key, each in tensors.items() if key.endswith(".weight")}
+    return [
+        name for name, each in weights.items() if name.startswith(blocks) and each.ndim == 2 and each.dtype in FLOATS
+    ]
+
+
+def schemes_by_target(schemes: dict[str, LayerScheme], stored_names: Mapping[str, str]) -> dict[str, LayerScheme]:
+    """List each module of experts once if its matrices are alike. `transformers` too looks for such an expression."""
+    targets, by_module = {}, dict[str, dict[str, LayerScheme]]()
+    for name, scheme in schemes.items():
+        if (module := name.rsplit(".", 2)[0]) in stored_names:
+            by_module.setdefault(module, {})[stored_names[module] + name.removeprefix(module)] = scheme
+        else:
+            targets[name] = scheme
+    for module, matrices in by_module.items():
+        first, *others = set(matrices.values())
+        targets |= matrices if others else {experts_target(stored_names[module]): first}
+    return targets
