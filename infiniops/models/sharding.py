@@ -114,7 +114,7 @@ class Sharding:
         return shard
 
     def finish(self, model: Any) -> None:
-        """Cut the float experts and the parameters by head, and fix the GQA group size.
+        """Cut the parameters by head and any experts that `transformers` loaded, and fix the GQA group size.
 
         Modules infer their other sizes, and the config still describes the whole model.
         """

@@ -162,26 +162,31 @@ def check_mixture(mesh, folder, config, expert_parallel, error=1e-5):
     return experts.num_experts, experts.intermediate_size
 
 
-def saved_mixture(folder, model_type, width=160):
+def saved_mixture(folder, model_type, width=160, top_k=3):
     """Neither 2 nor 4 divides the 5 experts, or the 5 blocks of their width."""
-    sizes = dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 5) | {"num_experts_per_tok": 3}
+    sizes = dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 5) | {"num_experts_per_tok": top_k}
     sizes |= {"moe_intermediate_size": width, "intermediate_size": width, "shared_expert_intermediate_size": 64}
     usual = vars(transformers.AutoConfig.for_model(model_type))
     return saved(folder, model_type, **{name: size for name, size in sizes.items() if name in usual})
 
 
 SLOW = pytest.mark.integration
+BOTH_SPLITS = pytest.mark.parametrize("expert_parallel", [False, True], ids=["by_tensor", "by_expert"])
 
 
-@pytest.mark.parametrize("expert_parallel", [False, True], ids=["by_tensor", "by_expert"])
-@pytest.mark.parametrize(
-    ("model_type", "config"),
-    [
-        *(pytest.param(name, None, marks=SLOW) for name, plan in SHARDING_PLANS.items() if plan.experts),
-    ],
-    ids=lambda value: getattr(value, "scheme", value),
-)
-def test_mixtures_of_experts(on_each_rank, tmp_path, model_type, config, expert_parallel):
+@TWO_RANKS
+@BOTH_SPLITS
+def test_gpt_oss_as_it_is_published(on_each_rank, tmp_path, expert_parallel):
+    config = QuantizationConfig("mxfp4", ignore=["lm_head", "self_attn"])
+    held = on_each_rank(check_mixture, saved_mixture(tmp_path, "gpt_oss"), config, expert_parallel)
+    assert held == ([(2, 160), (3, 160)] if expert_parallel else [(5, 64), (5, 96)])
+
+
+@SLOW
+@BOTH_SPLITS
+@pytest.mark.parametrize("config", [None, "w4a16"])
+@pytest.mark.parametrize("model_type", [name for name, plan in SHARDING_PLANS.items() if plan.experts])
+def test_each_mixture_of_experts(on_each_rank, tmp_path, model_type, config, expert_parallel):
     held = on_each_rank(check_mixture, saved_mixture(tmp_path, model_type), config, expert_parallel)
     parts = {2: [2, 3], 4: [1, 1, 1, 2]}[len(held)]
     assert held == [(part, 160) if expert_parallel else (5, 32 * part) for part in parts]
@@ -222,6 +227,7 @@ def check_refusals(mesh, folder):
         ("heads", None, ValueError, "9 heads and 3 KV heads; .*: 1, 3, 9$"),
         ("width", None, ValueError, "gate_proj has 321 outputs; .*: 1$"),
         ("llama", "fp8_block", ValueError, "gate_proj has 320 outputs in blocks of 128; .*: 1$"),
+        ("mixtral", QuantizationConfig("nvfp4"), ValueError, "experts has an intermediate size of 16 in .*: 1$"),
         ("phi3", None, NotImplementedError, "sharding Phi3ForCausalLM"),
     ]:
         with pytest.raises(error, match=says):
@@ -253,13 +259,14 @@ def test_what_cannot_be_sharded_or_saved_is_named(on_each_rank, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "qwen3_moe"])
 @pytest.mark.parametrize(
     ("kind", "backend"),
     [("cpu", "gloo"), *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in ("nccl", "gloo"))],
 )
 def test_one_rank_goes_through_the_collectives(tmp_path, kind, backend, model_type):
-    whole = hf.load(saved(tmp_path, model_type), "w4a16", device=kind)
+    save = partial(saved_mixture, top_k=5) if "moe" in model_type else saved  # Rounding then changes no choice.
+    whole = hf.load(save(tmp_path, model_type), "w4a16", device=kind)
     with patch.dict(os.environ, LOOPBACK), ExitStack() as stack:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         stack.callback(dist.destroy_process_group)

@@ -14,9 +14,8 @@ E, H = 5, 64
 ROUNDING = {"w8a8": 0.015, "w4a8": 0.015, "fp8": 0.06}  # A slice of the gated values gets a scale of its own.
 
 
-def options(inner, device="cpu"):
-    biases = {"gate_up_bias": torch.randn(E, 2 * inner), "down_bias": torch.randn(E, H)}
-    return {name: bias.to(device) for name, bias in biases.items()} | {"gating": "gpt_oss"}
+def options(inner):
+    return {"gate_up_bias": torch.randn(E, 2 * inner), "down_bias": torch.randn(E, H), "gating": "gpt_oss"}
 
 
 def rounded(config, inner, device="cpu"):

@@ -1,1 +1,1 @@
-"""Tensor parallelism: a layer's shards, and the all-reduce of their results."""
+"""Tensor and expert parallelism: a layer's shards, and the all-reduce of their results."""
