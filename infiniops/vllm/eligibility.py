@@ -20,6 +20,9 @@ _PROCESSED_FORMATS = (
 )
 """These load formats carry tensors that some kernel has already rearranged."""
 
+_SLOWER_THAN_VLLM = ("nvidia", "reference")
+"""These backends, Triton's and plain PyTorch's, serve a layer only if they are forced."""
+
 
 class Kernel:
     """Answers vLLM's questions about a kernel class. A subclass gives its own reasons in `declines`."""
@@ -62,21 +65,22 @@ def load_format() -> str | None:
 def backends_decline(
     operator: str, dtype: torch.dtype, problem: Gemm, options: frozenset[str] = NO_OPTIONS
 ) -> str | None:
-    """The reference backend is far slower than vLLM's kernels, so it serves a layer only if it is forced."""
     accepted, reasons = survey(Call(operator, current_device(), dtype, 1, problem, PLAIN, options))
     if forced := forced_backend():
         return f"the forced backend {forced} {reasons[forced]}" if forced in reasons else None
-    if any(candidate.backend != "reference" for candidate in accepted):
+    if any(candidate.backend not in _SLOWER_THAN_VLLM for candidate in accepted):
         return None
-    return f"no backend has a kernel for {operator} ({', '.join(f'{name}: {why}' for name, why in reasons.items())})"
+    declined = ", ".join(f"{name}: {why}" for name, why in reasons.items())
+    return f"no backend that is faster than vLLM's kernels can run {operator} ({declined})"
 
 
-def model_declines_8bit() -> str | None:
+def model_declines_block_fp8() -> str | None:
     """The models under `vllm.models` have kernels of their own, some of which expect DeepGEMM's weight layout."""
     if (config := current_config()) is None or config.model_config is None:
         return None
     model_class, name = get_model_architecture(config.model_config)
-    return f"{name} reads its 8-bit weights itself" if model_class.__module__.startswith("vllm.models.") else None
+    in_own_package = model_class.__module__.startswith("vllm.models.")
+    return f"{name} may read its block fp8 weights itself" if in_own_package else None
 
 
 def _engine_declines() -> str | None:

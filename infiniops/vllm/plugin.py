@@ -1,6 +1,7 @@
 """Installing the plug-in in one of vLLM's processes."""
 
 import inspect
+import logging
 from collections import Counter
 from collections.abc import Callable
 from functools import cache, wraps
@@ -53,25 +54,19 @@ def _with_our_last_steps(load_model: Callable[..., nn.Module]) -> Callable[..., 
     def load(loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
         record.reasons.clear()
         model = load_model(loader, vllm_config, *args, **kwargs)
-        _logger.info("%s", _describe(model))
-        if current_platform.is_cuda():  # The CPU's kernels serve every batch.
-            linears = (layer for layer in model.modules() if isinstance(layer, LinearBase))
-            warm_up([layer for layer in linears if _is_ours_on_the_gpu(layer)], vllm_config)
+        layers = [layer for layer in model.modules() if getattr(layer, "quant_method", None) is not None]
+        ours = [layer for layer in layers if isinstance(kernel_of(layer), Kernel)]
+        _logger.log(logging.INFO if ours else logging.WARNING, "%s", _describe(layers))
+        # The CPU's kernels serve every batch, and an offloaded weight may be on the GPU only during a forward pass.
+        warm_up([layer for layer in ours if all(each.is_cuda for each in layer.parameters())], vllm_config)
         return model
 
     return load
 
 
-def _is_ours_on_the_gpu(layer: nn.Module) -> bool:
-    """An offloaded layer's weights may come to the GPU only during the model's own forward pass."""
-    return isinstance(kernel_of(layer), Kernel) and all(each.is_cuda for each in layer.parameters())
-
-
-def _describe(model: nn.Module) -> str:
+def _describe(layers: list[nn.Module]) -> str:
     ours, theirs = Counter[str](), Counter[str]()
-    for layer in model.modules():
-        if getattr(layer, "quant_method", None) is None:
-            continue
+    for layer in layers:
         name = type(kernel := kernel_of(layer)).__name__
         if isinstance(kernel, Kernel):
             ours[name] += 1

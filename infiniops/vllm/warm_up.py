@@ -1,4 +1,4 @@
-"""Building the kernels for long prompts while vLLM starts, so that no request waits for a compilation."""
+"""Building the kernels while vLLM starts, so that no request waits for a compilation."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..utils.arithmetic import next_power_of_two
+from .interfaces import LinearBase
 
 
 def warm_up(layers: Iterable[Any], config: Any) -> None:
@@ -15,16 +16,20 @@ def warm_up(layers: Iterable[Any], config: Any) -> None:
     """
     if config.model_config.enforce_eager:
         return
-    captured, most = (
-        config.compilation_config.max_cudagraph_capture_size,
-        config.scheduler_config.max_num_batched_tokens,
-    )
-    batches = [2**power for power in range(next_power_of_two(most).bit_length()) if 2**power > (captured or 0)]
+    limits, captured = config.scheduler_config, config.compilation_config.max_cudagraph_capture_size or 0
     for layer in {_kind(layer): layer for layer in layers}.values():
-        width = getattr(layer, "input_size_per_partition", layer.input_size)
+        if isinstance(layer, LinearBase):
+            width = getattr(layer, "input_size_per_partition", layer.input_size)
+            batches = [batch for batch in _range_tops(limits.max_num_batched_tokens) if batch > captured]
+        else:  # The head runs outside the graphs, on a token of each sequence.
+            width, batches = layer.embedding_dim, _range_tops(limits.max_num_seqs)
         for batch in batches:
             x = torch.zeros(batch, width, dtype=layer.params_dtype, device=config.device_config.device)
-            layer.quant_method.apply(layer, x, None)
+            layer.quant_method.apply(layer, x, getattr(layer, "bias", None))
+
+
+def _range_tops(most: int) -> list[int]:
+    return [2**power for power in range(next_power_of_two(most).bit_length())]
 
 
 def _kind(layer: Any) -> tuple[object, ...]:

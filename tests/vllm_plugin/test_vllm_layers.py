@@ -124,6 +124,20 @@ def test_the_warm_up_runs_each_kind_of_layer_on_the_batches_that_vllm_does_not_c
     assert shapes == [(batch, layer.output_size) for layer in model.children() for batch in (64, 128, 256)]
 
 
+def test_the_warm_up_runs_a_quantized_head_on_every_range_of_sequences(tmp_path, monkeypatch):
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    from infiniops.vllm.warm_up import warm_up
+
+    checkpoint(tmp_path, "ct-int4")
+    with loaded(tmp_path, max_num_seqs=3) as (_, config):
+        head, shapes = ParallelLMHead(64, 256, torch.float16), []
+        monkeypatch.setattr(head.quant_method, "apply", lambda layer, x, bias: shapes.append(x.shape))
+        config.model_config.enforce_eager = False
+        warm_up([head], config)
+    assert shapes == [(1, 256), (2, 256), (4, 256)]
+
+
 def test_the_compile_cache_key_tells_versions_backends_and_layouts_apart(tmp_path):
     from vllm.envs import compile_factors
 
@@ -236,16 +250,39 @@ def test_one_line_says_what_runs_where(tmp_path, log):
         }
 
 
-def test_a_layer_that_we_do_not_serve_stays_on_vllms_kernel(tmp_path, monkeypatch, log):
-    monkeypatch.setattr(Projections, "__module__", "vllm.models.projections")
+def test_a_layer_that_we_do_not_serve_stays_on_vllms_kernel(tmp_path, monkeypatch, log, caplog):
+    monkeypatch.setenv("INFINIOPS_BACKEND", "cupy")
     floats = checkpoint(tmp_path, "modelopt-static")
     x, kept = tokens("modelopt-static", 32)
     with loaded(tmp_path) as (model, _):
         [kernel] = kernels(model)
         assert_rows_close(model.down_proj(x).double(), exact(floats, "down_proj", kept))
-    assert log() == {
-        f"InfiniOps runs 0 layers, and vLLM runs 4 layers (4 on {kernel}): Projections reads its 8-bit weights itself"
-    }
+    [line] = log()
+    assert line.startswith(f"InfiniOps runs 0 layers, and vLLM runs 4 layers (4 on {kernel}): the forced backend cupy")
+    assert {each.levelname for each in caplog.records if each.getMessage() == line} == {"WARNING"}
+
+
+def test_without_cupy_a_gpus_layers_stay_on_vllms_kernels_unless_triton_is_forced(monkeypatch):
+    from infiniops.backend import Gemm
+    from infiniops.runtime.dispatch import Candidate
+    from infiniops.vllm import eligibility
+
+    verdicts = [Candidate("nvidia", None), Candidate("reference", None)], {"cupy": "CuPy is not installed"}
+    monkeypatch.setattr(eligibility, "survey", lambda call: verdicts)
+    assert "cupy: CuPy is not installed" in eligibility.backends_decline("linear_w4", torch.float16, Gemm(64, 128))
+    with infiniops.use_backend("nvidia"):
+        assert eligibility.backends_decline("linear_w4", torch.float16, Gemm(64, 128)) is None
+
+
+@pytest.mark.parametrize(("format", "accepted"), [("fp8-block", False), ("ct-fp8", True), ("ct-int8", True)])
+def test_models_with_kernels_of_their_own_keep_only_their_block_fp8_layers(tmp_path, monkeypatch, format, accepted):
+    from infiniops.vllm.plugin import kernel_of
+
+    checkpoint(tmp_path, format)
+    with loaded(tmp_path) as (model, _):
+        monkeypatch.setattr(Projections, "__module__", "vllm.models.projections")
+        kernel = kernel_of(model.o_proj)
+        assert kernel.can_implement(kernel.config)[0] == accepted
 
 
 @pytest.mark.parametrize(
