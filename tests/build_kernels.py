@@ -99,6 +99,13 @@ def run_experts(schemes, batches, dtypes):
         infiniops.moe(torch.zeros(tokens, 256, dtype=dtype), gate_up, down, ids, ids.float())
 
 
+def run_irregular_experts():
+    """Odd sizes and act-order need kernels of their own around the GEMMs."""
+    gate_up, down = (infiniops.quantize_weight(torch.zeros(2, *shape), "w4a16") for shape in ((18, 33), (33, 9)))
+    gate_up, ids = replace(gate_up, order=torch.arange(33).int().repeat(2, 1)), torch.zeros(1, 1, dtype=torch.int32)
+    infiniops.moe(torch.zeros(1, 33).half(), gate_up, down, ids, ids.float())
+
+
 def run_attention():
     """Run the widest heads, in the widest dtype and with every option."""
     index, heads = torch.zeros(1, 1, dtype=torch.int32), torch.ones(8)
@@ -137,9 +144,11 @@ def main(backend, target, cases=0):
         run_gemms()
         if backend == "cupy":
             run_weight_only_gemms()
-        else:  # The Triton GEMM takes seconds to build for each format, so those are left to `all_formats`.
-            run_experts(["mxfp4"], [1], [torch.bfloat16])
-            operators = [name for name in operators if name not in ("linear", "moe", "route")]
+            run_irregular_experts()
+        # The GEMMs of `moe`, and Triton's `linear`, take seconds for each format. `all_formats` builds the others.
+        run_experts(["mxfp4"], [1, 64] if backend == "cupy" else [1], [torch.bfloat16])
+        slow = ("moe", "route") if backend == "cupy" else ("moe", "route", "linear")
+        operators = [name for name in operators if name not in slow]
         run_attention()
         if "rotate_and_cache" in operators:
             run_fused()
@@ -149,9 +158,9 @@ def main(backend, target, cases=0):
     print(json.dumps({name: max(sizes) for name, sizes in built.items()}))
 
 
-def all_formats(target):
-    """Build Triton's `moe`, whose GEMM is also its `linear`, with each format, dtype and size of tile."""
-    with building("nvidia", TARGETS[target]) as built:
+def all_formats(backend, target):
+    """Build `moe` with each format, dtype and size of tile. In Triton, its GEMM is also that of `linear`."""
+    with building(backend, TARGETS[target]) as built:
         run_experts(FORMATS, [1, 128, 1024], [torch.bfloat16])
         run_experts(FORMATS, [128], [torch.float16, torch.float32])
     assert "_weight_gemm" not in built, "a GEMM is not on tensor cores"

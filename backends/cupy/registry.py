@@ -23,6 +23,7 @@ from infiniops.backend import (
     needs_a_block_a_row,
     scheme_options,
 )
+from infiniops.formats.schemes import FORMATS
 
 from .attention.decode import attention_decode
 from .elementwise.add_rms_norm import add_rms_norm
@@ -34,6 +35,8 @@ from .gemm.fragment_layout import FRAGMENTS
 from .gemm.linear_8bit import linear_8bit
 from .gemm.mixed_input import linear, linear_w4
 from .gemm.scaled_mm import scaled_mm
+from .moe.moe import declines_moe, moe
+from .moe.route import declines_route, route
 
 
 def _rank_8bit(call: Call[Gemm]) -> int:
@@ -67,6 +70,13 @@ REGISTRY = Registry(
             declines=_declines_gemm,
             layouts=(FRAGMENTS.name, PLAIN),
             options=ACT_ORDER | scheme_options("w8a16", "fp8a16", "mxfp4", "nvfp4"),
+        ),
+        "route": _tuned(plan=route, declines=declines_route),
+        "moe": _tuned(
+            plan=moe,
+            declines=declines_moe,
+            layouts=(FRAGMENTS.name, PLAIN),
+            options=ACT_ORDER | scheme_options(*FORMATS),
         ),
         "attention_decode": _tuned(plan=attention_decode, options=ATTENTION_OPTIONS),
         "write_kv_cache": _tuned(plan=write_kv_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),

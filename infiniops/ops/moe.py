@@ -93,8 +93,8 @@ def _floats(check: Checks, name: str, value: Tensor, shape: Shape) -> Tensor:
 class Moe(Operands):
     """A pair is one of a token's `top_k` places, and is skipped if its id lies outside [0, E).
 
-    Nothing of a skipped pair or of an idle expert may reach the result, not even a NaN. The gated values may be rounded
-    to the input's dtype. A token's pairs are weighted and summed in float32, in the order of `top_k`.
+    Nothing of a skipped pair or of an idle expert may reach the result, not even a NaN. The gated values, and a pair's
+    weighted result, may be rounded to the input's dtype. A token's pairs are summed in float32, in order.
 
     E and `top_k` are at least 1. The routing weights and the biases have any of the activations' dtypes. The two
     weights have one scheme and one layout, but each has its own group size, and either may have an order [E, K'].

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -36,17 +37,15 @@ def test_kernels_build(backend, target):
     built = subprocess.run(command, env=OFFLINE, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
     shared_bytes = json.loads(built.stdout)
-    assert set(shared_bytes) == {
-        name for name in KERNELS[backend] if gpu.has_wgmma or not name.startswith("gemm/hopper/")
-    }
+    assert set(shared_bytes) == {name for name in KERNELS[backend] if gpu.has_wgmma or "/hopper/" not in name}
     assert max(shared_bytes.values()) <= gpu.shared_memory, shared_bytes
 
 
 @pytest.mark.other_gpus
-@pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
-def test_triton_builds_every_weight_format(target):
+@pytest.mark.parametrize(("backend", "target"), [*product(KERNELS, ["sm_86", "sm_90"]), ("nvidia", "gfx942")])
+def test_experts_build_in_every_weight_format(backend, target):
     """sm_86 stands for the GPUs with no fp8, as it has the least shared memory of them."""
-    command = [sys.executable, "-c", f"import build_kernels; build_kernels.all_formats({target!r})"]
+    command = [sys.executable, "-c", f"import build_kernels; build_kernels.all_formats({backend!r}, {target!r})"]
     built = subprocess.run(command, cwd=ROOT / "tests", env=OFFLINE, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
 

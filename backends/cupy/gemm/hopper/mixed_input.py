@@ -14,8 +14,8 @@ from infiniops.utils.arithmetic import ceil_div
 from ...jit.arguments import view
 from ...jit.kernel import Kernel
 from ...jit.tensor_map import TensorMap
+from ..align_rows import with_aligned_rows
 from ..weight_formats import KernelFormat, kernel_format, weight_tensors, weight_views
-from .align_rows import with_aligned_rows
 from .wgmma import wgmma
 
 

@@ -16,6 +16,12 @@ template <int BYTES, int L2_PREFETCH_BYTES = 0> __device__ void cp_async(void* t
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
 }
 
+// Copies the first `bytes` of 16, and writes zeros for the rest.
+__device__ inline void cp_async_prefix(void* to, const void* from, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
 __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for this thread's copies, except those of the last PENDING commit groups.

@@ -55,9 +55,10 @@ template <class Acc, class A> __device__ void wgmma(Acc& acc, A a, SmemDescripto
 }
 
 // setmaxnreg moves registers from the producer warpgroup to the two or three CONSUMERS, which hold the accumulators.
-template <int CONSUMERS> __device__ void warpgroup_reg_dealloc() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 40 : 32));
+// Each thread of the producer keeps KEPT, and the consumers share the rest.
+template <int CONSUMERS, int KEPT = CONSUMERS == 2 ? 40 : 32> __device__ void warpgroup_reg_dealloc() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT));
 }
-template <int CONSUMERS> __device__ void warpgroup_reg_alloc() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 232 : 160));
+template <int CONSUMERS, int KEPT = CONSUMERS == 2 ? 40 : 32> __device__ void warpgroup_reg_alloc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(((CONSUMERS == 2 ? 504 : 512) - KEPT) / CONSUMERS));
 }

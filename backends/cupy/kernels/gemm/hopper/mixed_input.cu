@@ -42,7 +42,7 @@ __device__ void load_operands(SharedStorage& shared, TensorMaps maps, const Prob
   if (TileScheduler first(shape); first.advance()) {
     const int tile = first.current().first_output / 16, group = first_k / GROUP_WIDTH;
     for (int k = first_k; k < minimum(last_k, first_k + 1024); k += STAGE_K)
-      if (elect_one_sync()) maps.codes.prefetch(tile, k / PART_K, 0);
+      if (elect_one_sync()) maps.codes.prefetch(tile, k / StageWeights::PART_K, 0);
     if (Format::HAS_SCALES && elect_one_sync()) {
       maps.scales.prefetch(tile, group, 0);
       if constexpr (Format::HAS_ZEROS) maps.zeros.prefetch(tile, group, 0);
@@ -58,10 +58,8 @@ __device__ void load_operands(SharedStorage& shared, TensorMaps maps, const Prob
       if (!elect_one_sync()) continue;
       Stage& stage = shared.stages[state.index];
       Mbarrier& full = shared.pipeline.full[state.index];
-      full.arrive_expect_tx(DEPTH * rows * 128 + sizeof(stage.codes) + stage.scales.BYTES + stage.zeros.BYTES);
-      maps.codes.load<1>(stage.codes, full, tile, k / PART_K, 0);
-      if constexpr (Format::HAS_SCALES) maps.scales.load<1>(&stage.scales, full, tile, k / GROUP_WIDTH, 0);
-      if constexpr (Format::HAS_ZEROS) maps.zeros.load<1>(&stage.zeros, full, tile, k / GROUP_WIDTH, 0);
+      full.arrive_expect_tx(DEPTH * rows * 128 + StageWeights::BYTES);
+      stage.weights.load({maps.codes, maps.scales, maps.zeros}, full, tile, k);
 #pragma unroll
       for (int d = 0; d < DEPTH; ++d)
         if (rows == TOKENS)

@@ -1,4 +1,4 @@
-// An aligned copy for TMA, which needs contiguous rows that start on 16 bytes. It copies a batch of matrices into such
+// TMA and wide cp.async copies need contiguous rows that start on 16 bytes. This copies a batch of matrices into such
 // rows. Each thread gathers one vector of VEC_BYTES from Words, the widest loads that the source allows.
 #include "ptx/pdl.cuh"
 

@@ -1,4 +1,4 @@
-"""The launcher of hopper/align_rows.cu, which makes an aligned copy of an operand that TMA cannot read."""
+"""The launcher of align_rows.cu, which makes an aligned copy of an operand that TMA or cp.async cannot read."""
 
 from math import gcd
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from infiniops.backend import Device, Plan
 from infiniops.utils.arithmetic import ceil_div, strides
 
-from ...jit.kernel import cached_kernel
+from ..jit.kernel import cached_kernel
 
 _THREADS = 256
 
@@ -30,7 +30,7 @@ def with_aligned_rows(plan: Plan, device: Device, tensor: Tensor, buffer: Tensor
     vectors = ceil_div(k * size, vec_bytes)
     copy = aligned_buffer(plan, tensor) if buffer is None else buffer[..., :rows, :]
     settings = {"THREADS": _THREADS, "TRANSPOSED": outer[1] == 1, "VEC_BYTES": vec_bytes}
-    cached_kernel("gemm/hopper/align_rows", device, _THREADS, Word=f"u{8 * word_bytes}", **settings).plan(
+    cached_kernel("gemm/align_rows", device, _THREADS, Word=f"u{8 * word_bytes}", **settings).plan(
         plan,
         ceil_div(matrices * rows * vectors, _THREADS),
         tensor,

@@ -1,0 +1,60 @@
+// The warp-level MMA for mixed-input operands: one warp's part of a stage of mainloop.cuh. Weights of any `Format`
+// (formats/format.cuh) are decoded in registers, and multiply floating-point tokens. Int4Format also takes int8 ones.
+//
+// No weight is ever rounded. Where the tokens' type cannot hold code times scale, the tensor cores see only the codes,
+// and a group's scale multiplies the accumulators afterwards.
+#pragma once
+#include "gemm/formats/format.cuh"
+#include "gemm/mainloop.cuh"
+
+template <class Sum, class T> __device__ void mma_step(Sum (&acc)[4], Fragment<T> a, Fragment<T> b, int step) {
+  if constexpr (sizeof(T) == 1)
+    mma(acc, a.at[0], a.at[1], b.at[step]);
+  else
+    mma(acc, a, b.at[step % 2 * 2], b.at[step % 2 * 2 + 1]);
+}
+
+// Promotion: scales a group's partial sums, adds them to the float32 accumulators, and clears them.
+template <class Format>
+__device__ void promote(float (&acc)[4], MmaAccumulator (&partial)[4], const GroupScales<Format>& group, int step) {
+#pragma unroll
+  for (int e = 0; e < 4; ++e) {
+    acc[e] += partial[e] * Format::promotion_scale(group, step, e / 2);
+    partial[e] = 0;
+  }
+}
+
+// Multiplies WARP_K columns of a stage, from `offset`. `weights` has `codes` and `group`, as in weight_loaders.cuh.
+template <class Format, class Weights, class Tokens>
+__device__ void warp_mma_mixed_input(WarpAcc<float>& acc, const Weights& weights, const typename Weights::Stage& stage,
+                                     const Tokens& tokens, int stage_start, int offset) {
+  constexpr int PROMOTION_K = Format::template PROMOTION_K<In>;
+  WarpAcc<MmaAccumulator> partial = {};
+  Fragment<In> b[TOKEN_TILES];
+  Codes codes[ROW_TILES];
+  GroupScales<Format> groups[ROW_TILES];
+#pragma unroll
+  for (int k = 0; k < WARP_K; k += 16) {
+#pragma unroll
+    for (int j = 0; j < TOKEN_TILES; ++j)
+      if (k % (sizeof(In) == 1 ? 64 : 32) == 0) b[j] = tokens.b_fragments(8 * j, offset + k);
+#pragma unroll
+    for (int i = 0; i < ROW_TILES; ++i) {
+      if (k % 64 == 0) codes[i] = weights.codes(stage, row_tile(i), offset + k);
+      if (k % K_PER_SCALE == 0) groups[i] = weights.group(stage, row_tile(i), stage_start, offset + k);
+      const int step = k / 16 % 4;
+      if constexpr (PROMOTION_K > 0) {
+        const Fragment<In> a = Format::template decode<In>(codes[i], step, groups[i]);
+#pragma unroll
+        for (int j = 0; j < TOKEN_TILES; ++j) {
+          mma_step(partial[i][j], a, b[j], step);
+          if ((k + 16) % PROMOTION_K == 0) promote(acc[i][j], partial[i][j], groups[i], step);
+        }
+      } else {
+        const Fragment<In> a = Format::template dequantize<In>(codes[i], step, groups[i]);
+#pragma unroll
+        for (int j = 0; j < TOKEN_TILES; ++j) mma_step(acc[i][j], a, b[j], step);
+      }
+    }
+  }
+}

@@ -1,0 +1,108 @@
+// The persistent, warp-specialized expert GEMM for Hopper, for many tokens an expert.
+//
+// The weights are wgmma's 64-row operand (SWAP_AB), so a tile's TOKENS may be any multiple of 16. A producer warpgroup
+// gathers the tokens with cp.async, as TMA cannot gather rows, and one of its threads loads the weights with TMA. Two
+// consumer warpgroups multiply them.
+#include "gemm/hopper/epilogue.cuh"
+#include "moe/hopper/expert_mainloops.cuh"
+
+using Weights = WEIGHTS;
+static_assert(UP_SHIFT == 0, "a thread must hold a gate's sum and the matching up row's");
+
+// The producer holds the addresses of its tokens, and so keeps more registers than one that only uses TMA.
+constexpr int PRODUCER_REGISTERS = TOKENS <= 96 ? 88 : 56;
+
+struct Arguments {
+  ExpertGemm gemm;
+  Weights::Views weights;
+};
+
+// The launcher computes its size.
+struct SharedStorage {
+  Weights::Stage stages[STAGES];
+  Epilogue::StagingBuffers staging[CONSUMER_WARPS];
+  EpilogueInputs inputs[2];
+  Pipeline<STAGES> pipeline;
+  Pipeline<2> epilogue_pipeline;
+};
+
+__device__ inline u32 tile_count(const ExpertGemm& gemm) { return *gemm.pairs.tile_count * gemm.column_tiles(); }
+
+__device__ void produce_tiles(SharedStorage& shared, WeightMaps maps, const ExpertGemm& gemm) {
+  PipelineState state;
+  Pipeline<2>::State epilogue_state;
+  for (u32 index = blockIdx.x, count = tile_count(gemm); index < count; index += gridDim.x, epilogue_state.advance()) {
+    const ExpertTile tile = ExpertTile::at(gemm, index);
+    const TokenLoader tokens(gemm.tokens, tile.rows, gemm.k, [&](int i) { return gemm.source(tile.first_row + i); });
+    const Weights::Producer weights(gemm, tile);
+#pragma unroll 1
+    for (int k = 0; k < int(gemm.k); k += STAGE_K, state.advance()) {
+      shared.pipeline.producer_acquire(state);
+      Weights::Stage& stage = shared.stages[state.index];
+      Mbarrier& full = shared.pipeline.full[state.index];
+      if (warp_id() == 0 && elect_one_sync()) weights.load_weights(stage, maps, full, k);
+#pragma unroll
+      for (int box = 0; box < DEPTH; ++box) tokens.load(stage.tokens[box], k + BOX_K * box);
+      weights.load_scales(stage, k);
+      full.cp_async_arrive();
+    }
+    // These loads wait for memory, which costs least now that the pipeline is full.
+    shared.epilogue_pipeline.producer_acquire(epilogue_state);
+    shared.inputs[epilogue_state.index].load<PRODUCER_THREADS>(gemm, tile, Weights::OUTPUT_FACTOR);
+    shared.epilogue_pipeline.full[epilogue_state.index].arrive();
+  }
+  cp_async_commit();
+  cp_async_wait<0>();
+}
+
+__device__ void consume_tiles(SharedStorage& shared, const TensorMap& out, const Arguments& args, int warp) {
+  const ExpertGemm& gemm = args.gemm;
+  const OutRows out_rows{gemm.out, {gemm.result_width()}};
+  Epilogue epilogue(shared.staging[warp], out, out_rows, gemm.result_width());
+  PipelineState state;
+  Pipeline<2>::State epilogue_state;
+  for (u32 index = blockIdx.x, count = tile_count(gemm); index < count; index += gridDim.x, epilogue_state.advance()) {
+    Accumulators acc = {};
+    // Most consumers make no use of the tile here, and so never load it.
+    const Weights::Consumer consumer(gemm, args.weights, ExpertTile::at(gemm, index), warp);
+    consumer.mainloop(acc, shared.stages, shared.pipeline, state, gemm.k);
+
+    shared.epilogue_pipeline.consumer_wait(epilogue_state);
+    const EpilogueInputs& inputs = shared.inputs[epilogue_state.index];
+#pragma unroll
+    for (int first_half = 0; first_half < RESULT_COLUMNS / HALF; ++first_half) {
+      const int first_column = first_half * HALF + 16 * warp;
+      auto value = [&](int token, int lower, int odd) {
+        auto sum_of = [&](int half) {
+          return acc[first_half + half][token / 2 + 2 * lower + odd] * consumer.factor(first_half + half, lower);
+        };
+        return inputs.result(token + 2 * lane_in_quad() + odd, first_column + 8 * lower + quad_id(), sum_of);
+      };
+      auto values = [&](int token, int lower) { return pack<Out>(value(token, lower, 0), value(token, lower, 1)); };
+      epilogue.store(values, inputs.tile.first_row, inputs.tile.rows, inputs.tile.first_column + first_column);
+    }
+    shared.epilogue_pipeline.empty[epilogue_state.index].arrive();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS, 1)
+    expert_gemm(const __grid_constant__ TensorMap codes, const __grid_constant__ TensorMap scales,
+                const __grid_constant__ TensorMap zeros, const __grid_constant__ TensorMap out,
+                const __grid_constant__ Arguments args) {
+  SharedStorage& shared = shared_storage<SharedStorage>();
+  const int warp = uniform_warp_id(), consumer = warp - PRODUCER_THREADS / 32;
+  if (warp == 0) {
+    if (elect_one_sync()) prefetch_descriptors(codes, scales, zeros, out);
+    shared.pipeline.init(PRODUCER_THREADS + 1, CONSUMER_WARPS);
+    shared.epilogue_pipeline.init(PRODUCER_THREADS, 32 * CONSUMER_WARPS);
+  }
+  fence_barrier_init_and_sync();
+  pdl_wait();
+  if (consumer < 0) {
+    warpgroup_reg_dealloc<2, PRODUCER_REGISTERS>();
+    produce_tiles(shared, {codes, scales, zeros}, args.gemm);
+  } else {
+    warpgroup_reg_alloc<2, PRODUCER_REGISTERS>();
+    consume_tiles(shared, out, args, consumer);
+  }
+}
