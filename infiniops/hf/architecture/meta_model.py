@@ -120,8 +120,11 @@ class MetaModel:
 
     def projection_names(self) -> tuple[str, str, str]:
         """Return what the architecture's published checkpoints call an expert's gate, up and down."""
-        patterns = (pattern for converter in self._converters for pattern in converter.source_patterns)
-        return ("w1", "w3", "w2") if any(re.search(r"experts.*\.w3\b", each) for each in patterns) else (GATE, UP, DOWN)
+        return ("w1", "w3", "w2") if self.stacks_experts("w3") else (GATE, UP, DOWN)
+
+    def stacks_experts(self, projection: str = "") -> bool:
+        """Whether `transformers` stacks experts that are stored one by one, with a layer of this name if given."""
+        return any(f"experts.*.{projection}" in each for rule in self._converters for each in rule.source_patterns)
 
     def _renamed(self, key: str, renamings: list[Any]) -> str:
         return (

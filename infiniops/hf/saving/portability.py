@@ -70,6 +70,22 @@ def share_global_scales(tensors: Mapping[str, Tensor], schemes: Mapping[str, Lay
         )
 
 
+def warn_of_misread_experts(meta: MetaModel, schemes: Mapping[str, LayerScheme]) -> None:
+    """`transformers` reads only part of the format for experts, and in these cases raises no error."""
+    matrices = {name: scheme for name, scheme in schemes.items() if name.rsplit(".", 2)[0] in meta.experts}
+    reasons = {
+        "drops the global scale of nvfp4 experts": any(each.name == "nvfp4" for each in matrices.values()),
+        "applies one scheme to all experts": len(set(matrices.values())) > 1,
+        "reads this architecture's experts only as float stacks": matrices and not meta.stacks_experts(),
+    }
+    if reason := next(filter(reasons.get, reasons), None):
+        warnings.warn(
+            f"hf.save: transformers' own loader {reason}, and would give wrong results; there, load this checkpoint "
+            "with quantization_config=infiniops.hf.InfiniOpsConfig()",
+            stacklevel=3,
+        )
+
+
 def _incompatibilities(meta: MetaModel, schemes: Mapping[str, LayerScheme], layers: Collection[str]) -> Iterator[str]:
     modules = dict(meta.model.named_modules())
     for name, scheme in schemes.items():

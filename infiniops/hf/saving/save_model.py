@@ -37,7 +37,7 @@ from ..files.manifest import FILES_KEY, manifest_of
 from ..files.model_files import WEIGHTS_KEY
 from .experts import experts_target, fits_gpt_oss_format, float_routers, gpt_oss_settings, schemes_by_target
 from .output_folder import check_destination, outdated_files
-from .portability import check_portable, share_global_scales
+from .portability import check_portable, share_global_scales, warn_of_misread_experts
 from .source_files import passthrough_of, write_preprocessor_files
 from .source_lookup import hub_commit
 from .unused_weights import convert_unused_weights, matrix_names
@@ -100,6 +100,7 @@ def save(
     if portable:
         check_portable(meta, every_scheme, {*every_scheme, *floats})
         share_global_scales(unused | tensors, every_scheme)
+        warn_of_misread_experts(meta, schemes)
     config = _config_of(model, untied=head in schemes)
     if kv_cache := getattr(model, KV_CACHE_KEY, None):
         config[KV_CACHE_KEY] = kv_cache

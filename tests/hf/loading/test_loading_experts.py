@@ -25,7 +25,9 @@ from infiniops.nn import Experts
 EXPERTS = "model.layers.0.mlp.experts"
 NAMES = ("gate_proj", "up_proj", "down_proj")
 SIZES = {"hidden_size": 128, "num_hidden_layers": 1, "moe_intermediate_size": 192, "intermediate_size": 192}
+SYMMETRIC = {"scheme": "w4a16", "symmetric": True}
 SLOW = pytest.mark.integration
+pytestmark = pytest.mark.filterwarnings("ignore:hf.save. transformers' own loader")
 
 
 def mostly_slow(values, *fast):
@@ -264,6 +266,61 @@ def test_saved_experts_have_one_scheme_and_the_names_that_vllm_expects(tmp_path,
         assert torch.equal(*(tensors[f"{name}.weight_global_scale"] for name in names[:2]))
 
 
+@SLOW
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])
+def test_transformers_reads_symmetric_experts(tmp_path, model_type):
+    model = mixture(model_type, **SIZES)
+    quantized = quantize_(deepcopy(model), QuantizationConfig("fp8a16", overrides={"experts": SYMMETRIC}))
+    hf.save(quantized, tmp_path)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert relative_error(opened(IDS).logits, with_weights_of(model, quantized)(IDS).logits) < 1e-4
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("model_type", "config", "says"),
+    [
+        ("qwen3_moe", "nvfp4", "global scale"),
+        ("qwen3_moe", QuantizationConfig(overrides={"layers.1": "w8a16"}), "one scheme"),
+        ("granitemoe", "w4a16", "float stacks"),
+    ],
+)
+def test_a_save_warns_of_experts_that_transformers_would_misread(tmp_path, model_type, config, says):
+    with pytest.warns(UserWarning, match=f"{says}.*InfiniOpsConfig"):
+        assert_saves(quantize_(mixture(model_type), config), tmp_path)
+
+
+@SLOW
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_vl_moe"])
+def test_a_multimodal_mixture_loads_from_stacks_and_saves(tmp_path, model_type):
+    """Qwen3-VL-MoE is published with transposed stacks, and Qwen3.5 with a prediction layer that no class loads."""
+    text = {"vocab_size": 99, "num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 4, "head_dim": 32}
+    text |= SIZES | {"num_experts_per_tok": 2, "layer_types": ["full_attention"]}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    tensors = {
+        name: (each.mT if model_type == "qwen3_vl_moe" and ".experts." in name else each).contiguous()
+        for name, each in model.state_dict().items()
+    }
+    unused = {"mtp.layers.0.mlp.experts.down_proj": torch.randn(4, 128, 192)}
+    loaded = load(write(tmp_path, model, tensors | unused, None), "w4a16")
+    quantize_(model.model.language_model, QuantizationConfig(ignore=[]))
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_saves(loaded, tmp_path / "saved")
+    assert unused.keys() <= load_file(tmp_path / "saved" / "model.safetensors").keys()
+    ignored = [each[3:] for each in settings_in(tmp_path / "saved")["ignore"] if each.startswith("re:")]
+    assert [bool(re.match(each, "mtp.layers.0.mlp.experts.0.up_proj")) for each in ignored] == [True]
+
+
+@SLOW
+def test_a_device_map_counts_experts_at_their_quantized_size(tmp_path):
+    """The float experts take 19 MB, and the whole quantized model under 4."""
+    mixture(**SIZES, num_local_experts=64).save_pretrained(tmp_path)
+    options = {"quantization_config": InfiniOpsConfig("w4a16"), "device_map": "auto", "max_memory": {"cpu": 9_000_000}}
+    assert experts_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options))[0].scheme == "w4a16"
+
+
 def test_float_experts_beside_quantized_layers_stay_as_they_were_saved(tmp_path):
     """Version 0.1.0 wrote such folders, with a config that does not mention the experts."""
     model = quantize_(mixture("qwen2_moe"), QuantizationConfig(group_size=32, ignore=["lm_head", "experts"]))
@@ -288,7 +345,7 @@ class LargestFloat(TorchFunctionMode):
 
 @pytest.mark.parametrize("stacked", [False, True])
 def test_the_host_holds_one_expert_in_floating_point(tmp_path, stacked):
-    mixture(**SIZES, num_experts=16).bfloat16().save_pretrained(tmp_path, save_original_format=not stacked)
+    mixture(**SIZES, num_local_experts=16).bfloat16().save_pretrained(tmp_path, save_original_format=not stacked)
     with LargestFloat() as largest:
         load(tmp_path, "w4a16")
     assert 0 < largest.size <= 2 * 192 * 128
