@@ -46,7 +46,7 @@ def read_experts(settings: CheckpointSettings, stored: StoredExperts, device: to
         read[GATE], read[UP] = ([_every_other_row(each, start) for each in read[GATE_UP]] for start in (0, 1))
         del read[GATE_UP]
     downs = _to_one_grouping(read.pop(DOWN))
-    firsts = _to_one_grouping(read.pop(GATE_UP, None) or read.pop(GATE) + read.pop(UP))
+    firsts = _to_one_grouping(read.pop(GATE_UP) if GATE_UP in read else read.pop(GATE) + read.pop(UP))
     count = form.num_experts
     padding = -form.intermediate_size % downs[0].block[0] if len(firsts) > count else 0
 

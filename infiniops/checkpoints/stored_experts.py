@@ -26,7 +26,7 @@ class ExpertKey(NamedTuple):
     """The parts of the name of one of the experts' tensors."""
 
     module: str
-    index: int | None
+    expert: int | None
     """None for a stack of all experts."""
     projection: str
     part: str
@@ -69,7 +69,7 @@ class StoredExperts:
                 if not parts[role, index]:
                     raise ValueError(f"{where} is missing, and the config has {form.num_experts} experts")
                 # Settings may select a stack by its own name.
-                alias = f"{name}.{key.projection}" if key.index is None else f"{module_name}.{index}.{role}"
+                alias = f"{name}.{key.projection}" if key.expert is None else f"{module_name}.{index}.{role}"
                 projections[role].append(
                     StoredLayer(where, alias, "Linear", _shape(form, role), parts[role, index], is_expert=True)
                 )
@@ -101,10 +101,10 @@ def _parts_by_expert(
     count, transposed = form.num_experts, _is_transposed(form, tensors)
     for key, tensor in tensors.items():
         role, stack = _PROJECTIONS[key.projection], f"{name}.{key.projection}'s {key.part}"
-        if key.index is not None and key.index >= count:
-            raise ValueError(f"it holds {name}.{key.index}.{key.projection}, but the config has only {count} experts")
-        if key.index is not None:
-            views = {key.index: tensor}
+        if key.expert is not None and key.expert >= count:
+            raise ValueError(f"it holds {name}.{key.expert}.{key.projection}, but the config has only {count} experts")
+        if key.expert is not None:
+            views = {key.expert: tensor}
         elif key.part == "weight_shape":  # Writers disagree on whether it counts the experts.
             continue
         elif tensor.numel() == 1:
@@ -126,7 +126,7 @@ def _is_transposed(form: ExpertsForm, tensors: dict[ExpertKey, Tensor]) -> bool:
     stacks = [
         (tensor.shape, _shape(form, _PROJECTIONS[key.projection])[0])
         for key, tensor in tensors.items()
-        if key.index is None and key.part in _CODES and tensor.ndim >= 3
+        if key.expert is None and key.part in _CODES and tensor.ndim >= 3
     ]
     usual = form.transposed and not any(is_quantized_part(key.part, tensor) for key, tensor in tensors.items())
     return next((each for each in (usual, not usual) if all(shape[1 + each] == n for shape, n in stacks)), usual)

@@ -120,7 +120,7 @@ def plan_layers(
     if unknown:
         warnings.warn(
             f"quantize_: the experts of {len(unknown)} modules, such as {unknown[0]}, stay in floating point, as "
-            'nn.Experts does not compute their function; add "experts" to the ignore list to silence this',
+            "nn.Experts does not compute their function; add them to the config's ignore list to silence this",
             stacklevel=3,
         )
     if not plan and not any(isinstance(each.module, QuantizedLinear | Experts) for each in modules.values()):

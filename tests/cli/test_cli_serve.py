@@ -17,6 +17,7 @@ import pytest
 import torch
 import transformers
 from test_cli import run
+from tiny_mixtures import mixture
 from tiny_models import SIZES, save
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -93,6 +94,19 @@ def chat(client, folder, text="t5 t17", **options):
 
 def words(completion):
     return completion.choices[0].message.content.split()
+
+
+@integration
+def test_a_mixture_of_experts_is_quantized_answers_and_is_served(folder, tmp_path, capsys):
+    floats, saved = tmp_path / "float", tmp_path / "saved"
+    mixture("mixtral").save_pretrained(floats)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(floats)
+    assert run("quantize", floats, "--config", "w4a16", "--output", saved, "--device", "cpu") == 0
+    wanted = greedy(hf.load(floats, "w4a16", device="cpu"), "t2 t5 t17 t3")
+    assert run("generate", saved, "--prompt", "t5 t17", "--max-new-tokens", 12, "--device", "cpu") == 0
+    assert " ".join(wanted) in capsys.readouterr().out
+    with started(log := tmp_path / "log", saved) as process, connect(process, log) as client:
+        assert words(chat(client, saved)) == wanted
 
 
 @integration

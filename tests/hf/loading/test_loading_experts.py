@@ -86,7 +86,7 @@ def settings_in(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
-@pytest.mark.parametrize("format", mostly_slow(FORMATS, "awq", "fp8-block", "gptq-8", "ct-fp8-static"))
+@pytest.mark.parametrize("format", mostly_slow(FORMATS, "awq", "fp8-block", "ct-fp8-static"))
 def test_experts_load_from_every_format_and_save(tmp_path, format):
     """192 is no multiple of 128, so groups and blocks end short."""
     scheme, packer, settings = FORMATS[format]
@@ -179,6 +179,52 @@ def test_stacked_quantized_experts_load(tmp_path, format, spelling, transposed):
     assert_saves(loaded, tmp_path / "saved", portable=scheme != "fp8_block")
 
 
+def test_a_stack_may_have_a_scale_for_each_of_gate_and_up(tmp_path):
+    _, packer, settings = FORMATS["ct-nvfp4"]
+    model = packed_experts(tmp_path, alike(packer), settings)
+
+    def stack(tensors):
+        for part in ("weight_packed", "weight_scale", "weight_global_scale", "input_global_scale"):
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{EXPERTS}.{e}.{name}.{part}") for e in range(4)]) for name in NAMES
+            )
+            tensors[f"{EXPERTS}.gate_up_proj.{part}"] = torch.cat([gate, up], dim=1)
+            tensors[f"{EXPERTS}.down_proj.{part}"] = down
+
+    change_tensors(tmp_path, stack)
+    assert_holds(load(tmp_path), model)
+
+
+def test_gpt_oss_loads_from_interleaved_layers_with_biases(tmp_path):
+    model = mixture("gpt_oss", num_hidden_layers=1)
+    tensors = {name: each.clone() for name, each in model.state_dict().items() if ".experts." not in name}
+    for name in ("gate_up_proj", "down_proj"):
+        biases = model.get_parameter(f"{EXPERTS}.{name}_bias")
+        for index, matrix in enumerate(model.get_parameter(f"{EXPERTS}.{name}").mT):
+            parts, weight = packers.gptq(*matrix.shape, group_size=32, act_order=True)
+            matrix.copy_(weight)
+            parts["bias"] = biases[index].clone()
+            tensors |= {f"{EXPERTS}.{name}s.{index}.{part}": each.contiguous() for part, each in parts.items()}
+    loaded = load(write(tmp_path, model, tensors, GPTQ | {"group_size": 32, "desc_act": True}))
+    assert experts_of(loaded)[0].scheme == "w4a16"
+    assert relative_error(loaded(IDS).logits, model(IDS).logits) < 1e-4
+    assert hf.load(tmp_path, device="cpu", dtype=torch.bfloat16)(IDS).logits.dtype == torch.bfloat16
+
+
+@SLOW
+def test_quantized_experts_with_no_gate_are_dequantized(tmp_path):
+    model = mixture("nemotron_h", layers_block_type=["moe"], moe_shared_expert_intermediate_size=64)
+    tensors = {name: each.clone() for name, each in model.state_dict().items() if not name.endswith("_proj")}
+    for name, stack in model.named_parameters():
+        for index, matrix in enumerate(stack if name.endswith("_proj") else ()):
+            parts, weight = FORMATS["modelopt-nvfp4"][1](*matrix.shape)
+            matrix.copy_(weight)
+            tensors |= {name.replace(".experts.", f".experts.{index}.") + f".{part}": parts[part] for part in parts}
+    with pytest.warns(UserWarning, match="their function"):
+        loaded = load(write(tmp_path, model, tensors, FORMATS["modelopt-nvfp4"][2]))
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_gpt_oss_loads_and_saves_as_it_is_published(tmp_path):
     model = mixture("gpt_oss", num_hidden_layers=1)
     tensors = {name: each.clone() for name, each in model.state_dict().items() if not name.endswith("_proj")}
@@ -233,7 +279,7 @@ FAMILIES = ["mixtral", "qwen2_moe", "gpt_oss", "deepseek_v3", "glm4_moe", "grani
 
 
 @pytest.mark.parametrize("stacked", [False, pytest.param(True, marks=SLOW)])
-@pytest.mark.parametrize("model_type", mostly_slow(FAMILIES, "qwen2_moe", "gpt_oss"))
+@pytest.mark.parametrize("model_type", mostly_slow(FAMILIES, "gpt_oss"))
 def test_a_float_mixture_loads_as_quantize_makes_it(tmp_path, model_type, stacked):
     (model := mixture(model_type)).save_pretrained(tmp_path, save_original_format=not stacked)
     torch.testing.assert_close(load(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -272,7 +318,7 @@ def test_transformers_reads_symmetric_experts(tmp_path, model_type):
     model = mixture(model_type, **SIZES)
     quantized = quantize_(deepcopy(model), QuantizationConfig("fp8a16", overrides={"experts": SYMMETRIC}))
     hf.save(quantized, tmp_path)
-    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).requires_grad_(False)
     assert relative_error(opened(IDS).logits, with_weights_of(model, quantized)(IDS).logits) < 1e-4
 
 
@@ -351,6 +397,7 @@ def test_the_host_holds_one_expert_in_floating_point(tmp_path, stacked):
     assert 0 < largest.size <= 2 * 192 * 128
 
 
+@SLOW
 def test_the_command_line_quantizes_a_mixture(tmp_path):
     (model := mixture()).save_pretrained(tmp_path)
     command = ["quantize", str(tmp_path), "--config", "w4a16", "--output", str(tmp_path / "saved"), "--device", "cpu"]
