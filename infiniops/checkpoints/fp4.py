@@ -7,7 +7,7 @@ from ..config import LayerScheme
 from ..formats.fp4 import E2M1_MAGNITUDES, FP4Weight, MXFP4Weight, NVFP4Weight
 from ..nn import QuantizedLinear
 from ..utils.arithmetic import ceil_div
-from ..utils.checks import FP8, SCALES
+from ..utils.checks import FLOATS, FP8, SCALES
 from .stored_layer import ONE_ELEMENT, StoredLayer
 
 _BYTES = (torch.uint8,)
@@ -32,6 +32,20 @@ def read_gpt_oss(layer: StoredLayer, scheme: LayerScheme) -> QuantizedLinear:
     if k % 32:
         raise ValueError(f"{layer.name} has {k} inputs, which gpt-oss's blocks of 32 cannot hold")
     return _mxfp4(layer, layer.take("blocks", _BYTES, (n, k // 32, 16)).flatten(1), "scales")
+
+
+def restore_mxfp4(tensors: dict[str, Tensor], name: str) -> None:
+    """Replace a float weight that was dequantized from MXFP4 with the tensors that `read_gpt_oss` takes.
+
+    The weight stays as it is if that would round it, as when another tool has fine-tuned it and kept our settings.
+    """
+    floats = tensors.get(f"{name}.weight")
+    if floats is None or floats.dtype not in FLOATS or floats.ndim != 2 or floats.shape[1] % 32:
+        return
+    weight = MXFP4Weight.quantize_checked(floats, 32, True, floats.device)
+    if torch.equal(weight.dequantize(floats.dtype), floats):
+        del tensors[f"{name}.weight"]
+        tensors |= {f"{name}.blocks": weight.codes.unflatten(1, (-1, 16)), f"{name}.scales": weight.scales}
 
 
 def _take_codes(layer: StoredLayer, part: str) -> Tensor:

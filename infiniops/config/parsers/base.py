@@ -1,11 +1,14 @@
 """The interface of a checkpoint format's parser."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..schemes import LayerNames, LayerScheme
 from .values import get_names
+
+CONFIG_KEY = "infiniops_config"
+"""Our own key in the settings, which other readers ignore. It holds the config that quantized the model."""
 
 
 class Parser(ABC):
@@ -14,6 +17,8 @@ class Parser(ABC):
     config_arguments: dict[str, Any]
     """The arguments of the `QuantizationConfig` that describes the checkpoint, apart from `kv_cache`."""
     kv_cache: str | None = None
+    dequantized: Sequence[str] = ()
+    """The MXFP4 layers that `hf.save` wrote in floating point, because the format has no place for their codes."""
     weights_name = "model"
     """The name of the weights' file without its suffix, which is tried if there is no model.safetensors."""
 

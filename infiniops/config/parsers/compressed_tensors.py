@@ -8,12 +8,16 @@ from ...utils.messages import require_supported
 from ...utils.settings_file import JsonObject
 from ..patterns import check_patterns
 from ..schemes import LayerNames, LayerScheme
-from .base import Parser
+from .base import CONFIG_KEY, Parser
 from .config_groups import parse_config_group, parse_kv_cache_scheme, write_config_group
 from .values import get_names, get_value
 
-CONFIG_KEY = "infiniops_config"
-"""Our own key beside `config_groups`, which other readers ignore. It holds the config that quantized the model."""
+_GUARD_TARGET = "re:(?!)transformers_cannot_read_these_experts"
+"""The target of a config group that makes `transformers` raise an error for experts that it would misread.
+
+It decodes all experts by the first group with an expression that mentions them, and fails if that has zero points.
+The expression matches no name, so readers that match targets, as vLLM does, never use the group.
+"""
 
 _ATTENTION = re.compile(r"(attention|self_attn|\.attn)\$?$", re.IGNORECASE)
 
@@ -23,6 +27,7 @@ class CompressedTensorsParser(Parser):
         sparsity = get_value(keys.get("sparsity_config") or {}, "format", default="dense")
         require_supported("sparsity_config's format", sparsity, ["dense"])
         groups = [group for group in (keys.get("config_groups") or {}).values() if not _is_for_attention(group)]
+        groups = [group for group in groups if group.get("targets") != [_GUARD_TARGET]]
         schemes = [parse_config_group(group, get_value(keys, "format", default="dense")) for group in groups]
         targets: dict[str, LayerScheme] = {}
         for group, scheme in zip(groups, schemes, strict=True):
@@ -67,7 +72,11 @@ class CompressedTensorsParser(Parser):
 
 
 def write_settings(
-    schemes: dict[str, LayerScheme], float_layers: list[str], head: str | None, config: JsonObject | None
+    schemes: dict[str, LayerScheme],
+    float_layers: list[str],
+    head: str | None,
+    config: JsonObject | None,
+    guarded: bool = False,
 ) -> JsonObject:
     """Return the `quantization_config` of config.json.
 
@@ -76,6 +85,7 @@ def write_settings(
         float_layers: the linear layers that are in floating point.
         head: the name of the output embeddings.
         config: `to_dict()` of the `QuantizationConfig` that quantized the model, if it still describes it.
+        guarded: whether `transformers` must be stopped from reading the experts.
     """
     targets: dict[LayerScheme, list[str]] = defaultdict(list)
     for name, scheme in schemes.items():
@@ -84,6 +94,8 @@ def write_settings(
     by_class = len(targets) == 1 and head not in schemes
     groups = [write_config_group(scheme, ["Linear"] if by_class else names) for scheme, names in targets.items()]
     formats = {group["format"] for group in groups}
+    if guarded:
+        groups.insert(0, write_config_group(LayerScheme("w4a16", "channel", -1, symmetric=False), [_GUARD_TARGET]))
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from ...config.parsers.compressed_tensors import CONFIG_KEY
+from ...config.parsers.base import CONFIG_KEY
 from ...utils.settings_file import read_json_object
 from .tokenizer_files import TEMPLATES_FOLDER, is_preprocessor_file
 

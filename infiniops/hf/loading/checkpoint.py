@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...checkpoints import StoredLayer, check_layers
+from ...checkpoints.fp4 import restore_mxfp4
 from ...checkpoints.stored_experts import StoredExperts
 from ...checkpoints.stored_layer import is_quantized_part, parts_by_module
 from ...utils.checks import FLOATS
@@ -39,6 +40,8 @@ class Checkpoint:
         self.unused = {key: tensor for key, tensor in tensors.items() if meta.is_unused(key)}
         for key in filter(meta.is_multi_token_prediction, self.unused):
             del tensors[key]
+        for name in files.settings.parser.dequantized if files.settings.parser else ():
+            restore_mxfp4(tensors, name)
         self.stored = _take_quantized(files.source, meta, tensors)
         layers = [*self.stored.values(), *(layer for each in self.experts.values() for layer in each.quantized_layers)]
         self.is_quantized = bool(layers)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ...config import LayerScheme
 from ...utils.checks import FLOATS
-from ...utils.settings_file import JsonObject
 from ..architecture.meta_model import MetaModel
 
 _PREFIXES = r"(model\.|language_model\.)*"
@@ -15,19 +14,14 @@ _PREFIXES = r"(model\.|language_model\.)*"
 
 
 def fits_gpt_oss_format(meta: MetaModel, schemes: Mapping[str, str]) -> bool:
-    """Whether the quantized modules, given with their schemes, are just those of gpt-oss as it is published."""
+    """Whether the experts are as gpt-oss publishes them, and any other quantized module, by `schemes`, is MXFP4 too."""
     forms = meta.experts.values()
     return (
-        bool(schemes)
-        and schemes == dict.fromkeys(meta.experts, "mxfp4")
+        bool(forms)
+        and schemes == dict.fromkeys([*meta.experts, *schemes], "mxfp4")
         and all(each.interleaved and each.has_bias for each in forms)
         and not any(each.hidden_size % 32 or each.intermediate_size % 32 for each in forms)
     )
-
-
-def gpt_oss_settings() -> JsonObject:
-    floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    return {"quant_method": "mxfp4", "modules_to_not_convert": floats}
 
 
 def experts_target(stored_name: str) -> str:

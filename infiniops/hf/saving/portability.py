@@ -70,20 +70,10 @@ def share_global_scales(tensors: Mapping[str, Tensor], schemes: Mapping[str, Lay
         )
 
 
-def warn_of_misread_experts(meta: MetaModel, schemes: Mapping[str, LayerScheme]) -> None:
-    """`transformers` reads only part of the format for experts, and in these cases raises no error."""
-    matrices = {name: scheme for name, scheme in schemes.items() if name.rsplit(".", 2)[0] in meta.experts}
-    reasons = {
-        "drops the global scale of nvfp4 experts": any(each.name == "nvfp4" for each in matrices.values()),
-        "applies one scheme to all experts": len(set(matrices.values())) > 1,
-        "reads this architecture's experts only as float stacks": matrices and not meta.stacks_experts(),
-    }
-    if reason := next(filter(reasons.get, reasons), None):
-        warnings.warn(
-            f"hf.save: transformers' own loader {reason}, and would give wrong results; there, load this checkpoint "
-            "with quantization_config=infiniops.hf.InfiniOpsConfig()",
-            stacklevel=3,
-        )
+def would_misread_experts(meta: MetaModel, schemes: Mapping[str, LayerScheme]) -> bool:
+    """`transformers` drops the global scale of NVFP4 experts, and decodes all of a model's experts by one scheme."""
+    found = {scheme for name, scheme in schemes.items() if name.rsplit(".", 2)[0] in meta.experts}
+    return len(found) > 1 or any(scheme.name == "nvfp4" for scheme in found)
 
 
 def _incompatibilities(meta: MetaModel, schemes: Mapping[str, LayerScheme], layers: Collection[str]) -> Iterator[str]:
@@ -111,8 +101,10 @@ def _incompatible_experts(meta: MetaModel, schemes: Mapping[str, LayerScheme]) -
         if form.has_bias:
             yield (
                 f"{module} has biases, and transformers and vLLM read such experts only as gpt-oss is published, which "
-                'QuantizationConfig("mxfp4", ignore=["lm_head", "self_attn"]) gives'
+                'the config "mxfp4" gives'
             )
+        if not meta.stacks_experts():
+            yield f"transformers reads {module} only as float stacks, and would give it random weights"
         if (first := firsts.setdefault(module, scheme)) != scheme:
             yield f"vLLM joins the experts of {module}, but {_difference(first, scheme)}"
         if name.endswith(GATE_UP):

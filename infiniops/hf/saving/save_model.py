@@ -20,6 +20,7 @@ from ...checkpoints import check_writable, write_layer
 from ...checkpoints.experts_writer import write_experts, write_gpt_oss
 from ...config import KV_CACHE_KEY, LayerScheme
 from ...config.parsers.compressed_tensors import write_settings
+from ...config.parsers.mxfp4 import write_gpt_oss_settings
 from ...models.sharding import refuse_to_save
 from ...nn import Experts, QuantizedLinear
 from ...nn.experts import ExpertStack
@@ -35,9 +36,9 @@ from ..architecture.model_classes import configs_of, head_name, outside_language
 from ..files.atomic_write import atomic_write
 from ..files.manifest import FILES_KEY, manifest_of
 from ..files.model_files import WEIGHTS_KEY
-from .experts import experts_target, fits_gpt_oss_format, float_routers, gpt_oss_settings, schemes_by_target
+from .experts import experts_target, fits_gpt_oss_format, float_routers, schemes_by_target
 from .output_folder import check_destination, outdated_files
-from .portability import check_portable, share_global_scales, warn_of_misread_experts
+from .portability import check_portable, share_global_scales, would_misread_experts
 from .source_files import passthrough_of, write_preprocessor_files
 from .source_lookup import hub_commit
 from .unused_weights import convert_unused_weights, matrix_names
@@ -100,21 +101,23 @@ def save(
     if portable:
         check_portable(meta, every_scheme, {*every_scheme, *floats})
         share_global_scales(unused | tensors, every_scheme)
-        warn_of_misread_experts(meta, schemes)
-    config = _config_of(model, untied=head in schemes)
+    config = _config_of(model, untied=head in layers)
     if kv_cache := getattr(model, KV_CACHE_KEY, None):
         config[KV_CACHE_KEY] = kv_cache
     reverts = not meta.first_converted(meta.linears.keys() & schemes)
     if reverts:
         tensors = _revert_conversions(model, tensors)
     if as_gpt_oss:
-        config["quantization_config"] = gpt_oss_settings()
+        config["quantization_config"] = write_gpt_oss_settings(
+            [name for name in layers if name not in meta.experts], _quantized_by(model, layers)
+        )
     elif every_scheme:
         stored_names = {name: _stored_name(model, name) if reverts else name for name in meta.experts}
         floats += [experts_target(stored) for name, stored in stored_names.items() if name not in layers]
         floats += [name for name in float_routers(tensors, stored_names.values()) if name not in floats]
         targets = schemes_by_target(every_scheme, stored_names)
-        config["quantization_config"] = write_settings(targets, floats, head, _quantized_by(model, layers))
+        guarded = would_misread_experts(meta, schemes)
+        config["quantization_config"] = write_settings(targets, floats, head, _quantized_by(model, layers), guarded)
     with atomic_write(folder, lambda: outdated_files(folder, overwrite, quantized, config[FILES_KEY], keeps)) as new:
         if not keeps:
             write_preprocessor_files(new, passthrough, tokenizer)
@@ -160,7 +163,10 @@ def _collect_tensors(model: Any, meta: MetaModel, as_gpt_oss: bool) -> tuple[dic
     tensors: dict[str, Tensor] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." * bool(name)
-        if isinstance(module, QuantizedLinear):
+        if isinstance(module, QuantizedLinear) and as_gpt_oss:  # A 16-bit float holds an MXFP4 value exactly.
+            state[f"{prefix}weight"] = module.dequantize().to("cpu", model.dtype)
+            state |= {} if module.bias is None else {f"{prefix}bias": module.bias}
+        elif isinstance(module, QuantizedLinear):
             schemes[name], parts = write_layer(name, module)
             tensors |= {prefix + part: _on_cpu(tensor) for part, tensor in parts.items()}
             state[f"{prefix}weight"] = torch.empty(module.out_features, module.in_features, device="meta")

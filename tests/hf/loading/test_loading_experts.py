@@ -27,7 +27,6 @@ NAMES = ("gate_proj", "up_proj", "down_proj")
 SIZES = {"hidden_size": 128, "num_hidden_layers": 1, "moe_intermediate_size": 192, "intermediate_size": 192}
 SYMMETRIC = {"scheme": "w4a16", "symmetric": True}
 SLOW = pytest.mark.integration
-pytestmark = pytest.mark.filterwarnings("ignore:hf.save. transformers' own loader")
 
 
 def mostly_slow(values, *fast):
@@ -241,6 +240,34 @@ def test_gpt_oss_loads_and_saves_as_it_is_published(tmp_path):
     assert settings_in(tmp_path / "saved")["quant_method"] == "mxfp4"
 
 
+@pytest.mark.parametrize("dtype", mostly_slow([torch.bfloat16, torch.float16, torch.float32], torch.bfloat16))
+def test_gpt_oss_with_mxfp4_attention_is_saved_as_it_is_published(tmp_path, dtype):
+    floats, name = mixture("gpt_oss", num_hidden_layers=1).to(dtype), "model.layers.0.self_attn.o_proj"
+    model = quantize_(deepcopy(floats), "mxfp4")
+    hf.save(model, tmp_path)
+    assert settings_in(tmp_path)["quant_method"] == "mxfp4"
+    stored = load_file(tmp_path / "model.safetensors")[f"{name}.weight"]
+    assert torch.equal(stored.float(), model.get_submodule(name).dequantize())
+    loaded = hf.load(tmp_path, "mxfp4", device="cpu", dtype=dtype)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0, check_dtype=False)
+    assert loaded.infiniops_config == QuantizationConfig.load("mxfp4")
+
+    tuned = floats.get_submodule(name).weight
+    change_tensors(tmp_path, lambda tensors: tensors.update({f"{name}.weight": tuned}))
+    assert torch.equal(load(tmp_path).get_submodule(name).weight, tuned.float())
+
+
+@SLOW
+@pytest.mark.parametrize("ignore", [["lm_head"], []])
+def test_transformers_reads_gpt_oss_with_mxfp4_attention(tmp_path, ignore):
+    model = mixture("gpt_oss", tie_word_embeddings=True)
+    quantized = quantize_(deepcopy(model), QuantizationConfig("mxfp4", ignore=ignore))
+    assert_saves(quantized, tmp_path)
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "dtype": torch.float32}
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options).float().requires_grad_(False)
+    assert relative_error(opened(IDS).logits, quantized(IDS).logits) < 1e-4
+
+
 def test_gpt_oss_in_another_scheme_is_saved_only_on_request(tmp_path):
     model = quantize_(mixture("gpt_oss", num_hidden_layers=1), "fp8_block")
     with pytest.raises(NotImplementedError, match=r'"mxfp4".*portable=False'):
@@ -288,7 +315,8 @@ def test_a_float_mixture_loads_as_quantize_makes_it(tmp_path, model_type, stacke
     options = {"quantization_config": InfiniOpsConfig(config), "dtype": torch.float32}
     for loaded in (load(tmp_path, config), transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)):
         torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert assert_saves(loaded, tmp_path / "saved", portable=model_type != "gpt_oss").infiniops_config == config
+    portable = model_type not in ("gpt_oss", "granitemoe")
+    assert assert_saves(loaded, tmp_path / "saved", portable=portable).infiniops_config == config
 
 
 @pytest.mark.parametrize("scheme", mostly_slow(SCHEMES, "w4a16"))
@@ -322,18 +350,27 @@ def test_transformers_reads_symmetric_experts(tmp_path, model_type):
     assert relative_error(opened(IDS).logits, with_weights_of(model, quantized)(IDS).logits) < 1e-4
 
 
+MISREAD = [QuantizationConfig(**SYMMETRIC, overrides={"layers.1": other}) for other in ("w8a16", "fp8a16", "mxfp4")]
+
+
 @SLOW
-@pytest.mark.parametrize(
-    ("model_type", "config", "says"),
-    [
-        ("qwen3_moe", "nvfp4", "global scale"),
-        ("qwen3_moe", QuantizationConfig(overrides={"layers.1": "w8a16"}), "one scheme"),
-        ("granitemoe", "w4a16", "float stacks"),
-    ],
-)
-def test_a_save_warns_of_experts_that_transformers_would_misread(tmp_path, model_type, config, says):
-    with pytest.warns(UserWarning, match=f"{says}.*InfiniOpsConfig"):
-        assert_saves(quantize_(mixture(model_type), config), tmp_path)
+@pytest.mark.parametrize("portable", [True, False])
+@pytest.mark.parametrize("config", [QuantizationConfig("nvfp4"), *MISREAD])
+def test_transformers_raises_for_experts_that_it_would_misread(tmp_path, config, portable):
+    model = quantize_(mixture(), config)
+    del model.infiniops_config  # The saved config groups must then tell the scheme.
+    assert_saves(model, tmp_path, portable=portable)
+    assert QuantizationConfig.load(tmp_path).for_layer(f"{EXPERTS}.0.up_proj").scheme == config.scheme
+    assert "cannot_read" not in str(QuantizationConfig.load(tmp_path))
+    with pytest.raises(RuntimeError, match="conversion of the weights"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_experts_that_transformers_would_leave_random_are_saved_only_on_request(tmp_path):
+    model = quantize_(mixture("granitemoe", num_hidden_layers=1), "w4a16")
+    with pytest.raises(NotImplementedError, match=r"random weights.*portable=False"):
+        hf.save(model, tmp_path)
+    assert_saves(model, tmp_path, portable=False)
 
 
 @SLOW
@@ -353,7 +390,7 @@ def test_a_multimodal_mixture_loads_from_stacks_and_saves(tmp_path, model_type):
     loaded = load(write(tmp_path, model, tensors | unused, None), "w4a16")
     quantize_(model.model.language_model, QuantizationConfig(ignore=[]))
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert_saves(loaded, tmp_path / "saved")
+    assert_saves(loaded, tmp_path / "saved", portable=model_type != "qwen3_vl_moe")
     assert unused.keys() <= load_file(tmp_path / "saved" / "model.safetensors").keys()
     ignored = [each[3:] for each in settings_in(tmp_path / "saved")["ignore"] if each.startswith("re:")]
     assert [bool(re.match(each, "mtp.layers.0.mlp.experts.0.up_proj")) for each in ignored] == [True]
