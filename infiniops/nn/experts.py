@@ -43,7 +43,8 @@ class ExpertStack(WeightModule):
         return self.num_experts, self.out_features, self.in_features
 
     def _settings(self) -> Settings:
-        return {"in_features": self.in_features, **self.quantized_weight.settings}
+        activation: Settings = {"activation": self.scheme == "w4a8"} if self.scheme in ("w4a16", "w4a8") else {}
+        return {"in_features": self.in_features, **self.quantized_weight.settings, **activation}
 
     def _prepare_state(self, state_dict: dict[str, Any], prefix: str) -> str | None:
         order = state_dict.get(prefix + "weight_order")

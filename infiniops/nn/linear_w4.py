@@ -99,8 +99,6 @@ class LinearW4(QuantizedLinear):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "group_size"] = self.weight_codes.new_tensor(self.group_size, dtype=torch.int64)
-        if not self.activation:  # Building a layer with `activation` is the way to run a W4A16 state as W4A8.
-            del destination[prefix + "setting_activation"]
 
     def _stand_in(self, state_dict: dict[str, Any], prefix: str, assign: bool, missing: list[str]) -> W4Weight | str:
         """A whole state that is assigned brings its own group size and order. Any other must match the layer's."""

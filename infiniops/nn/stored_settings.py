@@ -22,6 +22,8 @@ _ARGUMENTS = {
 
 
 def store_settings(settings: Settings, device: torch.device) -> dict[str, Tensor]:
+    """A false `activation` is left out, as building a layer with one is the way to run a W4A16 state as W4A8."""
+    settings = {name: value for name, value in settings.items() if value or name != "activation"}
     dtypes = {name: torch.float32 if isinstance(value, float) else torch.int64 for name, value in settings.items()}
     return {_PREFIX + name: torch.tensor(settings[name], dtype=dtype, device=device) for name, dtype in dtypes.items()}
 

@@ -80,6 +80,7 @@ def test_a_state_that_would_compute_something_else_is_refused():
     for target, state, message in [
         (Experts(E, H, INNER, QuantizationConfig("w4a16", 32)), layer.state_dict(), "group_size=48, and this one has"),
         (Experts(E, H, INNER, QuantizationConfig("w4a16", 48), gating="gpt_oss"), layer.state_dict(), "gating='silu'"),
+        (layer, Experts(E, H, INNER, QuantizationConfig("w4a8", 48)).state_dict(), 'activation="int8", and this'),
         (layer, ordered.state_dict(), "gate_up.weight_order"),
         (ordered, layer.state_dict(), "gate_up.weight_order"),
         (ordered, repeated, "weight_order must hold each of the 64 inputs once"),
