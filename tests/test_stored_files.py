@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from support import relative_error
 
 import infiniops
@@ -42,6 +43,21 @@ def test_state_dicts(assign):
         layer.load_state_dict(case["state"], assign=assign)
         assert digest(layer) == case["digest"], case["arguments"]
         assert relative_error(layer(*case["inputs"]), case["output"]) < 1e-5, case["arguments"]
+
+
+@pytest.mark.parametrize("by_load", [False, True])
+def test_the_state_of_a_mixture_brings_back_its_float_experts(tmp_path, by_load):
+    stored = torch.load(FOLDER / "mixture_state.pt")
+    model = transformers.Qwen2MoeForCausalLM(transformers.Qwen2MoeConfig(**stored["sizes"])).eval()
+    model.save_pretrained(tmp_path)
+    model = hf.load(tmp_path, "w4a16", device="cpu") if by_load else infiniops.quantize_(model, "w4a16")
+    model = pickle.loads(pickle.dumps(model))
+    with pytest.warns(UserWarning, match="experts in floating point"):
+        model.load_state_dict(stored["state"])
+    state = model.state_dict()
+    assert all(torch.equal(state[name], tensor) for name, tensor in stored["state"].items())
+    assert relative_error(model(stored["ids"]).logits.detach(), stored["logits"]) < 1e-5
+    assert infiniops.quantize_(model, "w4a16").model.layers[0].mlp.experts.scheme == "w4a16"
 
 
 def test_pickled_modules():

@@ -13,10 +13,12 @@ from ..nn.join import join_with_siblings
 from ..nn.parallel.row_parallel import is_sharded
 from ..nn.quantized_linear import QuantizedLinear
 from ..utils.weight_checks import EXPERTS, check_float_weight
-from .adapters import base_modules, check_wrappers, finish_wrappers
+from .adapters import BaseModule, base_modules, check_wrappers, finish_wrappers
 from .experts import WEIGHTS, holds_float_experts, pattern_name, quantizable_form, quantize_experts, spared_routers
 from .peft_hook import install_peft_hook
 from .save_refusal import refuse_to_save
+from .state_migration import StateMigration, without_weights
+from .weight_access import layers_read_directly
 
 Model = TypeVar("Model", bound=nn.Module)
 Progress = Callable[[int, int], None]
@@ -29,7 +31,8 @@ def quantize_(
     """Swap the model's `nn.Linear` layers and experts in place, one by one. If the config does not fit, none changes.
 
     The config's `kv_cache`, if it has one, becomes `model.infiniops_kv_cache`. A PEFT LoRA adapter stays in floating
-    point, and the config's patterns name the layers as they were before PEFT wrapped them.
+    point, and the config's patterns name the layers as they were before PEFT wrapped them. Routers stay in
+    floating point too, as do layers whose `.weight` a `transformers` architecture reads.
 
     Args:
         model: any module that contains linear layers.
@@ -39,6 +42,7 @@ def quantize_(
     """
     config = QuantizationConfig.load(config)
     plan, swapped = plan_layers(model, config), set[str]()
+    plan_migration(model, config, {name for names, _ in plan for name in names}).install(model)
     for done, (names, layer_config) in enumerate(plan, start=1):
         layer = quantize_layer(model.get_submodule(names[0]), layer_config, device)
         for name in names:
@@ -96,11 +100,13 @@ def plan_layers(
             "config together with the mesh"
         )
     modules = base_modules(model)
-    routers = spared_routers({name: each.module for name, each in modules.items()}, config)
+    skipped = spared_routers({name: each.module for name, each in modules.items()}, config) | layers_read_directly(
+        model
+    )
     names_of: dict[nn.Module, list[str]] = {}
     for name, (_, module, _) in modules.items():
-        is_linear = isinstance(module, nn.Linear) and is_swappable(module, modules[name.rpartition(".")[0]].module)
-        if (is_linear or (name and holds_float_experts(module))) and name not in spared and name not in routers:
+        is_linear = _is_swappable_linear(modules, name)
+        if (is_linear or (name and holds_float_experts(module))) and name not in spared and name not in skipped:
             names_of.setdefault(module, []).append(name)
     plan, swapped, unknown = [], [], []
     for layer, names in names_of.items():
@@ -128,6 +134,17 @@ def plan_layers(
     return [([modules[name].path for name in names], layer_config) for names, layer_config in plan]
 
 
+def plan_migration(model: nn.Module, config: QuantizationConfig, planned: Container[str]) -> StateMigration:
+    """Note where a plan, given by its paths, differs from what version 0.1.0 did. Call this before any swap."""
+    modules, migration = base_modules(model), StateMigration({}, {})
+    for name, (path, module, _) in modules.items():
+        if path in planned and not isinstance(module, nn.Linear):
+            migration.experts[path] = without_weights(module)
+        elif path not in planned and _is_swappable_linear(modules, name) and (layer_config := config.for_layer(name)):
+            migration.linears[path] = layer_config
+    return migration
+
+
 def _check_layer(layer: nn.Module, name: str) -> None:
     if isinstance(layer, nn.Linear):
         check_float_weight(f"quantize_: {name}", layer.weight)
@@ -142,6 +159,11 @@ def is_swappable(linear: nn.Linear, parent: nn.Module) -> bool:
     """A layer cannot be swapped if it has its own forward, or a PyTorch parent that reads its weight directly."""
     read_by_parent = isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer)
     return type(linear).forward is nn.Linear.forward and not read_by_parent
+
+
+def _is_swappable_linear(modules: dict[str, BaseModule], name: str) -> bool:
+    module = modules[name].module
+    return isinstance(module, nn.Linear) and is_swappable(module, modules[name.rpartition(".")[0]].module)
 
 
 def _check_patterns(config: QuantizationConfig, names: list[str], swapped: list[str]) -> None:

@@ -13,7 +13,6 @@ from tiny_mixtures import experts_of
 from tiny_models import FUSED, OURS, PROMPTS, WITH_LOGITS, Scores, decoder_of, forcing, reference
 
 from infiniops import QuantizationConfig, hf, moe, quantize_
-from infiniops.hf.architecture.weight_access import layers_read_directly
 from infiniops.models.registry import TOKEN_LOOP_TYPES
 from infiniops.nn import Experts, join_projections_
 
@@ -173,7 +172,5 @@ def test_every_registered_mixture_keeps_its_logits_once_quantized(which_loop):
     mixtures = [name for name in known if any("expert" in key for key in vars(transformers.AutoConfig.for_model(name)))]
     assert len(mixtures) > 15
     for model_type in mixtures:
-        model = tiny("cpu", model_type)
-        config = QuantizationConfig("w4a16", 32, ignore=["lm_head", *layers_read_directly(model)])  # As in `hf.load`.
-        assert_has_its_own_logits(quantize_(model, config))
+        assert_has_its_own_logits(quantize_(tiny("cpu", model_type), W4))
         assert OURS in which_loop(), model_type

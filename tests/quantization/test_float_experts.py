@@ -18,8 +18,6 @@ from infiniops import QuantizationConfig, quantize_, quantize_weight
 from infiniops.config import SCHEMES
 from infiniops.nn import Experts, QuantizedLinear
 
-KEEP_FLOAT = QuantizationConfig(ignore=["lm_head", "experts"])
-
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_experts_hold_what_quantize_weight_gives(scheme):
@@ -59,11 +57,19 @@ def test_patterns_apply_to_experts_and_routers_stay_float():
     assert named.model.layers[0].mlp.shared_expert_gate.scheme == "w8a8"
 
 
-def test_a_state_with_float_experts_loads_whole_or_names_the_remedy():
-    kept = quantize_(mixture("qwen2_moe"), KEEP_FLOAT)
-    assert isinstance(kept.model.layers[0].mlp.shared_expert_gate, QuantizedLinear)  # As version 0.1.0 left it.
+def test_the_state_of_a_float_mixture_is_refused_and_changes_nothing():
+    model = quantize_(mixture(), "w4a16")
     with pytest.raises(RuntimeError, match=r'ignore=\["lm_head", "experts"\]'):
-        quantize_(mixture("qwen2_moe"), "w4a16").load_state_dict(kept.state_dict(), strict=False)
+        model.load_state_dict(mixture().state_dict(), strict=False)
+    assert {type(each) for each in experts_of(model)} == {Experts}
+
+
+def test_layers_whose_weight_the_model_reads_stay_float():
+    model = mixture("jamba", attn_layer_period=2, attn_layer_offset=1)
+    quantized = quantize_(deepcopy(model), "w8a16")
+    mamba = quantized.model.layers[0].mamba
+    assert (type(mamba.dt_proj), type(mamba.in_proj)) == (nn.Linear, QuantizedLinear)
+    assert relative_error(quantized(IDS).logits, with_weights_of(model, quantized)(IDS).logits) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from ...config import QuantizationConfig
 from ...nn import Experts
 from ...quantization.convert import is_swappable
 from ...quantization.experts import config_for_experts, quantizable_form, spared_routers
+from ...quantization.weight_access import layers_read_directly
 from .model_classes import outside_language_model
-from .weight_access import layers_read_directly
 
 
 def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:

@@ -13,12 +13,12 @@ from ...config import QuantizationConfig
 from ...models.sharding import Parallelism, Sharding
 from ...nn import QuantizedLinear
 from ...nn.join import join_with_siblings
-from ...quantization.convert import Progress, plan_layers, quantize_layer
+from ...quantization.convert import Progress, plan_layers, plan_migration, quantize_layer
 from ...quantization.experts import config_for_experts
+from ...quantization.weight_access import layers_read_directly
 from ...quantization.weights import quantize_weight
 from ..architecture.config_match import config_describes
 from ..architecture.linear_layers import layer_configs, left_in_floating_point, linear_shapes, turn_into_linear
-from ..architecture.weight_access import layers_read_directly
 from ..files import ModelFiles
 from .checkpoint import Checkpoint
 from .experts import load_experts
@@ -61,6 +61,8 @@ class Layers:
         if config and self._is_quantized:
             self._check_config_matches(config, placement)
         plan = {} if config is None or self._is_quantized else _plan(model, config)
+        if config and plan and parallelism is None:
+            plan_migration(model, config, plan).install(model)
         for name in self._stored.keys() & layers_read_directly(model) if self._stored else ():
             weight = read_layer(self._files.settings, self._stored.pop(name), _CPU).dequantize()
             model.get_submodule(name).weight = nn.Parameter(weight)

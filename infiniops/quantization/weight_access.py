@@ -11,19 +11,21 @@ from functools import cache
 
 from torch import nn
 
+from .adapters import base_modules
+
 _SETUP_METHODS = re.compile("init|resize|tie_|prune")
 
 
 def layers_read_directly(model: nn.Module) -> set[str]:
     """Search the source of the model's classes, because a trial run would need inputs of each model's own kind."""
-    return {
-        name
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        for method in _methods_with_weights(type(module))  # type: ignore[arg-type]
-        for root, path in _weight_reads(method, module)
-        for name, _ in module.named_modules(prefix=prefix)
-        if (name == f"{prefix}.{path}".lstrip(".") if root == "self" else name.endswith(f".{path}"))
-    }
+    modules, layers = base_modules(model), set[str]()
+    for prefix, (_, module, _) in modules.items():
+        inside = f"{prefix}.".lstrip(".")
+        for method in _methods_with_weights(type(module)):  # type: ignore[arg-type]
+            for root, path in _weight_reads(method, module):
+                others = (name for name in modules if name.startswith(inside) and name.endswith(f".{path}"))
+                layers.update({inside + path} & modules.keys() if root == "self" else others)
+    return layers
 
 
 @cache
