@@ -43,12 +43,21 @@ def assert_agrees_with_the_reference(given, scheme):
 
 
 @pytest.mark.parametrize("scheme", FORMATS)
-@pytest.mark.parametrize("tokens", [1, 13, 1000], ids=["unsorted", "multistage", "wgmma"])
+@pytest.mark.parametrize("tokens", [1, 7, 1000], ids=["unsorted", "multistage", "wgmma"])
 def test_a_tokens_result_is_right_and_does_not_depend_on_its_row(device, scheme, tokens):
     given = random_operands(device, scheme, tokens, torch.bfloat16)
     result, order = assert_agrees_with_the_reference(given, scheme), torch.randperm(tokens, device=device)
     shuffled = {name: given[name][order] for name in ("input", "expert_ids", "expert_weights")}
     assert torch.equal(infiniops.moe(**given | shuffled), result[order])
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8_block"])
+def test_every_width_of_a_wgmma_tile(device, scheme):
+    given = random_operands(device, scheme, 256, torch.bfloat16)
+    for rows in (1, 17, 48, 49, 65, 96, 97):
+        given["expert_ids"][:, 0] = 1
+        given["expert_ids"][:rows, 0] = 0
+        assert_agrees_with_the_reference(given, scheme)
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "mxfp4"])

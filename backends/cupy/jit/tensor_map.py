@@ -21,6 +21,8 @@ class Geometry(NamedTuple):
     box: tuple[int, int, int]
     swizzled: bool = True
     """Whether a box is swizzled in shared memory to avoid bank conflicts. Its rows must then be 32, 64 or 128 bytes."""
+    l2_promotion: int = 128
+    """How many aligned bytes L2 fetches from memory at once."""
 
 
 class TensorMap(NamedTuple):
@@ -29,10 +31,10 @@ class TensorMap(NamedTuple):
     """This is None for a descriptor that the kernel does not use."""
 
     @classmethod
-    def of_operand(cls, tensor: Tensor, rows: int) -> "TensorMap":
+    def of_operand(cls, tensor: Tensor, rows: int, l2_promotion: int = 128) -> "TensorMap":
         """Describe a GEMM operand that is loaded into a `TmaTile`, in swizzled boxes of `rows` by 128 bytes."""
         size, shape = tensor.element_size(), (1, *tensor.shape)[-3:]
-        return cls(tensor, Geometry(size, shape, strides(tensor, 3)[:2], (1, rows, 128 // size)))
+        return cls(tensor, Geometry(size, shape, strides(tensor, 3)[:2], (1, rows, 128 // size), True, l2_promotion))
 
     @classmethod
     def of_packed(cls, matrix: Tensor, block: int, rows: int, blocks: int) -> "TensorMap":
@@ -70,7 +72,7 @@ def encode(address: int, geometry: Geometry | None) -> Any:
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{geometry.l2_promotion}B"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

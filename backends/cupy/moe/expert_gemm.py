@@ -10,7 +10,7 @@ from infiniops.backend import PLAIN, Device, Plan, QuantizedWeight
 from infiniops.formats.eight_bit import EightBitWeight
 from infiniops.utils.arithmetic import ceil_div
 
-from ..gemm.hopper.wgmma import wgmma
+from ..gemm.hopper.wgmma import wgmma_of_any_width
 from ..gemm.multistage import Tiling
 from ..gemm.weight_formats import kernel_format, weight_tensors, weight_views
 from ..jit.arguments import copy_bytes, dtype_of, tile_bytes, view
@@ -111,7 +111,8 @@ def plan_wgmma(plan: Plan, device: Device, gemm: ExpertGemm, tiling: WgmmaTiling
     token, half, unused = gemm.tokens.dtype, WGMMA_OUTPUTS // 2, TensorMap(gemm.codes, None)
     columns = tiling.depth * 128 // token.itemsize
     if isinstance(gemm.weight, EightBitWeight):
-        maps = [TensorMap.of_operand(gemm.codes, half), unused, unused]
+        # A stage has only 128 bytes of each row, which are too few for memory to run at its full rate.
+        maps = [TensorMap.of_operand(gemm.codes, half, l2_promotion=256), unused, unused]
         weight_bytes = WGMMA_OUTPUTS * columns + 1024
     else:
         weight_format, (codes, *by_group, _) = kernel_format(gemm.weight), weight_tensors(gemm.weight)
@@ -130,7 +131,7 @@ def plan_wgmma(plan: Plan, device: Device, gemm: ExpertGemm, tiling: WgmmaTiling
         OUTPUTS=WGMMA_OUTPUTS,
         DEPTH=tiling.depth,
         STAGES=stages,
-        WGMMA=wgmma(token, tiling.tokens, a_in_registers=token.itemsize == 2),
+        WGMMA=wgmma_of_any_width(token, tiling.tokens, a_in_registers=token.itemsize == 2),
         CLUSTER=1,
         MULTICAST=1,
         SWAP_AB=1,

@@ -1,6 +1,6 @@
 """The tile heuristics of the expert GEMMs. The routing is unknown on the host, so they assume that it is uniform."""
 
-from math import ceil, sqrt
+from math import sqrt
 from typing import NamedTuple
 
 from infiniops.backend import Call, Mixture
@@ -24,16 +24,10 @@ def choose_tiling(call: Call[Mixture], gated: bool, token_size: int, wgmma: bool
         k_warps = 8 if k > 2048 and not gated else 4
         return Tiling(1, row_tiles=2, row_warps=1, k_warps=k_warps, stages=3)
     likely_most = min(mean + 2 * sqrt(mean), call.rows)
-    if wgmma and likely_most > 16:
-        return _wgmma(likely_most, token_size)
+    if wgmma and likely_most > 8:
+        # A tile multiplies only the rows that it has. But a higher one leaves room for too few pipeline stages.
+        return WgmmaTiling(next((each for each in (32, 64) if each >= likely_most), 96), depth=token_size)
     tokens = next((each for each in (8, 16, 32) if each >= likely_most), 64)
     if tokens <= 16:
-        return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=3)
+        return Tiling(tokens, row_tiles=2, row_warps=2, k_warps=2, stages=3 if k > 1024 else 2)
     return Tiling(tokens, row_tiles=2, row_warps=4, k_warps=1, stages=3)
-
-
-def _wgmma(rows: float, token_size: int) -> WgmmaTiling:
-    """Choose the tile height that covers an expert's rows soonest. A tile's weights cost as much as 64 tokens."""
-    heights = (32, 48, 64, 96, 128, *(144, 160) * (token_size == 2))  # Registers limit them.
-    tokens = min(heights, key=lambda height: ceil(rows / height) * (height + 64))
-    return WgmmaTiling(tokens, depth=token_size)

@@ -16,6 +16,19 @@ _FORMATS = {
 
 def wgmma(dtype: torch.dtype, columns: int, a_in_registers: bool = False) -> Macro:
     """Return the macro `WGMMA(acc, a, b, accumulate)` for ptx/wgmma.cuh. 16-bit types need `a` in registers."""
+    return Macro(f"(acc, a, b, accumulate) {_instruction(dtype, columns, a_in_registers)}")
+
+
+def wgmma_of_any_width(dtype: torch.dtype, most_columns: int, a_in_registers: bool) -> Macro:
+    """Return that macro for each multiple of 16 columns. The size of the array `acc` selects one."""
+    cases = (
+        f"if constexpr (sizeof(acc) == {2 * columns}) {_instruction(dtype, columns, a_in_registers)}"
+        for columns in range(16, most_columns + 1, 16)
+    )
+    return Macro(f"(acc, a, b, accumulate) {'; else '.join(cases)}")
+
+
+def _instruction(dtype: torch.dtype, columns: int, a_in_registers: bool) -> str:
     (types, tail), count = _FORMATS[dtype], columns // 2
     acc = [f'"+{"r" if dtype == torch.int8 else "f"}"(acc[{i}])' for i in range(count)]
     a = [f'"r"(a.at[{i}].bits)' for i in range(4)] if a_in_registers else ['"l"(a)']
@@ -23,8 +36,8 @@ def wgmma(dtype: torch.dtype, columns: int, a_in_registers: bool = False) -> Mac
     b_name, flag_name, *a_names = names[count:]
     a_text = _braced(a_names) if a_in_registers else a_names[0]
     text = f"wgmma.mma_async.sync.aligned.m64n{columns}{types} {_braced(names[:count])}, {a_text}, {b_name}, p{tail};"
-    return Macro(
-        f'(acc, a, b, accumulate) asm volatile("{{ .reg .pred p; setp.ne.u32 p, {flag_name}, 0; {text} }}" '
+    return (
+        f'asm volatile("{{ .reg .pred p; setp.ne.u32 p, {flag_name}, 0; {text} }}" '
         f': {", ".join(acc)} : "l"(b), "r"(accumulate), {", ".join(a)})'
     )
 

@@ -43,8 +43,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_pairs(const __grid_co
   const u64 starts = block_exclusive_sum(u64(tiles) << 32 | rows);
   const int first_row = u32(starts), first_tile = starts >> 32;
   earlier[expert] += first_row;
-  for (int i = blockIdx.x; i < tiles; i += gridDim.x)
-    pairs.tiles[first_tile + i] = {expert, first_row + i * TOKENS, minimum(rows - i * TOKENS, TOKENS)};
+  // An expert's tiles are about equally high, in steps of 16 rows, as a low tile costs more for each row.
+  constexpr int STEP = minimum(TOKENS, 16);
+  const int steps = ceil_div(rows, STEP);
+  for (int i = blockIdx.x; i < tiles; i += gridDim.x) {
+    const int start = STEP * (steps / tiles * i + minimum(i, steps % tiles));
+    const int height = STEP * (steps / tiles + (i < steps % tiles));
+    pairs.tiles[first_tile + i] = {expert, first_row + start, minimum(rows - start, height)};
+  }
   if (blockIdx.x == 0 && expert == THREADS - 1) *pairs.tile_count = first_tile + tiles;
   __syncthreads();
 

@@ -39,15 +39,20 @@ class Epilogue {
   }
 
   // `values(column, lower)` returns this lane's pair of results in the accumulator's 8 columns from `column`, in row
-  // `quad_id + 8 * lower`.
-  template <class Values> __device__ void store(Values values, int first_row, int rows, int first_column) {
+  // `quad_id + 8 * lower`. A narrower accumulator has only USED columns.
+  template <int USED = LENGTH, class Values>
+  __device__ void store(Values values, int first_row, int rows, int first_column) {
+    static_assert(USED == LENGTH || (SWAP_AB && !DEFERRED_EPILOGUE), "only `rows` keeps the rest from being stored");
     flush();
     target = {first_row, rows, first_column};
     stored = 0;
 #pragma unroll
-    for (int s = 0; s < SUBTILES; ++s) {
+    for (int s = 0; s < ceil_div(USED, WIDTH); ++s) {
 #pragma unroll
-      for (int i = 0; i < WIDTH / 4; ++i) subtiles[s][i / 4][i % 4] = values(s * WIDTH + i / 2 * 8, i % 2);
+      for (int i = 0; i < WIDTH / 4; ++i) {
+        const int column = s * WIDTH + i / 2 * 8;
+        subtiles[s][i / 4][i % 4] = column < USED ? values(column, i % 2) : Pack<Out>{};
+      }
       if (!DEFERRED_EPILOGUE) store_subtile([&](u8* buffer) { stage(buffer, subtiles[s]); });
     }
   }

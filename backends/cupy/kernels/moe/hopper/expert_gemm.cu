@@ -1,8 +1,8 @@
 // The persistent, warp-specialized expert GEMM for Hopper, for many tokens an expert.
 //
-// The weights are wgmma's 64-row operand (SWAP_AB), so a tile's TOKENS may be any multiple of 16. A producer warpgroup
-// gathers the tokens with cp.async, as TMA cannot gather rows, and one of its threads loads the weights with TMA. Two
-// consumer warpgroups multiply them.
+// The weights are wgmma's 64-row operand (SWAP_AB), so a tile's width may follow its tokens, in steps of 16.
+// A producer warpgroup gathers the tokens with cp.async, as TMA cannot gather rows, and one of its threads loads the
+// weights with TMA. Two consumer warpgroups multiply them.
 #include "gemm/hopper/epilogue.cuh"
 #include "moe/hopper/expert_mainloops.cuh"
 
@@ -10,7 +10,7 @@ using Weights = WEIGHTS;
 static_assert(UP_SHIFT == 0, "a thread must hold a gate's sum and the matching up row's");
 
 // The producer holds the addresses of its tokens, and so keeps more registers than one that only uses TMA.
-constexpr int PRODUCER_REGISTERS = TOKENS <= 96 ? 88 : 56;
+constexpr int PRODUCER_REGISTERS = 88;
 
 struct Arguments {
   ExpertGemm gemm;
@@ -55,18 +55,26 @@ __device__ void produce_tiles(SharedStorage& shared, WeightMaps maps, const Expe
   cp_async_wait<0>();
 }
 
-__device__ void consume_tiles(SharedStorage& shared, const TensorMap& out, const Arguments& args, int warp) {
-  const ExpertGemm& gemm = args.gemm;
-  const OutRows out_rows{gemm.out, {gemm.result_width()}};
-  Epilogue epilogue(shared.staging[warp], out, out_rows, gemm.result_width());
+struct TileConsumer {
+  SharedStorage& shared;
+  Epilogue epilogue;
+  int warp, k;
   PipelineState state;
   Pipeline<2>::State epilogue_state;
-  for (u32 index = blockIdx.x, count = tile_count(gemm); index < count; index += gridDim.x, epilogue_state.advance()) {
-    Accumulators acc = {};
-    // Most consumers make no use of the tile here, and so never load it.
-    const Weights::Consumer consumer(gemm, args.weights, ExpertTile::at(gemm, index), warp);
-    consumer.mainloop(acc, shared.stages, shared.pipeline, state, gemm.k);
 
+  // A wgmma's width is fixed in its instruction, so each has its own code, and the narrowest that covers the rows runs.
+  template <int N = 16> __device__ __forceinline__ void compute_tile(const Weights::Consumer& consumer, int rows) {
+    if (N == TOKENS || rows <= N) {
+      Accumulators<N> acc = {};
+      consumer.mainloop<N>(acc, shared.stages, shared.pipeline, state, k);
+      store_tile<N>(consumer, acc);
+    } else if constexpr (N < TOKENS) {
+      compute_tile<N + 16>(consumer, rows);
+    }
+  }
+
+  template <int N>
+  __device__ __forceinline__ void store_tile(const Weights::Consumer& consumer, const Accumulators<N>& acc) {
     shared.epilogue_pipeline.consumer_wait(epilogue_state);
     const EpilogueInputs& inputs = shared.inputs[epilogue_state.index];
 #pragma unroll
@@ -79,9 +87,25 @@ __device__ void consume_tiles(SharedStorage& shared, const TensorMap& out, const
         return inputs.result(token + 2 * lane_in_quad() + odd, first_column + 8 * lower + quad_id(), sum_of);
       };
       auto values = [&](int token, int lower) { return pack<Out>(value(token, lower, 0), value(token, lower, 1)); };
-      epilogue.store(values, inputs.tile.first_row, inputs.tile.rows, inputs.tile.first_column + first_column);
+      epilogue.store<N>(values, inputs.tile.first_row, inputs.tile.rows, inputs.tile.first_column + first_column);
     }
     shared.epilogue_pipeline.empty[epilogue_state.index].arrive();
+    epilogue_state.advance();
+  }
+};
+
+// This is long enough for the compiler to make it a call, across which ptxas would serialize the wgmmas.
+__device__ __forceinline__ void consume_tiles(SharedStorage& shared, const TensorMap& out, const Arguments& args,
+                                              int warp) {
+  const ExpertGemm& gemm = args.gemm;
+  const OutRows out_rows{gemm.out, {gemm.result_width()}};
+  TileConsumer tiles{shared, {shared.staging[warp], out, out_rows, gemm.result_width()}, warp, int(gemm.k)};
+  ExpertTile next = ExpertTile::at(gemm, blockIdx.x);
+  for (u32 index = blockIdx.x, count = tile_count(gemm); index < count; index += gridDim.x) {
+    const Weights::Consumer consumer(gemm, args.weights, next, warp);
+    const int rows = __shfl_sync(FULL_MASK, next.rows, 0);  // The shuffle tells the compiler that it is uniform.
+    next = ExpertTile::at(gemm, minimum(index + gridDim.x, count - 1));  // The mainloop hides this load.
+    tiles.compute_tile(consumer, rows);
   }
 }
 

@@ -1,8 +1,8 @@
 // The mainloops of expert_gemm.cu in this folder, one for mixed-input weights and one for 8-bit ones. Each has a Stage,
 // a Producer that loads a stage's weights and scales, and a Consumer.
 //
-// Consumer warp w has rows 16 w to 16 w + 15 of each half of the tile, by all its TOKENS. So where the halves are gate
-// and up rows, a thread holds both inputs of each of its gated values.
+// Consumer warp w has rows 16 w to 16 w + 15 of each half of the tile, by its first N tokens. So where the halves are
+// gate and up rows, a thread holds both inputs of each of its gated values.
 #pragma once
 #include "gemm/hopper/pipeline.cuh"
 #include "gemm/hopper/tma_tile.cuh"
@@ -16,7 +16,7 @@ constexpr int BOX_K = 128 / sizeof(In), STAGE_K = BOX_K * DEPTH;
 constexpr int PRODUCER_THREADS = 128, CONSUMER_WARPS = HALF / 16;
 
 using TokenLoader = GatherLoader<In, TOKENS, BOX_K, PRODUCER_THREADS>;
-using Accumulators = float[2][TOKENS / 2];
+template <int N> using Accumulators = float[2][N / 2];
 using PipelineState = Pipeline<STAGES>::State;
 
 // The weights are dequantized in registers and rounded to the tokens' type. One half's are dequantized while the other
@@ -56,10 +56,10 @@ template <class Format> struct MixedInputWeights {
 
     __device__ float factor(int half, int lower) const { return normalizers[half].factor(lower); }
 
-    __device__ void mainloop(Accumulators& acc, const Stage* stages, Pipeline<STAGES>& pipeline, PipelineState& state,
-                             int k) const {
+    template <int N>
+    __device__ __forceinline__ void mainloop(Accumulators<N>& acc, const Stage* stages, Pipeline<STAGES>& pipeline,
+                                             PipelineState& state, int k) const {
       Fragment<In> weights[2][4] = {};
-      PipelineState previous;
       fence_operand(acc[0]), fence_operand(acc[1]);
 #pragma unroll 1
       for (int start = 0; start < k; start += STAGE_K, state.advance()) {
@@ -81,15 +81,14 @@ template <class Format> struct MixedInputWeights {
           for (int step = 0; step < 4; ++step)
             wgmma(acc[half], weights[half][step], SmemDescriptor(&stage.tokens[index / 2]), step, true);
           wgmma_commit();
-          wgmma_wait<1>();
-          fence_operand(weights[1 - half]);
-          if (index == 0 && start > 0) pipeline.consumer_release(previous);
+          if (index + 1 < 2 * DEPTH) wgmma_wait<1>(), fence_operand(weights[1 - half]);
         }
-        previous = state;
+        // The other warpgroup multiplies during this wait. If a wgmma were in flight from one stage to the next, ptxas
+        // would keep the registers of every width at once, run out of them, and serialize the wgmmas.
+        wgmma_wait<0>();
+        fence_operand(acc[0]), fence_operand(acc[1]), fence_operand(weights[0]), fence_operand(weights[1]);
+        pipeline.consumer_release(state);
       }
-      wgmma_wait<0>();
-      fence_operand(acc[0]), fence_operand(acc[1]), fence_operand(weights[1]);
-      pipeline.consumer_release(previous);
     }
 
    private:
@@ -101,12 +100,11 @@ template <class Format> struct MixedInputWeights {
 
     __device__ Batch read(const Stage& stage, int stage_start, int index) const {
       const auto& weights = stage.halves[index % 2];
-      Batch batch{weights.template codes<In>(warp, index / 2 * 64)};
+      const int offset = index / 2 * 64;
+      Batch batch{weights.template codes<In>(warp, offset)};
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const int offset = (index / 2 * 64 + 16 * step) / K_PER_SCALE * K_PER_SCALE;
-        batch.groups[step] = normalizers[index % 2].normalize(weights.group(warp, stage_start, offset));
-      }
+      for (int step = 0; step < 4; ++step)
+        batch.groups[step] = normalizers[index % 2].normalize(weights.group(warp, stage_start, offset + 16 * step));
       return batch;
     }
   };
@@ -157,9 +155,10 @@ template <class Code> struct EightBitWeights {
 
     __device__ float factor(int, int) const { return 1; }
 
-    __device__ void mainloop(Accumulators& acc, const Stage* stages, Pipeline<STAGES>& pipeline, PipelineState& state,
-                             int k) const {
-      MmaAccumulator partial[TOKENS / 2] = {};
+    template <int N>
+    __device__ __forceinline__ void mainloop(Accumulators<N>& acc, const Stage* stages, Pipeline<STAGES>& pipeline,
+                                             PipelineState& state, int k) const {
+      MmaAccumulator partial[N / 2] = {};
 #pragma unroll 1
       for (int start = 0; start < k; start += STAGE_K, state.advance()) {
         pipeline.consumer_wait(state);
@@ -173,7 +172,7 @@ template <class Code> struct EightBitWeights {
           wgmma_commit();
           wgmma_wait<0>();
           fence_operand(partial);
-          promote(acc[half], partial, stage, half);
+          promote<N>(acc[half], partial, stage, half);
         }
         __syncwarp();
         pipeline.consumer_release(state);
@@ -181,9 +180,10 @@ template <class Code> struct EightBitWeights {
     }
 
    private:
+    template <int N>
     __device__ void promote(float* acc, const MmaAccumulator* partial, const Stage& stage, int half) const {
 #pragma unroll
-      for (int i = 0; i < TOKENS / 2; ++i) {
+      for (int i = 0; i < N / 2; ++i) {
         const float* scales = stage.token_scales + i / 4 * 8 + 2 * lane_in_quad();
         const float2 two = BLOCK_SCALES ? *reinterpret_cast<const float2*>(scales) : float2{1, 1};
         acc[i] += partial[i] * ((i % 2 ? two.y : two.x) * (BLOCK_SCALES ? stage.weight_scales[half][warp] : 1));
