@@ -53,12 +53,12 @@ def _first_quantized_target(tuner: Any, model: Any, config: Any) -> str | None:
     if not any(isinstance(module, QuantizedLinear | Experts) for module in model.modules()):
         return None
     config, saved = copy(config), getattr(config, "modules_to_save", None) or ()
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
     if getattr(config, "target_modules", None) is None and not getattr(config, "target_parameters", None):
-        model_type = getattr(getattr(model, "config", None), "model_type", None)
         config.target_modules = getattr(tuner, "target_module_mapping", {}).get(model_type)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for name, (_, layer, wrappers) in base_modules(model).items():
-        if isinstance(layer, Experts) and _targets_experts(config, name, saved):
+        if isinstance(layer, Experts) and _targets_experts(config, name, saved, model_type):
             return name
         if isinstance(layer, QuantizedLinear) and not wrappers:
             is_target = config.target_modules and check_target_module_exists(config, name)
@@ -68,12 +68,18 @@ def _first_quantized_target(tuner: Any, model: Any, config: Any) -> str | None:
     return None
 
 
-def _targets_experts(config: Any, name: str, saved: Iterable[str]) -> bool:
-    """PEFT selects the stacks as parameters, or by the names that each expert's layers had in `transformers` 4."""
-    from peft.tuners.tuners_utils import check_target_module_exists
+def _targets_experts(config: Any, name: str, saved: Iterable[str], model_type: str | None) -> bool:
+    """PEFT selects the stacks as parameters, or by the names that each expert's layers had in `transformers` 4.
 
+    A family that is published with stacks, as gpt-oss is, had no such layers, and PEFT passes over those names.
+    """
+    from peft.tuners.tuners_utils import check_target_module_exists
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    rules = get_checkpoint_conversion_mapping(model_type) or ()
+    had_layers = any("experts.*." in each for rule in rules for each in rule.source_patterns)
     parameters = getattr(config, "target_parameters", None) or ()
-    layers = [f"{name}.0.{each}" for each in ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")]
+    layers = [f"{name}.0.{each}" for each in ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3") if had_layers]
     return (
         any(f".{name}.{stack}".endswith(f".{each}") for stack in WEIGHTS for each in parameters)
         or any(f".{each}." in f".{name}." for each in saved)

@@ -13,6 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import on, target
+from tiny_mixtures import mixture
 from tiny_models import FUSED, OURS, PROMPTS, build, save
 from transformers.pytorch_utils import Conv1D
 
@@ -191,6 +192,17 @@ def test_an_adapter_on_experts_needs_them_in_floating_point(tmp_path):
     config = QuantizationConfig(group_size=32, ignore=["lm_head", "experts"])
     for route in (by_load, by_peft):
         assert_same_logits(route(base, config, adapter), expected(base, config, adapter))
+
+
+@pytest.mark.integration
+def test_the_usual_targets_reach_only_experts_that_were_published_as_layers(tmp_path):
+    targets = ["q_proj", "v_proj", "gate_proj", "up_proj", "down_proj"]
+    mixture("gpt_oss").save_pretrained(base := tmp_path / "base")
+    adapter = train(base, tmp_path / "adapter", target_modules=targets)
+    assert_same_logits(by_load(base, W4, adapter), by_peft(base, W4, adapter))
+    model = quantize_(mixture("qwen3_moe"), QuantizationConfig(ignore=["lm_head", "self_attn"]))
+    with pytest.raises(NotImplementedError, match=r"cannot put an adapter on .*layers\.0\.mlp\.experts"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=targets))
 
 
 def test_a_head_that_the_adapter_holds_is_quantized_in_place_of_the_models(base, tmp_path):
