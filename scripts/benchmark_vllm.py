@@ -1,9 +1,11 @@
-"""Times vLLM with the plug-in and without it, on Llama-3-8B's shape with random weights.
+"""Times vLLM with the plug-in and without it, on well-known models' shapes with random weights.
 
-    python scripts/benchmark_vllm.py [w4a16] [fp8]
+    python scripts/benchmark_vllm.py [w4a16] [fp8] [qwen3-30b-a3b] [gpt-oss-20b]
 
-All the engines start at once, and need 13 GB of one GPU each. They then take turns, so that a change in the card's
-clocks costs them all alike. A rate is new tokens over the time of the whole call, the prompt included.
+The first two are Llama-3-8B's shape, and the default. Qwen3-30B-A3B has 4-bit weights, and gpt-oss-20b MXFP4 experts.
+Each model has two engines on one GPU. All the Llamas' start at once, and need 13 GB each; the larger mixtures follow
+one by one. A model's engines take turns, so that a change in the card's clocks costs both alike. A rate is new tokens
+over the time of the whole call, the prompt included.
 """
 
 import os
@@ -17,6 +19,7 @@ from multiprocessing import get_context
 from typing import Any
 
 import torch
+import transformers
 from benchmark_generation import LLAMA_3_8B
 
 ENVIRONMENT = {
@@ -31,14 +34,35 @@ ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
+
+
+def compressed(stored_as: str, **group: dict[str, Any]) -> dict[str, Any]:
+    settings = {"quant_method": "compressed-tensors", "format": stored_as, "quantization_status": "compressed"}
+    groups = {"linear": {"targets": ["Linear"], **group}}
+    return {**settings, "config_groups": groups, "ignore": ["lm_head", "re:.*mlp.gate$"]}
+
+
 _FP8 = {"type": "float", "num_bits": 8}
-SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
-    "w4a16": ("pack-quantized", {"weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}}),
-    "fp8": (
-        "float-quantized",
-        {"weights": _FP8 | {"strategy": "channel"}, "input_activations": _FP8 | {"strategy": "token", "dynamic": True}},
+_W4A16 = compressed("pack-quantized", weights={"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128})
+_W8A8 = compressed(
+    "float-quantized",
+    weights=_FP8 | {"strategy": "channel"},
+    input_activations=_FP8 | {"strategy": "token", "dynamic": True},
+)
+_QWEN3_30B_A3B: dict[str, Any] = {"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48}
+_QWEN3_30B_A3B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "moe_intermediate_size": 768}
+_QWEN3_30B_A3B |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+MODELS: dict[str, tuple[str, Any, dict[str, Any]]] = {
+    "w4a16": ("LlamaForCausalLM", LLAMA_3_8B, _W4A16),
+    "fp8": ("LlamaForCausalLM", LLAMA_3_8B, _W8A8),
+    "qwen3-30b-a3b": ("Qwen3MoeForCausalLM", transformers.Qwen3MoeConfig(**_QWEN3_30B_A3B), _W4A16),
+    "gpt-oss-20b": (
+        "GptOssForCausalLM",
+        transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32),
+        {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]},
     ),
 }
+"""Each is an architecture, its config and its quantization settings."""
 CASES = ((1, 128, 128), (16, 128, 128), (64, 128, 128), (1, 128, 1), (1, 4096, 1))
 """Each is a batch, a prompt's length and a number of new tokens."""
 
@@ -46,7 +70,10 @@ _engine: Any = None
 
 
 class RandomWeights:
-    """A worker extension. vLLM's dummy weights leave packed codes unset, and make all activations nearly zero."""
+    """A worker extension. vLLM's dummy weights leave packed codes unset, and make all activations nearly zero.
+
+    Routers that small would also send every token to the same experts.
+    """
 
     def randomize(self: Any) -> None:
         for name, parameter in self.get_model().named_parameters():
@@ -54,22 +81,20 @@ class RandomWeights:
                 parameter.data.view(torch.uint8).random_()
             elif "norm" in name:
                 parameter.data.fill_(1)
-            elif "embed" in name or "lm_head" in name:
+            elif "embed" in name or name.endswith(("lm_head.weight", ".gate.weight", "router.weight")):
                 parameter.data.normal_(std=1 if "embed" in name else 0.02)
 
 
-def start(scheme: str, plug_in: bool) -> None:
+def start(model: str, plug_in: bool) -> None:
     """Start this process's engine, and build every kernel that the cases need."""
     global _engine
     os.environ.update(ENVIRONMENT, INFINIOPS_VLLM=str(int(plug_in)))
     from vllm import LLM
 
-    stored_as, group = SCHEMES[scheme]
-    settings = {"quant_method": "compressed-tensors", "format": stored_as, "quantization_status": "compressed"}
-    settings |= {"config_groups": {"linear": {"targets": ["Linear"], **group}}, "ignore": ["lm_head"]}
-    LLAMA_3_8B.update({"architectures": ["LlamaForCausalLM"], "quantization_config": settings})
+    architecture, config, settings = MODELS[model]
+    config.update({"architectures": [architecture], "quantization_config": settings})
     with tempfile.TemporaryDirectory() as folder:
-        LLAMA_3_8B.save_pretrained(folder)
+        config.save_pretrained(folder)
         _engine = LLM(
             folder,
             dtype="bfloat16",
@@ -104,7 +129,7 @@ def stop() -> None:
         _engine.llm_engine.engine_core.shutdown()
 
 
-def report(scheme: str, without: ProcessPoolExecutor, with_plug_in: ProcessPoolExecutor) -> None:
+def report(model: str, without: ProcessPoolExecutor, with_plug_in: ProcessPoolExecutor) -> None:
     for batch, length, new_tokens in CASES:
         turns = [
             [engine.submit(time_call, batch, length, new_tokens).result() for engine in (without, with_plug_in)]
@@ -116,22 +141,25 @@ def report(scheme: str, without: ProcessPoolExecutor, with_plug_in: ProcessPoolE
         else:
             tokens = batch * new_tokens
             figures = f"batch {batch}: {tokens / theirs:.0f} tokens/s, with the plug-in {tokens / ours:.0f}"
-        print(f"{scheme}, {figures} ({theirs / ours:.3f}x)", flush=True)
+        print(f"{model}, {figures} ({theirs / ours:.3f}x)", flush=True)
 
 
-def main(schemes: list[str]) -> None:
+def main(models: list[str]) -> None:
     with ExitStack() as stack:
         engines = {}
-        for key in ((scheme, plug_in) for scheme in schemes for plug_in in (False, True)):
+        for key in ((model, plug_in) for model in models for plug_in in (False, True)):
             engines[key] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
             stack.callback(engines[key].submit, stop)
         for started in [engine.submit(start, *key) for key, engine in engines.items()]:
             started.result()
-        for scheme in schemes:
-            report(scheme, engines[scheme, False], engines[scheme, True])
+        for model in models:
+            report(model, engines[model, False], engines[model, True])
 
 
 if __name__ == "__main__":
-    if set(sys.argv[1:]) - SCHEMES.keys():
+    if set(sys.argv[1:]) - MODELS.keys():
         sys.exit(__doc__)
-    main(sys.argv[1:] or list(SCHEMES))
+    chosen = sys.argv[1:] or ["w4a16", "fp8"]
+    llamas = [model for model in chosen if MODELS[model][1] is LLAMA_3_8B]
+    for together in (llamas, *([model] for model in chosen if model not in llamas)):
+        main(together)

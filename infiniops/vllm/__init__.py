@@ -1,1 +1,1 @@
-"""The vLLM plug-in: linear kernel classes that vLLM prefers to its own. Only `infiniops_vllm` imports it."""
+"""The vLLM plug-in: kernels for linear layers and experts. Only `infiniops_vllm` imports it."""

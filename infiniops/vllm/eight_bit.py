@@ -15,18 +15,15 @@ from ..ops.linear_8bit import linear_fp8, linear_w8a8i8
 from ..ops.quantize import quantize_int8
 from ..ops.scaled_mm import scaled_mm
 from ..utils.checks import FP8
-from .eligibility import Kernel, backends_decline, current_device, model_declines_block_fp8
+from .eligibility import TYPICAL_GEMM, Kernel, backends_decline, fp8_declines, model_with_own_kernels
 from .interfaces import FP8Base, FP8BlockBase, Int8Base, has_power_of_two_scales, replace_parameter
-
-_TYPICAL = Gemm(4096, 4096)
-"""vLLM does not tell an int8 kernel class the layer's shape."""
 
 
 class InfiniOpsInt8LinearKernel(Kernel, Int8Base):  # type: ignore[misc]
     @classmethod
     def declines(cls, config: Any) -> str | None:
         options = NO_OPTIONS if config.input_symmetric else ZERO_POINTS
-        return backends_decline("scaled_mm", torch.int8, _TYPICAL, options)
+        return backends_decline("scaled_mm", torch.int8, TYPICAL_GEMM, options)
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         if not hasattr(layer, "azp_adj"):  # A layerwise reload deletes it, though vLLM's own step needs the name.
@@ -81,7 +78,9 @@ class InfiniOpsFP8BlockLinearKernel(Kernel, FP8BlockBase):  # type: ignore[misc]
         weights, activations = config.weight_quant_key.scale, config.activation_quant_key.scale
         if (*weights.group_shape, *activations.group_shape) != (BLOCK, BLOCK, 1, BLOCK) or activations.static:
             return f"fp8 blocks are not {BLOCK} x {BLOCK} with dynamic activation scales"
-        return model_declines_block_fp8() or _declines_fp8(config, BLOCK_SCALES)
+        if name := model_with_own_kernels():
+            return f"{name} may read its block fp8 weights itself"
+        return _declines_fp8(config, BLOCK_SCALES)
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         super().process_weights_after_loading(layer)
@@ -96,6 +95,4 @@ class InfiniOpsFP8BlockLinearKernel(Kernel, FP8BlockBase):  # type: ignore[misc]
 def _declines_fp8(config: Any, options: frozenset[str]) -> str | None:
     if {config.weight_quant_key.dtype, config.activation_quant_key.dtype} != {FP8} or has_power_of_two_scales(config):
         return "the layer is not fp8 e4m3 with float scales"
-    if (device := current_device()).kind == "cuda" and not device.has_fp8:
-        return "this GPU has no fp8 arithmetic"  # vLLM then leaves the activations in 16 bits.
-    return backends_decline("scaled_mm", FP8, Gemm(*config.weight_shape), options)
+    return fp8_declines() or backends_decline("scaled_mm", FP8, Gemm(*config.weight_shape), options)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..backend import NO_OPTIONS, PLAIN, Call, Gemm
+from ..backend import NO_OPTIONS, PLAIN, Call, Gemm, Mixture, Routing
 from ..device import Device, describe_device, resolve_device
 from ..runtime.dispatch import forced_backend, survey
 from . import record
@@ -22,6 +22,9 @@ _PROCESSED_FORMATS = (
 
 _SLOWER_THAN_VLLM = ("nvidia", "reference")
 """These backends, Triton's and plain PyTorch's, serve a layer only if they are forced."""
+
+TYPICAL_GEMM = Gemm(4096, 4096)
+"""vLLM does not tell an int8 or FP4 kernel class the layer's shape."""
 
 
 class Kernel:
@@ -62,8 +65,32 @@ def load_format() -> str | None:
     return None if (config := current_config()) is None else str(config.load_config.load_format)
 
 
+def model_dtype() -> torch.dtype:
+    config = current_config()
+    return torch.get_default_dtype() if config is None or config.model_config is None else config.model_config.dtype
+
+
+def groups_decline(group_size: int, *inputs: int) -> str | None:
+    if group_size != -1 and group_size % 16:
+        return f"the group size {group_size} is no multiple of 16"
+    if group_size != -1 and any(size % group_size for size in inputs):
+        return f"the group size {group_size} does not divide a layer's inputs"
+    return None
+
+
+def fp8_declines() -> str | None:
+    """vLLM then leaves the activations in 16 bits."""
+    device = current_device()
+    return "this GPU has no fp8 arithmetic" if device.kind == "cuda" and not device.has_fp8 else None
+
+
+def fp4_declines() -> str | None:
+    native = current_platform.is_cuda() and current_platform.has_device_capability(100)
+    return "this GPU has FP4 arithmetic, which only vLLM's kernels use" if native else None
+
+
 def backends_decline(
-    operator: str, dtype: torch.dtype, problem: Gemm, options: frozenset[str] = NO_OPTIONS
+    operator: str, dtype: torch.dtype, problem: Gemm | Mixture | Routing, options: frozenset[str] = NO_OPTIONS
 ) -> str | None:
     accepted, reasons = survey(Call(operator, current_device(), dtype, 1, problem, PLAIN, options))
     if forced := forced_backend():
@@ -74,13 +101,12 @@ def backends_decline(
     return f"no backend that is faster than vLLM's kernels can run {operator} ({declined})"
 
 
-def model_declines_block_fp8() -> str | None:
-    """The models under `vllm.models` have kernels of their own, some of which expect DeepGEMM's weight layout."""
+def model_with_own_kernels() -> str | None:
+    """Name the model if it is under `vllm.models`, whose own kernels may expect DeepGEMM's or FlashInfer's layout."""
     if (config := current_config()) is None or config.model_config is None:
         return None
     model_class, name = get_model_architecture(config.model_config)
-    in_own_package = model_class.__module__.startswith("vllm.models.")
-    return f"{name} may read its block fp8 weights itself" if in_own_package else None
+    return str(name) if model_class.__module__.startswith("vllm.models.") else None
 
 
 def _engine_declines() -> str | None:

@@ -3,6 +3,8 @@
 Importing this module fails, with one sentence, on a vLLM whose interfaces are not those of a known version.
 """
 
+import sys
+from collections.abc import Callable
 from dataclasses import fields
 from pkgutil import resolve_name
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import vllm
 
 _LINEAR = "vllm.model_executor.kernels.linear"
+_MOE = "vllm.model_executor.layers.fused_moe"
 _EIGHT_BIT_CLASSES = {
     "0.26": (
         "scaled_mm.cutlass:CutlassInt8ScaledMMLinearKernel",
@@ -54,7 +57,7 @@ def _check_fields(config: Any, known: str) -> None:
         raise unrecognized(f"has the unknown setting {config.__name__}.{new[0]}")
 
 
-W4Base = _find(f"{_LINEAR}:MPLinearKernel")
+IntegerBase = _find(f"{_LINEAR}:MPLinearKernel")
 Int8Base, _Int8Config, FP8Base, FP8BlockBase, _FP8Config = (
     _find(*(f"{_LINEAR}.{path}" for path in paths)) for paths in zip(*_EIGHT_BIT_CLASSES.values(), strict=True)
 )
@@ -62,15 +65,28 @@ _check_fields(
     _find(f"{_LINEAR}:MPLinearLayerConfig"),
     "full_weight_shape partition_weight_shape weight_type act_type group_size zero_points has_g_idx out_type",
 )
+MXFP4Base, NVFP4Base = (
+    _find(f"{_LINEAR}.mxfp4.base:MxFp4LinearKernel"),
+    _find(f"{_LINEAR}.nvfp4.base:NvFp4LinearKernel"),
+)
+_check_fields(_find(f"{_LINEAR}.mxfp4.base:MxFp4LinearLayerConfig"), "activation_quant_key")
+_check_fields(_find(f"{_LINEAR}.nvfp4.base:NvFp4LinearLayerConfig"), "act_dtype")
 _check_fields(_Int8Config, "is_static_input_scheme is_channelwise input_symmetric is_fused_module")
 _check_fields(
     _FP8Config, "weight_quant_key activation_quant_key weight_shape input_dtype out_dtype activation_scale_ue8m0"
 )
 
 # For each platform, these list the kernel classes in order of preference.
-W4_KERNELS, INT8_KERNELS, FP8_KERNELS, FP8_BLOCK_KERNELS = (
-    _find(f"{_LINEAR}:_POSSIBLE{kind}_KERNELS") for kind in ("", "_INT8", "_FP8", "_FP8_BLOCK")
+INTEGER_KERNELS, INT8_KERNELS, FP8_KERNELS, FP8_BLOCK_KERNELS, FP8A16_KERNELS, MXFP4_KERNELS, NVFP4_KERNELS = (
+    _find(f"{_LINEAR}:_POSSIBLE{kind}_KERNELS")
+    for kind in ("", "_INT8", "_FP8", "_FP8_BLOCK", "_WFP8A16", "_MXFP4", "_NVFP4")
 )
+choose_nvfp4_kernel = _find(f"{_LINEAR}:init_nvfp4_linear_kernel")
+RoutedExperts = _find(f"{_MOE}.routed_experts:RoutedExperts")
+_find(f"{_MOE}.routed_experts:RoutedExperts._get_quant_method")
+MoERunner = _find(f"{_MOE}.runner.moe_runner:MoERunner")
+FusedTopKRouter = _find(f"{_MOE}.router.fused_topk_router:FusedTopKRouter")
+UnquantizedMoEMethod = _find(f"{_MOE}.unquantized_fused_moe_method:UnquantizedFusedMoEMethod")
 BaseModelLoader = _find("vllm.model_executor.model_loader.base_loader:BaseModelLoader")
 LinearBase = _find("vllm.model_executor.layers.linear:LinearBase")
 current_config = _find("vllm.config:get_current_vllm_config_or_none")
@@ -81,6 +97,54 @@ init_logger = _find("vllm.logger:init_logger")
 replace_parameter = _find("vllm.model_executor.utils:replace_parameter")
 scalar_types = _find("vllm.scalar_type:scalar_types")
 _find("vllm.envs:compile_factors")  # It makes `envs.environment_variables` a part of each compiled graph's key.
+
+KNOWN_EXPERTS_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
+"""The two subclasses differ only in how they load."""
+
+_KNOWN_EXPERTS_SETTINGS = """
+    num_experts experts_per_token hidden_dim intermediate_size num_local_experts num_logical_experts activation device
+    routing_method moe_parallel_config in_dtype router_logits_dtype hidden_dim_unpadded intermediate_size_per_partition
+    intermediate_size_per_partition_unpadded max_num_tokens has_bias skip_final_all_reduce swiglu_limit swiglu_alpha
+    swiglu_beta max_capture_size elastic_ep_max_dp_size has_hash_routing require_decomposed_backend shared_expert_prefix
+"""
+
+
+def unknown_experts_setting(config: Any) -> str | None:
+    """Name a field of a `FusedMoEConfig` that is set, and that we neither check nor know to be harmless."""
+    others = (field for field in fields(config) if field.name not in _KNOWN_EXPERTS_SETTINGS.split())
+    return next(
+        (field.name for field in others if getattr(config, field.name) not in (None, False, field.default)), None
+    )
+
+
+def loaded_biases(layer: Any) -> list[str | None]:
+    """Name the two stacks' biases. vLLM 0.36 allocates them for all GPTQ experts, and notes those that it loads."""
+    loaded = getattr(layer, "_loaded_expert_biases", ())
+    return [name if layer.moe_config.has_bias or name in loaded else None for name in ("w13_bias", "w2_bias")]
+
+
+def refined_block_size(method: Any) -> Any:
+    """vLLM 0.36 splits the experts' fp8 blocks where tensor parallelism would cut them."""
+    return getattr(method, "moe_block_shape", method.weight_block_size)
+
+
+def has_unusual_fp4(method: Any) -> bool:
+    """vLLM 0.36 can compress the experts' NVFP4 scales, and lets a user choose fp8 activations for MXFP4."""
+    activations = getattr(method, "activation_key", None)
+    return bool(getattr(method, "csf_scales", False) or (activations and "float8" in str(activations.dtype)))
+
+
+def has_chosen_nvfp4_backend() -> bool:
+    """vLLM 0.36 takes a linear backend for each scheme."""
+    config = current_config()
+    return "nvfp4_w4a16" in ((config and getattr(config.kernel_config, "linear_backend_per_quant", None)) or ())
+
+
+def replace_function(function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """vLLM's modules import a function by its name, so each of them holds its own reference."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and getattr(module, "__dict__", {}).get(function.__name__) is function:
+            setattr(module, function.__name__, replacement)
 
 
 def has_act_order(config: Any) -> bool:

@@ -12,15 +12,34 @@ from torch import nn
 from . import interfaces, record
 from .eight_bit import InfiniOpsFP8BlockLinearKernel, InfiniOpsFP8LinearKernel, InfiniOpsInt8LinearKernel
 from .eligibility import Kernel
-from .interfaces import BaseModelLoader, LinearBase, current_platform, envs
-from .w4 import InfiniOpsW4LinearKernel
+from .experts.hooks import offering_experts, use_our_router
+from .integer import InfiniOpsW4LinearKernel, InfiniOpsW8LinearKernel
+from .interfaces import (
+    BaseModelLoader,
+    LinearBase,
+    MoERunner,
+    RoutedExperts,
+    choose_nvfp4_kernel,
+    current_platform,
+    envs,
+)
 from .warm_up import warm_up
+from .weight_only import (
+    InfiniOpsFP8A16LinearKernel,
+    InfiniOpsMXFP4LinearKernel,
+    InfiniOpsNVFP4LinearKernel,
+    offering_weight_only_nvfp4,
+)
 
 _KERNELS = (
-    (InfiniOpsW4LinearKernel, interfaces.W4_KERNELS),
+    (InfiniOpsW4LinearKernel, interfaces.INTEGER_KERNELS),
+    (InfiniOpsW8LinearKernel, interfaces.INTEGER_KERNELS),
     (InfiniOpsInt8LinearKernel, interfaces.INT8_KERNELS),
     (InfiniOpsFP8LinearKernel, interfaces.FP8_KERNELS),
     (InfiniOpsFP8BlockLinearKernel, interfaces.FP8_BLOCK_KERNELS),
+    (InfiniOpsFP8A16LinearKernel, interfaces.FP8A16_KERNELS),
+    (InfiniOpsMXFP4LinearKernel, interfaces.MXFP4_KERNELS),
+    (InfiniOpsNVFP4LinearKernel, interfaces.NVFP4_KERNELS),
 )
 
 _logger = interfaces.init_logger("vllm.infiniops")  # vLLM prints only the loggers under its own name.
@@ -35,6 +54,8 @@ def install() -> None:
     if current_platform.is_cuda() or current_platform.is_cpu():
         for kernel, by_platform in _KERNELS:
             by_platform.setdefault(current_platform._enum, []).insert(0, kernel)
+        interfaces.replace_function(choose_nvfp4_kernel, offering_weight_only_nvfp4(choose_nvfp4_kernel))
+        RoutedExperts._get_quant_method = offering_experts(RoutedExperts._get_quant_method)
     # vLLM hashes these getters' results when it compiles, which is after loading. Ray also copies the variable.
     envs.environment_variables["INFINIOPS_VLLM"] = record.cache_key
     BaseModelLoader.load_model = _with_our_last_steps(BaseModelLoader.load_model)
@@ -43,7 +64,9 @@ def install() -> None:
 def kernel_of(layer: nn.Module) -> object:
     """Return a layer's kernel, or the quantization method that runs it without one."""
     method = getattr(layer, "scheme", None) or layer.quant_method
-    kernels = (getattr(method, name, None) for name in ("kernel", "fp8_linear", "w8a8_block_fp8_linear"))
+    kernels = (
+        getattr(method, name, None) for name in ("kernel", "linear_kernel", "fp8_linear", "w8a8_block_fp8_linear")
+    )
     return next(filter(None, kernels), method)
 
 
@@ -56,6 +79,9 @@ def _with_our_last_steps(load_model: Callable[..., nn.Module]) -> Callable[..., 
         model = load_model(loader, vllm_config, *args, **kwargs)
         layers = [layer for layer in model.modules() if getattr(layer, "quant_method", None) is not None]
         ours = [layer for layer in layers if isinstance(kernel_of(layer), Kernel)]
+        for runner in model.modules():
+            if isinstance(runner, MoERunner) and runner.routed_experts in ours:
+                use_our_router(runner)
         _logger.log(logging.INFO if ours else logging.WARNING, "%s", _describe(layers))
         # The CPU's kernels serve every batch, and an offloaded weight may be on the GPU only during a forward pass.
         warm_up([layer for layer in ours if all(each.is_cuda for each in layer.parameters())], vllm_config)
@@ -70,7 +96,7 @@ def _describe(layers: list[nn.Module]) -> str:
         name = type(kernel := kernel_of(layer)).__name__
         if isinstance(kernel, Kernel):
             ours[name] += 1
-        elif isinstance(layer, LinearBase) or "MoE" in type(layer.quant_method).__name__:
+        elif isinstance(layer, LinearBase | RoutedExperts):
             theirs[name] += 1
     because = f": {'; '.join(sorted(record.reasons))}" if record.reasons else ""
     return f"InfiniOps runs {_count(ours)}, and vLLM runs {_count(theirs)}{because}"

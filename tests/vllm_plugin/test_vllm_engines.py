@@ -20,6 +20,7 @@ import transformers
 from tokenizers import Tokenizer, models
 from vllm_checkpoints import OLD, SAVED, write_checkpoint, write_saved
 from vllm_engines import ARGUMENTS, ENVIRONMENT, FORCED, PROMPTS, STEPS, kill, pool, run_engine
+from vllm_mixtures import part_near_ties, write_mixture
 
 from infiniops import hf
 
@@ -27,6 +28,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason=
 
 MADE = ["awq", "gptq", "ct-int4", "ct-int8", "ct-int8-static-asymmetric", "ct-fp8", "fp8-tensor", "ct-fp8-static"]
 MADE += ["fp8-block"] + ["gptq-act-order"] * OLD
+MIXTURES = {f"experts-{format}": format for format in ("ct-int4-symmetric", "fp8-block", "gpt-oss")}
+SEQUENCES = [prompt + [FORCED] * (STEPS - 1) for prompt in PROMPTS]
 SERVED, PATIENCE = "ct-int4", 900
 
 
@@ -45,7 +48,11 @@ MORE = more_checkpoints()
 
 
 def write(folder, name):
-    if name in SAVED:
+    if name in MIXTURES:
+        floats = write_mixture(folder, MIXTURES[name])
+        part_near_ties(folder, floats, SEQUENCES, STEPS)
+        torch.save(logprobs_of(floats), folder / "exact.logprobs")
+    elif name in SAVED:
         write_saved(folder, name)
     elif name in MORE:  # vLLM would read every safetensors file in the folder as weights.
         folder.mkdir()
@@ -91,8 +98,11 @@ class Engines:
 
 
 @pytest.fixture(scope="module", autouse=True)
-def server(tmp_path_factory):
-    """It starts with the engines, and yields its process, its address, its model and its log."""
+def server(request, tmp_path_factory):
+    """It starts with the engines if its test is selected, and yields its process, address, model and log."""
+    if not any("vllm_serve" in item.name for item in request.session.items):
+        yield None
+        return
     folder = tmp_path_factory.mktemp("served")
     write_checkpoint(folder, SERVED)
     words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(96)}, "w0"))
@@ -121,6 +131,8 @@ def engines(request, tmp_path_factory):
 
 def exact_logprobs(folder):
     """Run the model in float32 on dequantized weights, with activations that are not quantized."""
+    if (folder / "exact.logprobs").exists():
+        return torch.load(folder / "exact.logprobs")
     model = hf.load(folder, device="cpu", dtype=torch.float32)
     for name, layer in list(model.named_modules()):
         if hasattr(layer, "dequantize") and hasattr(layer, "in_features"):
@@ -128,9 +140,12 @@ def exact_logprobs(folder):
             plain.weight.data = layer.dequantize()
             plain.bias = None if layer.bias is None else torch.nn.Parameter(layer.bias.float())
             model.set_submodule(name, plain)
-    with torch.no_grad():
-        logits = [model(torch.tensor([prompt + [FORCED] * (STEPS - 1)])).logits[0, -STEPS:] for prompt in PROMPTS]
-    return torch.cat(logits).log_softmax(1)
+    return logprobs_of(model)
+
+
+@torch.no_grad()
+def logprobs_of(model):
+    return torch.cat([model(torch.tensor([each])).logits[0, -STEPS:] for each in SEQUENCES]).log_softmax(1)
 
 
 def assert_within_the_schemes_error(engines, name, compiled):
@@ -145,8 +160,11 @@ def assert_within_the_schemes_error(engines, name, compiled):
     log = engines.log(name, compiled, True).read_text()
     if name == "saved-w4a8-symmetric" and torch.cuda.get_device_capability() == (9, 0):
         assert not ran and "(4 on CutlassW4A8LinearKernel)" in log  # vLLM takes it for its scheme with fp8 activations.
+    elif name in MIXTURES:
+        assert {"infiniops::route", "infiniops::moe"} <= ran
+        assert "1 on InfiniOpsMoEKernel" in log
     else:
-        assert ran & {f"infiniops::{name}" for name in ("linear_w4", "linear_w8a8i8", "linear_fp8", "scaled_mm")}
+        assert ran & {f"infiniops::{op}" for op in ("linear", "linear_w4", "linear_w8a8i8", "linear_fp8", "scaled_mm")}
         assert "and vLLM runs 0 layers" in log
     assert not ran_without
     assert their_error < 0.2
@@ -154,7 +172,7 @@ def assert_within_the_schemes_error(engines, name, compiled):
     assert apart <= 2 * their_error + 0.003
 
 
-@pytest.mark.parametrize("name", [*MADE, *SAVED, *MORE])
+@pytest.mark.parametrize("name", [*MADE, *SAVED, *MORE, "experts-ct-int4-symmetric"])
 def test_log_probabilities_are_vllms_when_eager(engines, name):
     assert_within_the_schemes_error(engines, name, compiled=False)
 
@@ -176,6 +194,6 @@ def test_vllm_serve_answers_a_request(server):
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.01)
 
 
-@pytest.mark.parametrize("name", [*MORE, *MADE])
+@pytest.mark.parametrize("name", [*MORE, *MADE, *MIXTURES])
 def test_log_probabilities_are_vllms_when_compiled(engines, name):
     assert_within_the_schemes_error(engines, name, compiled=True)

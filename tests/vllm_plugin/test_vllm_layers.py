@@ -19,13 +19,14 @@ import infiniops
 
 pytest.importorskip("vllm", reason=NO_VLLM)
 
-from vllm_on_cpu import LAYERS, Projections, checkpoint, exact, loaded, tokens
+from vllm_on_cpu import LAYERS, Projections, checkpoint, exact, loaded, reload, tokens
 
 KERNELS = {"w4a16": "W4", "w8a8": "Int8", "fp8": "FP8", "fp8_block": "FP8Block"}
+KERNELS |= {"w8a16": "W8", "fp8a16": "FP8A16", "mxfp4": "MXFP4", "nvfp4": "NVFP4"}
 # vLLM brings joined per-tensor fp8 scales to one with a CUDA kernel, so the GPU tests have those formats.
 ON_CPU = [name for name in FORMATS if name not in ("ct-fp8-static", "fp8-tensor")]
 ONE_OF_EACH = ["awq", "gptq", "ct-int4-symmetric", "ct-int8-static-asymmetric", "ct-fp8", "fp8-block"]
-ONE_OF_EACH += ["gptq-act-order"] * OLD
+ONE_OF_EACH += ["ct-nvfp4a16"] + ["gptq-act-order"] * OLD
 
 
 def kernels(model):
@@ -102,7 +103,7 @@ def test_one_graph_without_guards_serves_every_batch_size(tmp_path, monkeypatch,
     floats = checkpoint(tmp_path, format)
     torch.compiler.reset()
     options = {"mode": mode, "backend": backend, "cudagraph_mode": "NONE", "custom_ops": ["none", "-quant_fp8"]}
-    options["compile_sizes"] = []
+    options |= {"compile_sizes": [], "pass_config": {"fuse_act_quant": False}}
     with loaded(tmp_path, enforce_eager=False, compilation_config=options) as (model, _):
         assert_right(model, floats, format, batches=(64, 1, 2, 19, 300))
         assert model.compiled or model.aot_compiled_fn
@@ -161,26 +162,10 @@ assert "INFINIOPS_VLLM" not in vllm.envs.compile_factors()
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"INFINIOPS_VLLM": ""}, check=True, timeout=600)
 
 
-def reload(model, config, folder, direct):
-    # vLLM counts a joined layer's `g_idx` once for each part, and would take so small a layer as complete too early.
-    weights = sorted(load_file(folder / "model.safetensors").items(), key=lambda item: item[0].endswith("g_idx"))
-    if direct:
-        from vllm.model_executor.model_loader.reload.direct import begin_direct_reload, finish_direct_reload
-
-        begin_direct_reload(model)
-        model.load_weights(weights)
-        finish_direct_reload(model, config.model_config, torch.device("cpu"))
-    else:
-        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
-
-        initialize_layerwise_reload(model)
-        model.load_weights(weights)
-        finalize_layerwise_reload(model, config.model_config)
-
-
-RELOADS = [(format, "layerwise") for format in ONE_OF_EACH]
+RELOADED = [*ONE_OF_EACH, "ct-w8a16", "ct-fp8a16", "ct-mxfp4"]
+RELOADS = [(format, "layerwise") for format in RELOADED]
 if not OLD:  # vLLM refuses to reload GPTQ directly, on any kernel, because it has deleted the stored zero points.
-    RELOADS += [(format, "direct") for format in ONE_OF_EACH if format != "gptq"]
+    RELOADS += [(format, "direct") for format in RELOADED if format != "gptq"]
 
 
 @pytest.mark.parametrize(("format", "mode"), RELOADS)
@@ -209,7 +194,7 @@ if OLD:
             reload(model, config, tmp_path / "next", direct=False)
 
 
-@pytest.mark.parametrize("format", ["awq", "ct-int8", "ct-fp8", "fp8-block"])
+@pytest.mark.parametrize("format", ["awq", "ct-int8", "ct-fp8", "fp8-block", "ct-fp8a16", "ct-nvfp4"])
 def test_mla_can_read_a_weight_back(tmp_path, format):
     from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
@@ -300,7 +285,7 @@ def test_other_mixed_precision_layers_are_declined(changes, reason):
     from vllm.model_executor.kernels.linear import MPLinearLayerConfig
     from vllm.scalar_type import scalar_types
 
-    from infiniops.vllm.w4 import InfiniOpsW4LinearKernel
+    from infiniops.vllm.integer import InfiniOpsW4LinearKernel
 
     def ask(weight_type="uint4b8", **changes):
         fields = {"full_weight_shape": (384, 64), "partition_weight_shape": (384, 64), "act_type": torch.float16}

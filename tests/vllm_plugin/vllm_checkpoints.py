@@ -27,8 +27,10 @@ _SIZES = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 768, "max_po
 _SHARED = (
     *("awq", "ct-int4", "ct-int4-act-order", "ct-int8", "ct-int8-asymmetric", "ct-int8-static"),
     *("ct-int8-static-asymmetric", "ct-fp8", "ct-fp8-static", "ct-fp8-block", "fp8-block"),
+    *("ct-w8a16", "ct-fp8a16", "ct-mxfp4"),
 )
 _symmetric_gptq, _SYMMETRIC_GPTQ = partial(gptq, symmetric=True), GPTQ | {"sym": True}  # vLLM reads no other.
+_nvfp4 = partial(packers.nvfp4, global_scale=torch.tensor(2.0**-15))  # vLLM keeps one for joined projections.
 _ROWS = {"num_bits": 4, "type": "int", "strategy": "channel"}
 
 
@@ -72,9 +74,22 @@ FORMATS = {name: packers.FORMATS[name] for name in _SHARED} | {
         {"quant_method": "fp8", "activation_scheme": "dynamic"},
     ),
     "modelopt-static": ("fp8", _with_one_scale, packers.MODELOPT),
+    "gptq-8": ("w8a16", partial(_symmetric_gptq, bits=8), _SYMMETRIC_GPTQ | {"bits": 8}),
+    "ct-nvfp4a16": ("nvfp4", _nvfp4, compressed("nvfp4-pack-quantized", packers.NVFP4)),
+    "ct-nvfp4": ("nvfp4", partial(_nvfp4, input_global_scale=packers.INPUT_SCALE), packers.FORMATS["ct-nvfp4"][2]),
+    "modelopt-nvfp4": (
+        "nvfp4",
+        partial(_nvfp4, modelopt=True, input_scale=packers.INPUT_SCALE[0]),
+        packers.FORMATS["modelopt-nvfp4"][2],
+    ),
 }
 if not OLD:
     del FORMATS["gptq-act-order"], FORMATS["ct-int4-act-order"]
+
+
+def dtype_of(scheme):
+    """The packers' scales are exact in it."""
+    return "float16" if scheme in ("w4a16", "w8a16") else "bfloat16"
 
 
 def write_checkpoint(folder, format, architecture="LlamaForCausalLM", order_seed=0):
@@ -85,13 +100,15 @@ def write_checkpoint(folder, format, architecture="LlamaForCausalLM", order_seed
     with patch("torch.randperm", order):
         model, tensors = packers.packed(packer, attention_bias=True, mlp_bias=True, **_SIZES)
     model.config.architectures = [architecture]
-    model.config.dtype = "float16" if scheme == "w4a16" else "bfloat16"  # The packers' scales are exact in these.
+    model.config.dtype = dtype_of(scheme)
     packers.write(folder, model, tensors, settings)
     return model
 
 
 SAVED = {f"saved-{scheme}": QuantizationConfig(scheme) for scheme in ("w4a16", "w4a8", "w8a8", "fp8", "fp8_block")}
 SAVED |= {f"saved-{scheme}-symmetric": QuantizationConfig(scheme, symmetric=True) for scheme in ("w4a16", "w4a8")}
+WEIGHT_ONLY = ("w8a16", "fp8a16", "mxfp4", "nvfp4")
+SAVED |= {f"saved-weight_only-{scheme}": QuantizationConfig(scheme) for scheme in WEIGHT_ONLY}
 if OLD:
     del SAVED["saved-w4a8"]
 

@@ -1,17 +1,20 @@
 """vLLM's real layers, quantization configs and weight loader on CPU tensors, with the plug-in from its entry point.
 
-A wheel for CUDA has no compiled attention or activation functions for a CPU, so no engine can run here. The model is
-therefore a decoder layer's four projections, registered as any out-of-tree model is.
+A wheel for CUDA has no compiled attention or activation functions for a CPU, so no engine can run here. The dense model
+is therefore a decoder layer's four projections, registered as any out-of-tree model is. Mixtures load as vLLM's own
+models, of which only the MoE block runs.
 """
 
 import gc
 import os
 from contextlib import contextmanager, suppress
+from importlib import import_module
 
 import torch
 import vllm.platforms
+from safetensors.torch import load_file
 from vllm.platforms.cpu import CpuPlatform
-from vllm_checkpoints import FORMATS, LOOPBACK, write_checkpoint
+from vllm_checkpoints import FORMATS, LOOPBACK, WEIGHT_ONLY, dtype_of, write_checkpoint
 
 
 class HostPlatform(CpuPlatform):
@@ -40,6 +43,30 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader 
 
 with suppress(ModuleNotFoundError):  # vLLM's CPU worker imports this, from 0.36 on, to do without an accelerator.
     import vllm.v1.worker.cpu.shm
+
+
+def choose_as_on_a_gpu():
+    """vLLM refuses a checkpoint for which it has no kernel of its own, as here. So name the ones that a GPU has."""
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+
+    from infiniops.vllm.interfaces import replace_function
+
+    for module, format, backends, backend in (
+        ("int_wna16", "wna16", "WNA16MoEBackend", "MARLIN"),
+        ("nvfp4", "nvfp4", "NvFp4MoeBackend", "MARLIN"),
+        ("mxfp4", "mxfp4", "Mxfp4MoeBackend", "MARLIN"),
+        ("int8", "int8", "Int8MoeBackend", "TRITON"),
+    ):
+        oracle = vars(import_module(f"vllm.model_executor.layers.fused_moe.oracle.{module}"))
+        choice = oracle[backends][backend], None
+        replace_function(oracle[f"select_{format}_moe_backend"], lambda *_, choice=choice, **__: choice)
+    types = [marlin_utils.scalar_types.uint4, marlin_utils.scalar_types.uint4b8, marlin_utils.scalar_types.uint8b128]
+    marlin_utils._query_cpu_marlin_supported_quant_types = lambda *_: types
+
+
+choose_as_on_a_gpu()
+if not hasattr(torch.ops._C, "silu_and_mul"):  # A shared expert's activation looks it up, even if it will not call it.
+    torch.library.define("_C::silu_and_mul", "(Tensor(a!) out, Tensor input) -> ()")
 gc.freeze()  # Each load collects garbage, which takes seconds among so many modules.
 
 JOINED = {"qkv_proj": {"q_proj": "q", "k_proj": "k", "v_proj": "v"}, "gate_up_proj": {"gate_proj": 0, "up_proj": 1}}
@@ -112,8 +139,8 @@ def tokens(format, rows, columns=768):
     Each block of 128 columns holds both extremes, so every dynamic scale is a power of two.
     """
     scheme = FORMATS[format][0]
-    if scheme == "w4a16":
-        return (x := torch.randn(rows, columns).half()), x
+    if scheme in ("w4a16", *WEIGHT_ONLY):
+        return (x := torch.randn(rows, columns).to(getattr(torch, dtype_of(scheme)))), x
     asymmetric = "asymmetric" in format
     low, high, step = (-7, 7, 0.5) if scheme != "w8a8" else (-108, 147, 1 / 32) if asymmetric else (-127, 127, 1 / 32)
     steps = torch.randint(low, high + 1, (rows, columns))
@@ -133,3 +160,20 @@ def exact(floats, name, x, rank=0, ranks=1):
         return torch.cat([(x @ weight.T + bias).chunk(ranks, 1)[rank] for weight, bias in parts], 1)
     [(weight, bias)] = parts
     return x.chunk(ranks, 1)[rank] @ weight.chunk(ranks, 1)[rank].T + bias * (rank == 0)
+
+
+def reload(model, config, folder, direct):
+    # vLLM counts a joined layer's `g_idx` once for each part, and would take so small a layer as complete too early.
+    weights = sorted(load_file(folder / "model.safetensors").items(), key=lambda item: item[0].endswith("g_idx"))
+    if direct:
+        from vllm.model_executor.model_loader.reload.direct import begin_direct_reload, finish_direct_reload
+
+        begin_direct_reload(model)
+        model.load_weights(weights)
+        finish_direct_reload(model, config.model_config, torch.device("cpu"))
+    else:
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+        initialize_layerwise_reload(model)
+        model.load_weights(weights)
+        finalize_layerwise_reload(model, config.model_config)

@@ -1,0 +1,1 @@
+"""Running the routed experts of vLLM's MoE layers on `moe`."""
