@@ -21,11 +21,11 @@ def enter(problem: GemmW4) -> list[Entry]:
         raise NotImplementedError("serves N in multiples of 64, and K of two or more whole groups")
     codes, sizes = problem.weight.codes, {"size_n": problem.n, "size_k": problem.k}
     no_order = codes.new_empty(0)
-    weight = _bind(ops.gptq_marlin_repack, perm=no_order)(codes.T.contiguous(), num_bits=4, **sizes)
+    weight = bind(ops.gptq_marlin_repack, perm=no_order)(codes.T.contiguous(), num_bits=4, **sizes)
     # It reads the scales of each 64 outputs as a transposed 8 by 8 matrix.
     scales = problem.scales().unflatten(1, (-1, 8, 8)).mT.flatten(1)
     gemm = partial(
-        _bind(ops.marlin_gemm, a_scales=None, g_idx=no_order, perm=no_order),
+        bind(ops.marlin_gemm, a_scales=None, g_idx=no_order, perm=no_order),
         problem.x,
         c=None,
         b_bias=None,
@@ -43,6 +43,6 @@ def enter(problem: GemmW4) -> list[Entry]:
     return [Entry(partial(multiply, each), (weight, scales), note=name) for name, each in _SPLIT_K_REDUCTIONS.items()]
 
 
-def _bind(function: Callable[..., Any], **unused: Tensor | None) -> Callable[..., Any]:
+def bind(function: Callable[..., Any], **unused: Tensor | None) -> Callable[..., Any]:
     """Bind the arguments that vLLM 0.26 requires, unless this version has dropped them."""
     return partial(function, **{name: each for name, each in unused.items() if name in signature(function).parameters})
