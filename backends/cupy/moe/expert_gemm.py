@@ -96,10 +96,12 @@ class ExpertGemm(NamedTuple):
 def plan_multistage(plan: Plan, device: Device, gemm: ExpertGemm, tiling: Tiling) -> None:
     if gemm.up_shift and tiling.outputs == 32:  # Such a tile would yield no column.
         tiling = tiling._replace(row_tiles=2 * tiling.row_tiles)
-    while (shared_bytes := _multistage_bytes(gemm, tiling)) > device.shared_memory:
-        tiling = tiling._replace(stages=tiling.stages - 1) if tiling.stages > 2 else tiling._replace(k_warps=1)
+    # The last of these has 64 outputs and one warp along K, and fits on every supported GPU.
+    fewer_stages = (tiling._replace(stages=stages) for stages in range(tiling.stages, 1, -1))
+    smaller = *fewer_stages, tiling._replace(stages=2, k_warps=1), Tiling(tiling.tokens, 1, 4, k_warps=1, stages=2)
+    tiling = next(each for each in smaller if _multistage_bytes(gemm, each) <= device.shared_memory)
     cached_kernel(
-        *("moe/expert_gemm", device, tiling.threads, shared_bytes),
+        *("moe/expert_gemm", device, tiling.threads, _multistage_bytes(gemm, tiling)),
         **tiling.constants(),
         **gemm.settings(),
         WEIGHT_COPY_BYTES=copy_bytes(gemm.codes),
