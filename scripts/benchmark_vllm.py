@@ -19,8 +19,7 @@ from multiprocessing import get_context
 from typing import Any
 
 import torch
-import transformers
-from benchmark_generation import LLAMA_3_8B
+from benchmark_generation import GPT_OSS_20B, LLAMA_3_8B, QWEN3_30B_A3B
 
 ENVIRONMENT = {
     # These keep vLLM on loopback, and stop its usage reports.
@@ -49,16 +48,13 @@ _W8A8 = compressed(
     weights=_FP8 | {"strategy": "channel"},
     input_activations=_FP8 | {"strategy": "token", "dynamic": True},
 )
-_QWEN3_30B_A3B: dict[str, Any] = {"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48}
-_QWEN3_30B_A3B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "moe_intermediate_size": 768}
-_QWEN3_30B_A3B |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 MODELS: dict[str, tuple[str, Any, dict[str, Any]]] = {
     "w4a16": ("LlamaForCausalLM", LLAMA_3_8B, _W4A16),
     "fp8": ("LlamaForCausalLM", LLAMA_3_8B, _W8A8),
-    "qwen3-30b-a3b": ("Qwen3MoeForCausalLM", transformers.Qwen3MoeConfig(**_QWEN3_30B_A3B), _W4A16),
+    "qwen3-30b-a3b": ("Qwen3MoeForCausalLM", QWEN3_30B_A3B, _W4A16),
     "gpt-oss-20b": (
         "GptOssForCausalLM",
-        transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32),
+        GPT_OSS_20B,
         {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]},
     ),
 }
