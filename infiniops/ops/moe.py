@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch import Tensor
+from torch.nn.functional import gelu, silu
 
 from ..backend import ACT_ORDER, NO_OPTIONS, Mixture, QuantizedWeight, scheme_options
 from ..runtime.operands import Operands
@@ -60,6 +61,14 @@ def moe(
     routed = input, expert_ids, expert_weights, gate_up_bias, down_bias, gating
     weights = gate_up.scheme, experts, intermediate, *weight_arguments(gate_up), *weight_arguments(down)
     return _OPERATOR.result(*routed, *weights, shape=input.shape, flat=input.shape, out=out)
+
+
+def apply_gating(gate: Tensor, up: Tensor, gating: str) -> Tensor:
+    """Compute the gated values in the operands' dtype. This is the reference definition of each gating."""
+    if gating != "gpt_oss":
+        return (silu(gate) if gating == "silu" else gelu(gate, approximate="tanh")) * up
+    gate = gate.clamp(max=GPT_OSS_LIMIT)
+    return gate * (GPT_OSS_ALPHA * gate).sigmoid() * (up.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1)
 
 
 def check_experts(check: Checks, gate_up: QuantizedWeight, down: QuantizedWeight, gating: str) -> tuple[int, int, int]:

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import product
@@ -10,29 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, silu
 
 from ..config import QuantizationConfig
 from ..device import DeviceLike
 from ..nn.experts import Experts
-from ..ops.moe import GPT_OSS_ALPHA, GPT_OSS_LIMIT
+from ..ops.moe import GATINGS, apply_gating
 
 WEIGHTS = ("gate_up_proj", "down_proj")
 BIASES = ("gate_up_proj_bias", "down_proj_bias")
 
 _ROUTER = re.compile(r"(^|_)(gate|router)$")
-
-
-def _gpt_oss(gate: Tensor, up: Tensor) -> Tensor:
-    gate = gate.clamp(max=GPT_OSS_LIMIT)
-    return gate * (GPT_OSS_ALPHA * gate).sigmoid() * (up.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1)
-
-
-_GATINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "silu": lambda gate, up: silu(gate) * up,
-    "gelu_tanh": lambda gate, up: gelu(gate, approximate="tanh") * up,
-    "gpt_oss": _gpt_oss,
-}
 
 
 @dataclass(frozen=True)
@@ -176,9 +162,9 @@ def _with_gating(module: nn.Module, form: ExpertsForm) -> ExpertsForm:
         except Exception:
             return form
         projected = gate_up[ids] @ inputs.T + gate_up_bias[ids, :, None]
-        for interleaved, (gating, gate) in product((False, True), _GATINGS.items()):
+        for interleaved, gating in product((False, True), GATINGS):
             found = replace(form, interleaved=interleaved, gating=gating)
-            outputs = down[ids] @ gate(*found.gate_and_up(projected)) + down_bias[ids, :, None]
+            outputs = down[ids] @ apply_gating(*found.gate_and_up(projected), gating) + down_bias[ids, :, None]
             expected = torch.einsum("e,eht->th", weights, outputs)
             comparable = isinstance(actual, Tensor) and actual.shape == expected.shape
             if comparable and ((actual - expected).norm(dim=1) <= 1e-5 * expected.norm(dim=1)).all():

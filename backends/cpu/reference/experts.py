@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
 
 from infiniops.backend import Call, QuantizedWeight
 from infiniops.formats.casts import SMALLEST_SCALE
 from infiniops.ops.linear import lower_linear
-from infiniops.ops.moe import GPT_OSS_ALPHA, GPT_OSS_LIMIT, Moe
+from infiniops.ops.moe import Moe, apply_gating
 from infiniops.ops.route import Route
 
 from .gemm import LINEAR_OPERATORS
@@ -52,20 +51,13 @@ def run_expert(operands: Moe, expert: int, x: Tensor, linear_operators: dict[str
         return result
 
     gate, up = project(x, operands.gate_up, operands.gate_up_bias).tensor_split(2, dim=1)
-    return project(_gated(gate, up, operands.gating).to(x.dtype), operands.down, operands.down_bias)
+    return project(apply_gating(gate, up, operands.gating).to(x.dtype), operands.down, operands.down_bias)
 
 
 def sum_pairs(results: Tensor) -> Tensor:
     """Sum [T, top_k, H] in the order of `top_k`, which `Tensor.sum` does not promise."""
     first, *others = results.unbind(dim=1)
     return sum(others, start=first)
-
-
-def _gated(gate: Tensor, up: Tensor, gating: str) -> Tensor:
-    if gating != "gpt_oss":
-        return (silu(gate) if gating == "silu" else gelu(gate, approximate="tanh")) * up
-    gate = gate.clamp(max=GPT_OSS_LIMIT)
-    return gate * torch.sigmoid(GPT_OSS_ALPHA * gate) * (up.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1)
 
 
 def _experts_of_best_runs(runs: Tensor, count: int) -> Tensor:
