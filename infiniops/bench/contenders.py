@@ -64,6 +64,8 @@ LIBRARIES = {
     "flashinfer_xqa": Library("flashinfer", _PAGED_DECODES),
     "flash_attention_3": Library("vllm", _PAGED_DECODES),
     "vllm_experts": Library("vllm", ("moe_w4a16", "moe_mxfp4", "moe_fp8_block")),
+    "vllm_triton_experts": Library("vllm", ("moe_mxfp4",)),
+    "vllm_humming_experts": Library("vllm", ("moe_w4a16", "moe_mxfp4")),
     "bf16": Library("torch", (*_GEMMS, *_FULL_DECODES), Role.CONTEXT),
 }
 

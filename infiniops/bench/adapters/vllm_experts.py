@@ -54,25 +54,31 @@ def _w4a16(problem: ExpertsBlock) -> _Experts:
     return partial(marlin, problem.x), (w1, w2, w1_scale, w2_scale)
 
 
-def _mxfp4(problem: ExpertsBlock) -> _Experts:
-    """As in vLLM, H is padded to a multiple of 256 and I to one of 128, and gate and up are interleaved."""
+def gpt_oss_parameters(problem: ExpertsBlock, more_h: int, more_i: int) -> dict[str, Tensor]:
+    """The experts as vLLM loads them and by its names, with gate and up interleaved, and zeros added to H and I."""
     assert problem.gate_up_bias is not None and problem.down_bias is not None
-    _, hidden, intermediate = problem.down.shape
-    more_h, more_i = -hidden % 256, -intermediate % 128
 
     def gate_up(rows: Tensor, *columns: int) -> Tensor:
         return pad(torch.stack(rows.chunk(2, dim=1), dim=2).flatten(1, 2), (*columns, 0, 2 * more_i))
 
     first, second = problem.gate_up.tensors, problem.down.tensors
-    *weights, bias1, bias2 = prepare_moe_mxfp4_layer_for_marlin(
-        SimpleNamespace(params_dtype=problem.x.dtype),
-        gate_up(first["codes"], 0, more_h // 2),
-        pad(second["codes"], (0, more_i // 2, 0, more_h)),
-        gate_up(first["scales"], 0, more_h // 32),
-        pad(second["scales"], (0, more_i // 32, 0, more_h)),
-        gate_up(problem.gate_up_bias),
-        pad(problem.down_bias, (0, more_h)),
-    )
+    return {
+        "w13_weight": gate_up(first["codes"], 0, more_h // 2),
+        "w2_weight": pad(second["codes"], (0, more_i // 2, 0, more_h)),
+        "w13_weight_scale": gate_up(first["scales"], 0, more_h // 32),
+        "w2_weight_scale": pad(second["scales"], (0, more_i // 32, 0, more_h)),
+        "w13_bias": gate_up(problem.gate_up_bias),
+        "w2_bias": pad(problem.down_bias, (0, more_h)),
+    }
+
+
+def _mxfp4(problem: ExpertsBlock) -> _Experts:
+    """As in vLLM, H is padded to a multiple of 256 and I to one of 128."""
+    _, hidden, intermediate = problem.down.shape
+    more_h = -hidden % 256
+    parameters = gpt_oss_parameters(problem, more_h, -intermediate % 128)
+    layer = SimpleNamespace(params_dtype=problem.x.dtype)
+    *weights, bias1, bias2 = prepare_moe_mxfp4_layer_for_marlin(layer, *parameters.values())
     options = {"bias1": bias1, "bias2": bias2, "activation": MoEActivation.SWIGLUOAI}
     marlin = _marlin(problem, quant_type_id=scalar_types.float4_e2m1f.id, **options)
     return lambda *operands: marlin(pad(problem.x, (0, more_h)), *operands)[:, :hidden], tuple(weights)
