@@ -3,9 +3,9 @@
     python scripts/benchmark_vllm.py [w4a16] [fp8] [qwen3-30b-a3b] [gpt-oss-20b]
 
 The first two are Llama-3-8B's shape, and the default. Qwen3-30B-A3B has 4-bit weights, and gpt-oss-20b MXFP4 experts.
-Each model has two engines on one GPU. All the Llamas' start at once, and need 13 GB each; the larger mixtures follow
-one by one. A model's engines take turns, so that a change in the card's clocks costs both alike. A rate is new tokens
-over the time of the whole call, the prompt included.
+Each model has two engines on one GPU of 80 GB, and as many models as fit make a round. A round is timed once all its
+engines have started. A model's engines take turns, so that a change in the card's clocks costs both alike. A rate is
+new tokens over the time of the whole call, the prompt included.
 """
 
 import os
@@ -13,9 +13,11 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+import traceback
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
+from contextlib import suppress
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +34,7 @@ ENVIRONMENT = {
     "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_ENGINE_READY_TIMEOUT_S": "3600",  # An engine waits for the rounds before its own.
 }
 
 
@@ -59,53 +62,42 @@ MODELS: dict[str, tuple[str, Any, dict[str, Any]]] = {
     ),
 }
 """Each is an architecture, its config and its quantization settings."""
+GIGABYTES, ROUND_GIGABYTES = {"w4a16": 20, "fp8": 26, "qwen3-30b-a3b": 42, "gpt-oss-20b": 38}, 66
+"""A model's two engines need about this much. The rest of the card is for repacking, and for the waiting engines."""
 CASES = ((1, 128, 128), (16, 128, 128), (64, 128, 128), (1, 128, 1), (1, 4096, 1))
 """Each is a batch, a prompt's length and a number of new tokens."""
 
 _engine: Any = None
 
 
-class RandomWeights:
-    """A worker extension. vLLM's dummy weights leave packed codes unset, and make all activations nearly zero.
-
-    Routers that small would also send every token to the same experts.
-    """
-
-    def randomize(self: Any) -> None:
-        for name, parameter in self.get_model().named_parameters():
-            if name.endswith("weight_packed"):
-                parameter.data.view(torch.uint8).random_()
-            elif "norm" in name:
-                parameter.data.fill_(1)
-            elif "embed" in name or name.endswith(("lm_head.weight", ".gate.weight", "router.weight")):
-                parameter.data.normal_(std=1 if "embed" in name else 0.02)
+def write_config(model: str, folder: Path) -> None:
+    """Its engines load no weights until the file `wait` is gone."""
+    architecture, config, settings = MODELS[model]
+    config.update({"architectures": [architecture], "quantization_config": settings})
+    config.save_pretrained(folder)
+    (folder / "wait").touch()
 
 
-def start(model: str, plug_in: bool) -> None:
+def start(folder: Path, plug_in: bool) -> None:
     """Start this process's engine, and build every kernel that the cases need."""
     global _engine
     os.environ.update(ENVIRONMENT, INFINIOPS_VLLM=str(int(plug_in)))
     from vllm import LLM
 
-    architecture, config, settings = MODELS[model]
-    config.update({"architectures": [architecture], "quantization_config": settings})
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        _engine = LLM(
-            folder,
-            dtype="bfloat16",
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            worker_extension_cls="benchmark_vllm.RandomWeights",
-            enable_prefix_caching=False,
-            max_model_len=4352,
-            max_num_seqs=64,
-            max_num_batched_tokens=8192,
-            gpu_memory_utilization=0.03,  # This is only the share that must be free at the start.
-            kv_cache_memory_bytes=int(2.5e9),
-            compilation_config={"cudagraph_capture_sizes": [1, 16, 64, 128]},
-        )
-    _engine.collective_rpc("randomize")
+    _engine = LLM(
+        str(folder),
+        dtype="bfloat16",
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        worker_extension_cls="vllm_random_weights.Extension",
+        enable_prefix_caching=False,
+        max_model_len=4352,
+        max_num_seqs=64,
+        max_num_batched_tokens=8192,
+        gpu_memory_utilization=0.03,  # This is only the share that must be free at the start.
+        kv_cache_memory_bytes=int(2.5e9),
+        compilation_config={"cudagraph_capture_sizes": [1, 16, 64, 128]},
+    )
     for batch, length, _ in CASES:
         time_call(batch, length, 2)
 
@@ -140,22 +132,45 @@ def report(model: str, without: ProcessPoolExecutor, with_plug_in: ProcessPoolEx
         print(f"{model}, {figures} ({theirs / ours:.3f}x)", flush=True)
 
 
-def main(models: list[str]) -> None:
-    with ExitStack() as stack:
-        engines = {}
-        for key in ((model, plug_in) for model in models for plug_in in (False, True)):
-            engines[key] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-            stack.callback(engines[key].submit, stop)
-        for started in [engine.submit(start, *key) for key, engine in engines.items()]:
-            started.result()
-        for model in models:
-            report(model, engines[model, False], engines[model, True])
+def rounds(models: list[str]) -> list[list[str]]:
+    """Put each model, from the largest down, in the first round that has room."""
+    found: list[list[str]] = [[] for _ in models]
+    for model in sorted(models, key=GIGABYTES.__getitem__, reverse=True):
+        next(each for each in found if sum(GIGABYTES[name] for name in (*each, model)) <= ROUND_GIGABYTES).append(model)
+    return [each for each in found if each]
+
+
+def main(models: list[str], root: Path) -> list[str]:
+    """Return the models that failed."""
+    engines, starts, failed = {}, {}, []
+    for model in models:
+        write_config(model, root / model)
+        engines[model] = [ProcessPoolExecutor(1, get_context("spawn")) for _ in range(2)]
+        starts[model] = [engines[model][plug_in].submit(start, root / model, plug_in) for plug_in in (False, True)]
+    for together in rounds(models):
+        for model in together:
+            (root / model / "wait").unlink()
+        wait(started for model in together for started in starts[model])
+        for model in together:
+            try:
+                for started in starts[model]:
+                    started.result()
+                report(model, *engines[model])
+            except Exception:  # The other models go on.
+                print(f"{model} failed:\n{traceback.format_exc()}", flush=True)
+                failed.append(model)
+        finished = [engine for model in together for engine in engines[model]]
+        for engine in finished:
+            with suppress(BrokenExecutor):
+                engine.submit(stop)
+        for engine in finished:
+            engine.shutdown()
+    return failed
 
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) - MODELS.keys():
         sys.exit(__doc__)
-    chosen = sys.argv[1:] or ["w4a16", "fp8"]
-    llamas = [model for model in chosen if MODELS[model][1] is LLAMA_3_8B]
-    for together in (llamas, *([model] for model in chosen if model not in llamas)):
-        main(together)
+    with tempfile.TemporaryDirectory() as temporary:
+        if failures := main(list(dict.fromkeys(sys.argv[1:])) or ["w4a16", "fp8"], Path(temporary)):
+            sys.exit(f"These failed: {', '.join(failures)}")
