@@ -29,6 +29,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason=
 MADE = ["awq", "gptq", "ct-int4", "ct-int8", "ct-int8-static-asymmetric", "ct-fp8", "fp8-tensor", "ct-fp8-static"]
 MADE += ["fp8-block"] + ["gptq-act-order"] * OLD
 MIXTURES = {f"experts-{format}": format for format in ("ct-int4-symmetric", "fp8-block", "gpt-oss")}
+# As in the released gpt-oss, a layer with a window of 128 precedes a full one, and eight heads share a KV head.
+GPT_OSS = {"num_hidden_layers": 2, "sliding_window": 128, "num_attention_heads": 8, "num_key_value_heads": 1}
 SEQUENCES = [prompt + [FORCED] * (STEPS - 1) for prompt in PROMPTS]
 SERVED, PATIENCE = "ct-int4", 900
 
@@ -49,7 +51,7 @@ MORE = more_checkpoints()
 
 def write(folder, name):
     if name in MIXTURES:
-        floats = write_mixture(folder, MIXTURES[name])
+        floats = write_mixture(folder, MIXTURES[name], **GPT_OSS if "gpt-oss" in name else {})
         part_near_ties(folder, floats, SEQUENCES, STEPS)
         torch.save(logprobs_of(floats), folder / "exact.logprobs")
     elif name in SAVED:
@@ -162,12 +164,12 @@ def assert_within_the_schemes_error(engines, name, compiled):
         assert not ran and "(4 on CutlassW4A8LinearKernel)" in log  # vLLM takes it for its scheme with fp8 activations.
     elif name in MIXTURES:
         assert {"infiniops::route", "infiniops::moe"} <= ran
-        assert "1 on InfiniOpsMoEKernel" in log
+        assert f"{2 if 'gpt-oss' in name else 1} on InfiniOpsMoEKernel" in log
     else:
         assert ran & {f"infiniops::{op}" for op in ("linear", "linear_w4", "linear_w8a8i8", "linear_fp8", "scaled_mm")}
         assert "and vLLM runs 0 layers" in log
     assert not ran_without
-    assert their_error < 0.2
+    assert their_error < 0.2, f"by prompt and step: {(theirs - exact).norm(dim=1) / spread * len(exact) ** 0.5}"
     assert our_error <= 1.5 * their_error + 0.003
     assert apart <= 2 * their_error + 0.003
 

@@ -7,11 +7,14 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 import torch
 from vllm_checkpoints import LOOPBACK
 
 # Neither optional library is needed, and both compile for minutes at their first use.
 ENVIRONMENT = LOOPBACK | {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
+# For weight-only fp8, vLLM takes Humming even if it is not installed. These would move all other fp8 to Marlin too.
+FP8_ON_MARLIN = {"VLLM_DISABLED_KERNELS": "HummingFP8ScaledMMLinearKernel", "VLLM_TEST_FORCE_FP8_MARLIN": "1"}
 # With the cache's size given, vLLM does not measure the free memory, which the other engines keep changing.
 ARGUMENTS = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 256, "gpu_memory_utilization": 0.01}
 ARGUMENTS |= {"kv_cache_memory_bytes": 2**26, "enable_prefix_caching": False}
@@ -56,7 +59,10 @@ def run_engine(folder, compiled, log):
     from vllm.distributed import cleanup_dist_env_and_memory
 
     try:
-        return _measure(folder, compiled)
+        with pytest.MonkeyPatch.context() as patches:
+            for name, value in FP8_ON_MARLIN.items() if "fp8a16" in folder.name else ():
+                patches.setenv(name, value)
+            return _measure(folder, compiled)
     except Exception:
         raise RuntimeError(traceback.format_exc()) from None  # Not all of vLLM's exceptions can be pickled.
     finally:

@@ -27,7 +27,7 @@ def float_mixture(family="qwen3_moe", **settings):
 def write_mixture(folder, format, family="qwen3_moe", **settings):
     """Write a mixture in one of `FORMATS`, or as "gpt-oss", and return the equivalent float model."""
     if format == "gpt-oss":
-        return _write_gpt_oss(folder)
+        return _write_gpt_oss(folder, **settings)
     (scheme, packer, quantization), model = FORMATS[format], float_mixture(family, **settings)
     # vLLM joins per-tensor fp8 projections with a CUDA kernel, so these stay in floating point.
     floats = [name for name, _ in model.named_modules() if name.endswith("_proj") and format == "fp8-tensor"]
@@ -52,8 +52,8 @@ def write_mixture(folder, format, family="qwen3_moe", **settings):
     return model
 
 
-def _write_gpt_oss(folder):
-    model = float_mixture("gpt_oss").bfloat16().float()
+def _write_gpt_oss(folder, **settings):
+    model = float_mixture("gpt_oss", **settings).bfloat16().float()
     tensors = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
     for name, stack in model.named_parameters():
         if name.endswith("_proj"):
@@ -69,18 +69,29 @@ def _write_gpt_oss(folder):
 
 
 def part_near_ties(folder, model, sequences, last):
-    """Redraw the router until rounding cannot change which experts the last tokens of these sequences get."""
-    block, inputs = model.model.layers[0].mlp, []
-    name = "router" if hasattr(block, "router") else "gate"
-    with block.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0][0, -last:])):
-        for sequence in sequences:
-            model(torch.tensor([sequence]))
-    router, key = getattr(block, name), f"model.layers.0.mlp.{name}.weight"
+    """Redraw the routers until rounding cannot change any choice of experts that these last tokens depend on."""
+    for index, layer in enumerate(model.model.layers):
+        tokens = slice(-last if layer is model.model.layers[-1] else 0, None)
+        name = "router" if hasattr(layer.mlp, "router") else "gate"
+        inputs = torch.cat([_input_of(layer.mlp, model, sequence)[tokens] for sequence in sequences])
+        _redraw(folder, f"model.layers.{index}.mlp.{name}", getattr(layer.mlp, name), inputs)
+
+
+def _input_of(block, model, sequence):
+    inputs = []
+    with block.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0][0])):
+        model(torch.tensor([sequence]))
+    return inputs[0]
+
+
+def _redraw(folder, path, router, inputs):
+    drawn = {f"{path}.{name}": each for name, each in router.named_parameters()}
     for _ in range(100_000):
-        router.weight.copy_((torch.randn_like(router.weight) / 32).bfloat16())
-        scores = router(torch.cat(inputs))[0].sort(descending=True).values
+        for name, each in drawn.items():
+            each.copy_((torch.randn_like(each) / (1 if name.endswith("bias") else 32)).bfloat16())
+        scores = router(inputs)[0].sort(descending=True).values
         if (scores[:, 1] - scores[:, 2]).min() > 0.2 * scores.std():
-            return packers.change_tensors(folder, lambda tensors: tensors[key].copy_(router.weight))
+            return packers.change_tensors(folder, lambda tensors: [tensors[name].copy_(drawn[name]) for name in drawn])
     raise AssertionError("every router had a near tie")
 
 
