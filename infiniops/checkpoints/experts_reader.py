@@ -65,14 +65,20 @@ def quantize_stored_experts(
     source: str, stored: StoredExperts, config: QuantizationConfig, device: torch.device
 ) -> Experts:
     """Quantize float experts straight from the file, an expert at a time."""
-    matrices = {role: [_float_matrix(source, each) for each in layers] for role, layers in stored.projections.items()}
+    projections = float_projections(source, stored)
     for layer in stored.layers:
         check_float_weight(f"{source}: {layer.name}", layer.tensors["weight"])
+    options: dict[str, Any] = {"gating": stored.form.gating, "device": device, **stored.biases}
+    return Experts.from_projections(*projections, config, **options)
+
+
+def float_projections(source: str, stored: StoredExperts) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """Return each float expert's gate, up and down matrices, as views of the file."""
+    matrices = {role: [_float_matrix(source, each) for each in layers] for role, layers in stored.projections.items()}
     if GATE_UP in matrices:
         halves = [stored.form.gate_and_up(each[None]) for each in matrices[GATE_UP]]
         matrices[GATE], matrices[UP] = ([pair[half][0] for pair in halves] for half in (0, 1))
-    options: dict[str, Any] = {"gating": stored.form.gating, "device": device, **stored.biases}
-    return Experts.from_projections(matrices[GATE], matrices[UP], matrices[DOWN], config, **options)
+    return matrices[GATE], matrices[UP], matrices[DOWN]
 
 
 def read_float_stacks(settings: CheckpointSettings, stored: StoredExperts, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ..nn.quantized_linear import QuantizedLinear
 
@@ -61,16 +62,26 @@ def check_wrappers(what: str, layer: BaseModule) -> None:
 def finish_wrappers(model: nn.Module) -> None:
     """Make DoRA work over the quantized layers, and make merging fail before it changes any layer."""
     modules = base_modules(model).values()
-    quantized = [each for each in modules if isinstance(each.module, QuantizedLinear)]
-    layers = [wrapper for each in quantized for wrapper in each.wrappers if "lora_A" in wrapper._modules]
-    for layer in layers:
+    add_dora_hooks(model)
+    for layer in (layers := _lora_over_quantized(model)):
         vars(layer)["merge"] = _refuse_to_merge
-        for magnitude in layer.lora_magnitude_vector.values():
-            if _dequantize_for_dora not in magnitude._forward_pre_hooks.values():
-                magnitude.register_forward_pre_hook(_dequantize_for_dora, with_kwargs=True)
     for wrapper in (wrapper for each in modules for wrapper in each.wrappers):
         if layers and hasattr(type(wrapper), "merge_and_unload"):
             vars(wrapper).update(merge_and_unload=_refuse_to_merge, merge_adapter=_refuse_to_merge)
+
+
+def add_dora_hooks(model: nn.Module) -> list[RemovableHandle]:
+    return [
+        magnitude.register_forward_pre_hook(_dequantize_for_dora, with_kwargs=True)
+        for layer in _lora_over_quantized(model)
+        for magnitude in layer.lora_magnitude_vector.values()
+        if _dequantize_for_dora not in magnitude._forward_pre_hooks.values()
+    ]
+
+
+def _lora_over_quantized(model: nn.Module) -> list[Any]:
+    quantized = [each for each in base_modules(model).values() if isinstance(each.module, QuantizedLinear)]
+    return [wrapper for each in quantized for wrapper in each.wrappers if "lora_A" in wrapper._modules]
 
 
 def _refuse_to_merge(*args: object, **kwargs: object) -> NoReturn:

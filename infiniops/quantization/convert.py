@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Container
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -14,6 +15,8 @@ from ..nn.parallel.row_parallel import is_sharded
 from ..nn.quantized_linear import QuantizedLinear
 from ..utils.weight_checks import EXPERTS, check_float_weight
 from .adapters import BaseModule, base_modules, check_wrappers, finish_wrappers
+from .calibration.in_place import calibrate_swapped, tokenizer_of
+from .calibration.tokens import CalibrationLike, check_calibration
 from .experts import WEIGHTS, holds_float_experts, pattern_name, quantizable_form, quantize_experts, spared_routers
 from .peft_hook import install_peft_hook
 from .save_refusal import refuse_to_save
@@ -26,7 +29,15 @@ Progress = Callable[[int, int], None]
 
 
 def quantize_(
-    model: Model, config: ConfigLike, *, device: DeviceLike | None = None, progress: Progress | None = None
+    model: Model,
+    config: ConfigLike,
+    *,
+    device: DeviceLike | None = None,
+    calibration: CalibrationLike | None = None,
+    calibration_tokens: int | None = None,
+    seed: int = 0,
+    tokenizer: Any = None,
+    progress: Progress | None = None,
 ) -> Model:
     """Swap the model's `nn.Linear` layers and experts in place, one by one. If the config does not fit, none changes.
 
@@ -38,11 +49,20 @@ def quantize_(
         model: any module that contains linear layers.
         config: a `QuantizationConfig`, a preset's name or a file.
         device: where the new layers go; by default, where the old ones were.
-        progress: called after each layer.
+        calibration: for 4-bit schemes, the text on which GPTQ chooses the weights: "self" for text that the model
+            samples, a list of texts or conversations, or token ids [B, T]. If it fails, the float layers are put back.
+        calibration_tokens: how many tokens to sample, or the most to take from those given.
+        seed: of the sampling, and of the choice among too many tokens.
+        tokenizer: for a list of texts; by default, the one at the model's `name_or_path`.
+        progress: called after each layer is rounded. Calibration follows, with a progress bar of its own.
     """
     config = QuantizationConfig.load(config)
     plan, swapped = plan_layers(model, config), set[str]()
-    plan_migration(model, config, {name for names, _ in plan for name in names}).install(model)
+    base = base_modules(model)[""].module
+    get_tokenizer = partial(tokenizer_of, base, tokenizer)
+    request = check_calibration("quantize_", calibration, calibration_tokens, seed, config, base, get_tokenizer)
+    migration = plan_migration(model, config, {name for names, _ in plan for name in names})
+    floats = [(names, model.get_submodule(names[0]), each) for names, each in plan] if request else []
     for done, (names, layer_config) in enumerate(plan, start=1):
         layer = quantize_layer(model.get_submodule(names[0]), layer_config, device)
         for name in names:
@@ -51,8 +71,10 @@ def quantize_(
         join_with_siblings(model, names[0], swapped)
         if progress:
             progress(done, len(plan))
+    if request:
+        calibrate_swapped(model, floats, request)
+    migration.install(model)
     finish_wrappers(model)
-    base = base_modules(model)[""].module
     mark_quantized(base, config)
     set_kv_cache(base, config.kv_cache or getattr(base, "infiniops_kv_cache", None))
     return model
@@ -85,18 +107,18 @@ def mark_quantized(model: nn.Module, config: QuantizationConfig) -> None:
 
 
 def plan_layers(
-    model: nn.Module, config: QuantizationConfig, spared: Container[str] = ()
+    model: nn.Module, config: QuantizationConfig, spared: Container[str] = (), caller: str = "quantize_"
 ) -> list[tuple[list[str], QuantizationConfig]]:
     """List each layer to swap by all of its paths. The plan holds no layer, so each is freed as it is replaced."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"quantize_: model must be a torch.nn.Module, got {type(model).__name__}")
+        raise TypeError(f"{caller}: model must be a torch.nn.Module, got {type(model).__name__}")
     if isinstance(model, nn.Linear):
         raise TypeError(
-            "quantize_: a lone nn.Linear cannot be swapped in place; use from_float of an infiniops.nn layer"
+            f"{caller}: a lone nn.Linear cannot be swapped in place; use from_float of an infiniops.nn layer"
         )
     if is_sharded(model):
         raise NotImplementedError(
-            "quantize_: the model is sharded, and its slices would round differently from the whole; give hf.load the "
+            f"{caller}: the model is sharded, and its slices would round differently from the whole; give hf.load the "
             "config together with the mesh"
         )
     modules = base_modules(model)
@@ -113,24 +135,25 @@ def plan_layers(
         seen_as = names if isinstance(layer, nn.Linear) else [pattern_name(name) for name in names]
         layer_config = config.for_layer(seen_as[0])
         if any(config.for_layer(name) != layer_config for name in seen_as):
-            raise ValueError(f"quantize_: {' and '.join(names)} are one layer, but the config treats them differently")
+            raise ValueError(f"{caller}: {' and '.join(names)} are one layer, but the config treats them differently")
         if layer_config and not isinstance(layer, nn.Linear) and not quantizable_form(layer):
             unknown.append(f"{names[0]} ({type(layer).__name__})")
         elif layer_config:
-            _check_layer(layer, names[0])
+            _check_layer(caller, layer, names[0])
             for name in names:
-                check_wrappers(f"quantize_: {name}", modules[name])
+                check_wrappers(f"{caller}: {name}", modules[name])
             plan.append((names, layer_config))
             swapped += seen_as
-    _check_patterns(config, [*modules, *(pattern_name(name) for name in modules if name.endswith("experts"))], swapped)
+    experts = [pattern_name(name) for name in modules if name.endswith("experts")]
+    _check_patterns(caller, config, [*modules, *experts], swapped)
     if unknown:
         warnings.warn(
-            f"quantize_: the experts of {len(unknown)} modules, such as {unknown[0]}, stay in floating point, as "
+            f"{caller}: the experts of {len(unknown)} modules, such as {unknown[0]}, stay in floating point, as "
             "nn.Experts does not compute their function; add them to the config's ignore list to silence this",
             stacklevel=3,
         )
     if not plan and not any(isinstance(each.module, QuantizedLinear | Experts) for each in modules.values()):
-        warnings.warn("quantize_: the model has no nn.Linear that the config quantizes", stacklevel=3)
+        warnings.warn(f"{caller}: the model has no nn.Linear that the config quantizes", stacklevel=3)
     return [([modules[name].path for name in names], layer_config) for names, layer_config in plan]
 
 
@@ -145,14 +168,14 @@ def plan_migration(model: nn.Module, config: QuantizationConfig, planned: Contai
     return migration
 
 
-def _check_layer(layer: nn.Module, name: str) -> None:
+def _check_layer(caller: str, layer: nn.Module, name: str) -> None:
     if isinstance(layer, nn.Linear):
-        check_float_weight(f"quantize_: {name}", layer.weight)
+        check_float_weight(f"{caller}: {name}", layer.weight)
     else:
         for part in WEIGHTS:
-            check_float_weight(f"quantize_: {name}", getattr(layer, part), EXPERTS, name=part)
+            check_float_weight(f"{caller}: {name}", getattr(layer, part), EXPERTS, name=part)
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
-        raise ValueError(f"quantize_: {name} has hooks, which swapping would lose; remove them or ignore it")
+        raise ValueError(f"{caller}: {name} has hooks, which swapping would lose; remove them or ignore it")
 
 
 def is_swappable(linear: nn.Linear, parent: nn.Module) -> bool:
@@ -166,10 +189,10 @@ def _is_swappable_linear(modules: dict[str, BaseModule], name: str) -> bool:
     return isinstance(module, nn.Linear) and is_swappable(module, modules[name.rpartition(".")[0]].module)
 
 
-def _check_patterns(config: QuantizationConfig, names: list[str], swapped: list[str]) -> None:
+def _check_patterns(caller: str, config: QuantizationConfig, names: list[str], swapped: list[str]) -> None:
     for pattern in config.overrides or ():
         if not any(matches(pattern, name) for name in swapped):
-            raise ValueError(f"quantize_: the override {pattern!r} matches no nn.Linear outside ignore={config.ignore}")
+            raise ValueError(f"{caller}: the override {pattern!r} matches no nn.Linear outside ignore={config.ignore}")
     for pattern in config.ignore:
         if pattern not in QuantizationConfig.ignore and not any(matches(pattern, name) for name in names):
-            warnings.warn(f"quantize_: the ignored pattern {pattern!r} matches no module of the model", stacklevel=4)
+            warnings.warn(f"{caller}: the ignored pattern {pattern!r} matches no module of the model", stacklevel=4)

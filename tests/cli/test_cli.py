@@ -154,7 +154,7 @@ def test_a_warning_is_one_line_and_a_tied_head_is_counted_once(model, capsys):
     (model / "mine.yaml").write_text("ignore: lm_haed")
     assert not generate(model, "--config", model / "mine.yaml")
     printed = capsys.readouterr()
-    assert printed.err.endswith("warning: quantize_: the ignored pattern 'lm_haed' matches no module of the model\n")
+    assert printed.err.endswith("warning: hf.load: the ignored pattern 'lm_haed' matches no module of the model\n")
     assert f"weights {(model / 'model.safetensors').stat().st_size / 1e6:.1f} MB before" in printed.out
 
 

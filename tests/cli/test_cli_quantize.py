@@ -1,13 +1,16 @@
 """`infiniops quantize`."""
 
+import re
 import shutil
 import signal
 from unittest.mock import patch
 
+import pytest
 import torch
 from cli import test_cli
 from cli.test_cli import quantize, run
 from packers import float_model
+from round_trips import weights
 
 import infiniops
 
@@ -57,3 +60,36 @@ def test_a_terminated_save_leaves_nothing(model):
         assert quantize(model, model / "out") == 130
     assert not (model / "out").exists()
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def printed_divergence(capsys):
+    return float(re.search(r"KL divergence from the float model: (\S+) nats", capsys.readouterr().out)[1])
+
+
+def test_measure_prints_the_divergence_on_the_language_reference(model, capsys):
+    assert not quantize(model, model / "out", "--config", "mxfp4", "--measure")
+    ids = torch.ones(1, 32, dtype=torch.int64)  # The tokenizer has one word.
+    exact, got = (infiniops.hf.load(each, device="cpu")(ids).logits.log_softmax(-1) for each in (model, model / "out"))
+    assert printed_divergence(capsys) == pytest.approx(float((exact.exp() * (exact - got)).sum(-1).mean()), abs=1e-4)
+
+
+def test_calibrate_gives_what_load_gives_and_lowers_the_divergence(model, capsys):
+    (file := model / "texts.jsonl").write_text('{"text": "word word word"}\n')
+    assert not quantize(model, model / "out", "--config", "w4a16", "--measure")
+    rounded = printed_divergence(capsys)
+    assert not quantize(model, model / "out", "--config", "w4a16", "--calibrate", "--calibration-file", file)
+    assert printed_divergence(capsys) < rounded
+    assert not quantize(
+        model, model / "out", "--config", "w4a16", "--calibrate", "--calibration-tokens", 8, "--seed", 3
+    )
+    expected = weights(
+        infiniops.hf.load(model, "w4a16", device="cpu", calibration="self", calibration_tokens=8, seed=3)
+    )
+    saved = weights(infiniops.hf.load(model / "out", device="cpu"))
+    assert all(torch.equal(saved[name], each) for name, each in expected.items())
+
+
+def test_a_mistake_in_calibration_is_refused_at_once(model, before_the_weights):
+    assert "4-bit schemes" in quantize(model, model / "out", "--calibrate")
+    assert "missing.txt" in quantize(model, model / "out", "--calibration-file", model / "missing.txt")
+    assert "no calibration" in quantize(model, model / "out", "--calibration-tokens", 5)

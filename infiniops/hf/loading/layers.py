@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 from ...checkpoints import StoredLayer, read_layer
+from ...checkpoints.experts_reader import float_projections
 from ...config import QuantizationConfig
 from ...models.sharding import Parallelism, Sharding
 from ...nn import QuantizedLinear
 from ...nn.join import join_with_siblings
+from ...quantization.calibration.originals import FloatExperts, Original, Originals, original_of
 from ...quantization.convert import Progress, plan_layers, plan_migration, quantize_layer
 from ...quantization.experts import config_for_experts
 from ...quantization.weight_access import layers_read_directly
@@ -49,8 +51,15 @@ class Layers:
             return sum(tensor.nbytes for tensor in stored.tensors.values()) / (stored.shape[0] * stored.shape[1])
         return _bytes_per_weight(config) if (config := self._to_quantize.get(name)) else None
 
-    def load(self, placement: Placement, parallelism: Parallelism | None, progress: Progress | None) -> bool:
-        """Return whether any layer is quantized."""
+    def load(
+        self,
+        placement: Placement,
+        parallelism: Parallelism | None,
+        progress: Progress | None,
+        originals: Originals | None,
+        caller: str,
+    ) -> bool:
+        """Return whether any layer is quantized. `originals` receives the float weights of those that are rounded."""
         model, config, stored_config = self._model, self._config, self._files.quantization_config
         self._withheld.remove()
         for name, weight in self._mapped.items():
@@ -60,7 +69,7 @@ class Layers:
             setattr(model.get_submodule(module), part, nn.Parameter(model.get_parameter(name).to("meta")))
         if config and self._is_quantized:
             self._check_config_matches(config, placement)
-        plan = {} if config is None or self._is_quantized else _plan(model, config)
+        plan = {} if config is None or self._is_quantized else _plan(model, config, caller)
         if config and plan and parallelism is None:
             plan_migration(model, config, plan).install(model)
         for name in self._stored.keys() & layers_read_directly(model) if self._stored else ():
@@ -72,7 +81,10 @@ class Layers:
         sharding = None if parallelism is None else Sharding(model, parallelism, linear_shapes(model), quantized)
         loaded, done = set[str](), 0
         for name in dict.fromkeys([*self._experts, *_largest_first(linear_shapes(model)), *plan]):
-            model.set_submodule(name, self._move(name, plan.get(name), placement.device_of(name), sharding).eval())
+            layer = self._move(name, plan.get(name), placement.device_of(name), sharding).eval()
+            if originals is not None and name in plan:
+                originals[layer] = self._original(name, plan[name])
+            model.set_submodule(name, layer)
             loaded.add(name)
             join_with_siblings(model, name, loaded)
             if progress and name in quantized:
@@ -98,6 +110,11 @@ class Layers:
             return layer
         layer = sharding.cut(name, layer) if sharding else layer
         return layer.to(device, None if isinstance(layer, QuantizedLinear) else self._dtypes.get(f"{name}.weight"))
+
+    def _original(self, name: str, config: QuantizationConfig) -> Original:
+        if name in self._experts:
+            return FloatExperts(config, *float_projections(self._files.source, self._experts[name]))
+        return original_of(self._model.get_submodule(name), config)
 
     def _first_quantized(self, name: str) -> StoredLayer | None:
         """Return a quantized layer as it is stored, or the first matrix of experts that stay quantized."""
@@ -144,9 +161,9 @@ def _largest_first(shapes: dict[str, tuple[int, int]]) -> list[str]:
     return sorted(shapes, key=lambda name: -largest[name.rpartition(".")[0]])
 
 
-def _plan(model: Any, config: QuantizationConfig) -> dict[str, QuantizationConfig]:
+def _plan(model: Any, config: QuantizationConfig, caller: str) -> dict[str, QuantizationConfig]:
     skipped = left_in_floating_point(model)
     for name in linear_shapes(model):
         if name not in skipped and config.for_layer(name):
             turn_into_linear(model, name)
-    return {name: layer_config for names, layer_config in plan_layers(model, config, skipped) for name in names}
+    return {name: each for names, each in plan_layers(model, config, skipped, caller) for name in names}

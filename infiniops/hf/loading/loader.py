@@ -8,6 +8,7 @@ from ...config import QuantizationConfig
 from ...config.checkpoint_settings import INLINE_KEYS, KV_CACHE_KEY
 from ...models.sharding import Parallelism
 from ...nn import QuantizedLinear
+from ...quantization.calibration.originals import Originals
 from ...quantization.convert import Progress, mark_quantized, set_kv_cache
 from ..architecture.meta_model import MetaModel
 from ..architecture.model_classes import configs_of, untie_embeddings
@@ -29,6 +30,10 @@ class Loader:
     progress: Progress | None = None
     keeps_unused: bool = True
     """Whether a save of the model is to include the checkpoint's tensors that it does not load."""
+    originals: Originals | None = None
+    """If given, it receives the float weights of the layers that are quantized."""
+    caller: str = "hf.load"
+    """The name that messages begin with."""
     is_running: bool = field(default=False, init=False)
     """Whether one of the steps has begun and not ended, which tells our errors from those of `transformers`."""
 
@@ -53,7 +58,7 @@ class Loader:
         self.is_running, files = True, self.files
         self._checkpoint.check_loaded(self._report)
         model.name_or_path = model.config.name_or_path = files.source if files.commit else str(files.folder)
-        is_quantized = self.layers.load(self.placement, self.parallelism, self.progress)
+        is_quantized = self.layers.load(self.placement, self.parallelism, self.progress, self.originals, self.caller)
         if isinstance(model.get_output_embeddings(), QuantizedLinear):
             untie_embeddings(model.config)
             model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)

@@ -164,7 +164,8 @@ class InfiniOpsQuantizer(HfQuantizer):  # type: ignore[misc]
         """A class for a part of the checkpoint, such as its language model, is saved without the other parts."""
         files, kind = ResolvedFiles(model.config.name_or_path, paths), type(model).__name__
         is_whole = kind in (files.settings.model_config.get("architectures") or [kind])
-        return Loader(self.quantization_config.config, files, self._placement, keeps_unused=is_whole)
+        config = self.quantization_config.config
+        return Loader(config, files, self._placement, keeps_unused=is_whole, caller="InfiniOpsConfig")
 
 
 let_config_override_checkpoints()
