@@ -56,7 +56,7 @@ def factorize(hessian: Hessian) -> Factor | None:
     matrix = matrix[order[:, None], order].div_(typical)
     # A few massive activations would make the usual damping, a share of the mean, drown all other inputs. The fewer
     # tokens there are for each input, the less their correlations can be trusted.
-    damping = 0.01 * matrix.diagonal() + 0.1 +  len(order) / tokens
+    damping = 0.1 * matrix.diagonal() + 0.05 + 0.5 * len(order) / tokens
     while True:
         matrix.diagonal().add_(damping)
         lower, failed = torch.linalg.cholesky_ex(matrix)
