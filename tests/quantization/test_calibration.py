@@ -173,6 +173,11 @@ def test_replayed_blocks_get_the_inputs_of_the_model_as_it_then_is(model_type, s
     torch.testing.assert_close(*seen)
 
 
+def test_a_family_that_always_makes_a_cache_is_calibrated():
+    config = transformers.XLMConfig(vocab_size=99, emb_dim=64, n_layers=2, n_heads=4, causal=True, init_std=0.2)
+    assert gain(transformers.XLMWithLMHeadModel(config).eval().requires_grad_(False), "w4a16") < 0.8
+
+
 def test_a_plain_module_is_calibrated_and_keeps_its_mode_and_dtype():
     model = nn.Sequential(nn.Embedding(25, 64), nn.Dropout(), nn.Linear(64, 48), nn.ReLU(True), nn.Linear(48, 9))
     with torch.inference_mode():

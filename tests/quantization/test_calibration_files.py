@@ -29,7 +29,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
     [
         LINES.strip(),
         LINES.replace("\n", "\n\n\ufeff"),
-        LINES + '{"text": ""}\n{"messages": []}',
+        LINES + '{"text": ""}\n{"messages": []}\n{"text": null}',
         json.dumps(RECORDS, indent=2),
         "\n".join(json.dumps(each, indent=2) for each in RECORDS),
     ],

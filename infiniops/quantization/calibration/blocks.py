@@ -76,7 +76,7 @@ def recording(blocks: Collection[nn.Module]) -> Iterator[dict[nn.Module, list[Bl
             stored.is_read = True
             return stored  # type: ignore[no-any-return]
 
-        running.append(BlockCall(block, _map(Tensor, store, (args, kwargs)), []))
+        running.append(BlockCall(block, _map(Tensor, store, _map(object, _without_cache, (args, kwargs))), []))
         calls.setdefault(block, []).append(running[-1])
 
     def after(block: nn.Module, args: tuple[Any, ...], result: Any) -> None:
@@ -95,6 +95,11 @@ def recording(blocks: Collection[nn.Module]) -> Iterator[dict[nn.Module, list[Bl
 def writes_to(tensor: Tensor) -> int:
     """Return a count that grows whenever the tensor is changed in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def _without_cache(value: Any) -> Any:
+    """A few families make a KV cache unasked. A replay would attend to the recorded tokens in it too."""
+    return None if hasattr(value, "get_seq_length") else value
 
 
 def _identity(tensor: Tensor) -> Tensor:

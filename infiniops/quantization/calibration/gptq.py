@@ -53,9 +53,11 @@ def factorize(hessian: Hessian) -> Factor | None:
     order = diagonal.argsort(stable=True)
     live = diagonal[order][diagonal[order] > 0]
     typical = live[len(live) // 2].clamp(min=live[-1] * 1e-10)
-    matrix = matrix[order[:, None], order].div_(typical)
-    # A few massive activations would make the usual damping, a share of the mean, drown all other inputs. The fewer
-    # tokens there are for each input, the less their correlations can be trusted.
+    for dim in (0, 1):  # To index both at once, a GPU would build two int64 tensors of the matrix's shape.
+        matrix = matrix.index_select(dim, order)
+    matrix /= typical
+    # Damping follows each input's own diagonal and the median one. The usual share of the mean would let a few massive
+    # activations drown all other inputs. The fewer tokens there are, the less the correlations can be trusted.
     damping = 0.1 * matrix.diagonal() + 0.05 + 0.5 * len(order) / tokens
     while True:
         matrix.diagonal().add_(damping)

@@ -56,7 +56,7 @@ def _text_of(place: str, record: Any) -> Text:
     messages: Any = keys.get("messages")
     if messages and is_conversation(messages):
         return list(messages)
-    if not messages and isinstance(text := keys.get("text", "" if messages == [] else None), str):
+    if not messages and keys.keys() & {"text", "messages"} and isinstance(text := keys.get("text") or "", str):
         return text
     raise ValueError(
         f'{place}: expected a string under "text", or a list of objects with a role and content under "messages", '
