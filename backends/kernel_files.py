@@ -3,6 +3,7 @@
 A damaged binary can crash the process that loads it, so each file has its checksum in its name.
 """
 
+import os
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -10,6 +11,11 @@ from tempfile import TemporaryDirectory
 
 _fallback_folders: list[TemporaryDirectory[str]] = []
 """These replace cache folders that cannot be written, and last as long as the process."""
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "infiniops"
+    return Path(os.environ.get("INFINIOPS_CACHE_DIR") or default).expanduser()
 
 
 def find(path: Path) -> Path | None:

@@ -1,6 +1,7 @@
 """The description of a device: the only place that asks the hardware."""
 
 import platform
+import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -24,6 +25,8 @@ class Device:
     sm_count: int = 1
     shared_memory: int = 0
     """The most bytes of shared memory that one block may opt in to."""
+    instruction_set: str = ""
+    """A CPU's vector instructions: "amx", "avx512_vnni", "avx_vnni", "avx2" or "neon_dot", or else empty."""
 
     @property
     def has_fp8(self) -> bool:
@@ -37,7 +40,7 @@ class Device:
 
     def __str__(self) -> str:
         if self.vendor != "nvidia":
-            return f"{self.kind} ({self.name})"
+            return f"{self.kind} ({', '.join(filter(None, (self.name, self.instruction_set)))})"
         return f"{self.name} (sm_{self.architecture}, {self.sm_count} SMs, {self.shared_memory // 1024} KB shared)"
 
 
@@ -61,8 +64,10 @@ def resolve_device(device: DeviceLike | None) -> torch.device:
 @cache
 def describe_device(device: torch.device) -> Device:
     """Describe a tensor's device."""
+    if device.type == "cpu":
+        return Device("cpu", platform.machine(), instruction_set=_instruction_set())
     if device.type != "cuda":
-        return Device(device.type, platform.machine() if device.type == "cpu" else str(device))
+        return Device(device.type, str(device))
     gpu: Any = torch.cuda.get_device_properties(device)
     return Device(
         kind="cuda",
@@ -72,3 +77,13 @@ def describe_device(device: torch.device) -> Device:
         sm_count=gpu.multi_processor_count,
         shared_memory=gpu.shared_memory_per_block if torch.version.hip else gpu.shared_memory_per_block_optin,
     )
+
+
+def _instruction_set() -> str:
+    """On x86 it is no wider than PyTorch's own, which the variable ATEN_CPU_CAPABILITY can lower."""
+    has, widest = torch.cpu.get_capabilities().get, torch.backends.cpu.get_cpu_capability()
+    if widest == "AVX512" and has("avx512_vnni"):
+        return "amx" if has("amx_int8") and sys.platform == "linux" else "avx512_vnni"
+    if widest in ("AVX512", "AVX2") and has("f16c"):
+        return "avx_vnni" if has("avx_vnni") else "avx2"
+    return "neon_dot" if has("dot") else ""

@@ -8,11 +8,14 @@ addresses in its pointer slots. A launcher must therefore keep three rules:
 - It may have PyTorch copy or convert an operand. That is correct but slower, as such a plan is not cached.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from itertools import groupby, starmap
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -26,6 +29,21 @@ class Launch(NamedTuple):
     """What its pointer slots point to: operands, outputs, workspaces, or views of any of them."""
     run: Callable[[Sequence[int]], None]
     """Launches on the current stream, with an address for each pointer slot. It must hold no tensor."""
+
+
+class Chainable(ABC):
+    """A `Launch.run` that can run along with others of its class, with no Python between them.
+
+    The replay of a decoding step on a CPU chains them, as a CUDA graph does a GPU's launches.
+    """
+
+    @classmethod
+    @abstractmethod
+    def chain(cls, launches: Sequence[tuple[Self, Sequence[int]]]) -> Callable[[], None]:
+        """Return a function that runs these launches in order, each with its addresses."""
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        self.chain([(self, addresses)])()
 
 
 @dataclass(slots=True)
@@ -45,8 +63,15 @@ class Plan:
         self.launches.append(Launch(tensors, run))
 
     def run(self) -> None:
-        for launch in self.launches:
-            launch.run([*map(Tensor.data_ptr, launch.tensors)])
+        for step in bind_launches((run, [*map(Tensor.data_ptr, tensors)]) for tensors, run in self.launches):
+            step()
+
+
+def bind_launches(launches: Iterable[tuple[Any, Sequence[int]]]) -> Iterator[Callable[[], None]]:
+    """Yield functions that make these launches in order, given each one's `run` and addresses."""
+    for kind, alike in groupby(launches, lambda launch: type(launch[0])):
+        group = list(alike)
+        yield from [kind.chain(group)] if issubclass(kind, Chainable) else starmap(partial, group)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A kernel cache that is damaged is rebuilt, and one that cannot be written is done without."""
 
+import ctypes
 import os
 import runpy
 import subprocess
@@ -11,6 +12,9 @@ import pytest
 from runtime.test_cold_start import OPERATOR_CALLS, printed_by
 from support import GPU_TARGETS
 
+from infiniops_backends.cpu.jit.compiler import load
+from infiniops_backends.cpu.jit.targets import TARGETS
+from infiniops_backends.cpu.jit.vectors import I64, Pointer
 from infiniops_backends.cupy.jit.compiler import build
 
 DAMAGES = {
@@ -49,12 +53,37 @@ def test_a_cubin_is_built_without_a_cache(monkeypatch, unwritable):
     assert build(*SILU_MUL).read_bytes().startswith(b"\x7fELF")
 
 
+def cpu_kernel_doubles():
+    def body(address):
+        Pointer.at(address, I64)[0] *= 2
+
+    number = ctypes.c_int64(21)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(load(body, 1, TARGETS[""]))(ctypes.byref(number))
+    return number.value == 42
+
+
+@pytest.mark.parametrize("how", DAMAGES)
+def test_a_damaged_cpu_kernel_is_rebuilt(tmp_path, monkeypatch, how):
+    monkeypatch.setenv("INFINIOPS_CACHE_DIR", str(tmp_path))
+    assert cpu_kernel_doubles()
+    whole = [path.read_bytes() for path in tmp_path.iterdir()]
+    damage(tmp_path, "*.o", how)
+    assert cpu_kernel_doubles()
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == whole
+
+
+def test_a_cpu_kernel_is_built_without_a_cache(monkeypatch, unwritable):
+    monkeypatch.setenv("INFINIOPS_CACHE_DIR", unwritable)
+    assert cpu_kernel_doubles()
+
+
 @pytest.fixture
 def numba_loads(tmp_path, monkeypatch):
     """Defines and calls a kernel as a new process would, and says whether it came from the cache."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     source = tmp_path / "kernel.py"
-    source.write_text("from infiniops_backends.cpu.jit import serial\n@serial\ndef twice(x):\n    return 2 * x\n")
+    imports = "from numba import njit\nfrom infiniops_backends.cpu.jit.numba_cache import keep_on_disk\n"
+    source.write_text(imports + "@keep_on_disk\n@njit\ndef twice(x):\n    return 2 * x\n")
 
     def loads():
         twice = runpy.run_path(str(source), run_name="__main__")["twice"]

@@ -164,7 +164,7 @@ def test_a_layout_packs_only_the_schemes_that_it_names(install):  # noqa: F811
         assert (toy.prepack().layout, four_bit.prepack().layout) == ("reversed", PLAIN)
     with infiniops.use_backend("cpu"):
         assert (toy.prepack().layout, four_bit.prepack().layout) == (PLAIN, "cpu_panels")
-    with pytest.raises(ValueError, match="the layout 'cpu_panels' is for w4a16 and w4a8 weights, not toy"):
+    with pytest.raises(ValueError, match=r"the layout 'cpu_panels' is for w4a16 and .* weights, not toy"):
         toy.repack("cpu_panels")
 
 

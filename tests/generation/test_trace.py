@@ -5,6 +5,7 @@ from itertools import count
 import pytest
 import torch
 
+from infiniops import add_rms_norm, silu_mul
 from infiniops.generation.trace import Trace
 from infiniops.nn import LinearW8A8
 
@@ -68,3 +69,16 @@ def test_an_interrupt_at_any_line_of_a_recording_leaves_no_mode_behind():
         finally:
             sys.settrace(None)
     assert stop > 20
+
+
+def test_kernels_that_follow_each_other_replay_as_one_call():
+    layer, x, weight = LinearW8A8(64, 256), torch.randn(3, 64), torch.randn(64)
+
+    def step():
+        return silu_mul(*layer(add_rms_norm(x, x, weight)[0]).chunk(2, dim=1))
+
+    with torch.inference_mode():
+        trace = Trace(step)
+        assert len(trace._steps) == 1
+        x.normal_()
+        assert torch.equal(trace(), step())

@@ -76,7 +76,7 @@ def saved(folder, model_type="llama", **settings):
 
 
 def check_model(mesh, folder, config=None, error=1e-5, backend="reference"):
-    """The reference backend takes the fused pass. Quantized activations may round otherwise, so `error` is theirs."""
+    """Quantized activations may round otherwise, so `error` is theirs."""
     whole, model = hf.load(folder, config, device="cpu"), hf.load(folder, config, mesh=mesh)
     for name, layer in model.named_modules():
         if isinstance(layer, QuantizedLinear):
@@ -93,9 +93,7 @@ def check_model(mesh, folder, config=None, error=1e-5, backend="reference"):
     else:
         assert torch.equal(tokens, whole.generate(PROMPTS, attention_mask=PROMPTS != 0, max_new_tokens=5))
     assert isinstance(decoder._step._fn, Trace)
-    assert bool(decoder._fused) == (
-        backend == "reference" and model.config.model_type in ("llama", "mistral", "qwen2", "qwen3")
-    )
+    assert bool(decoder._fused) == (model.config.model_type in ("llama", "mistral", "qwen2", "qwen3"))
     heads = {layer.cache.keys.shape[2] for layer in decoder._caches.layers.values()}
     assert heads == {max(1, model.config.num_key_value_heads // mesh.size())}
 
@@ -108,7 +106,7 @@ def test_each_architecture(on_each_rank, tmp_path, model_type):
 
 
 @TWO_RANKS
-def test_the_cpu_kernels_take_the_models_own_pass(on_each_rank, tmp_path):
+def test_the_cpu_kernels_replay_around_each_all_reduce(on_each_rank, tmp_path):
     on_each_rank(check_model, saved(tmp_path), "w4a16", 1e-5, "cpu")
 
 

@@ -132,7 +132,7 @@ def test_layers_that_take_their_input_alike_join():
         lambda: [build(None)[0], build(None)[1].half()],
         lambda: [build(None)[0]] * 2,
         lambda: build("fp8_block", sizes=(192, 64)),
-        lambda: build("w4a16", sizes=(96, 32)),
+        lambda: build("w4a16", sizes=(104, 24)),
         lambda: [act_order(torch.randperm(64) // 32) for _ in range(2)],
         lambda: [static(LinearFP8, FP8, 0.1), static(LinearFP8, FP8, 0.2)],
         lambda: [shifted(3), shifted(4)],

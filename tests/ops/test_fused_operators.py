@@ -10,6 +10,8 @@ from support import FP8, on, relative_error, target
 import infiniops
 from infiniops import add_rms_norm, rotate_and_cache, silu_mul, write_kv_cache
 from infiniops.cli import main
+from infiniops.runtime import dispatch
+from infiniops_backends.cpu.registry import REGISTRY
 
 SERVED = on([target("reference", "cpu"), target("cupy", "cuda")])
 
@@ -134,7 +136,9 @@ def test_inputs_may_require_grad_but_backward_raises():
             result.sum().backward()
 
 
-def test_a_backend_without_them_says_so(capsys):
+def test_a_backend_without_them_says_so(capsys, monkeypatch):
+    monkeypatch.delitem(REGISTRY.implementations, "silu_mul")
+    dispatch.choose.cache_clear()
     with infiniops.use_backend("cpu"), pytest.raises(infiniops.BackendError, match="does not implement silu_mul"):
         silu_mul(torch.ones(2), torch.ones(2))
     command = ["infiniops", "check", "--backend", "cpu", "--operator", "silu_mul"]

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import warnings
@@ -158,7 +159,8 @@ def test_importing_the_front_end_imports_no_backend():
 
 def test_cpu_kernels_keep_pytorchs_thread_count():
     code = (
-        "import torch, infiniops; torch.set_num_threads(1); infiniops.quantize_int8(torch.ones(2, 2));"
+        "import torch, infiniops; torch.set_num_threads(3); infiniops.quantize_int8(torch.ones(64, 1024));"
         "import numba; print(torch.get_num_threads(), numba.get_num_threads())"
     )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "1 1\n"
+    environment = os.environ | {"NUMBA_NUM_THREADS": "4"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "3 3\n"

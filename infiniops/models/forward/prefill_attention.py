@@ -9,6 +9,8 @@ from ...nn import DecodeAttention
 
 _QUERY_CHUNK = 512
 """This bounds the memory of a mask, and of the attention logits where they have to be materialized."""
+_CPU_KEY_BLOCK, _CPU_CHUNK = 512, 64
+"""PyTorch's CPU kernel takes keys in blocks this large, and computes even the part of one that a causal mask hides."""
 
 
 class PrefillAttention:
@@ -23,7 +25,10 @@ class PrefillAttention:
         queries, length = query.shape[2], key.shape[2]
         window = layer.window if layer.window and layer.window < length else None
         plain = layer.softcap is None and layer.sinks is None
-        if plain and queries == length and not self._padded and window is None and _has_flash(query, key, value):
+        is_causal = plain and queries == length and not self._padded and window is None
+        if is_causal and query.is_cpu and _CPU_CHUNK < length <= _CPU_KEY_BLOCK:
+            return self._by_growing_spans(query, key, value, layer.scale)
+        if is_causal and _has_flash(query, key, value):
             out = scaled_dot_product_attention(query, key, value, is_causal=True, scale=layer.scale, enable_gqa=True)
             return out.transpose(1, 2).contiguous()
         # PyTorch's fused kernels cannot combine a mask with GQA, so it would materialize all the logits instead.
@@ -42,6 +47,16 @@ class PrefillAttention:
                 out = _attend_by_logits(layer, chunk, keys, values, mask)
             chunks.append(out.transpose(1, 2))
         return torch.cat(chunks, dim=1) if len(chunks) > 1 else chunks[0].contiguous()
+
+    def _by_growing_spans(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Give each chunk of queries only the keys up to its end."""
+        chunks, everything = [], range(query.shape[2])
+        mask = self._mask(everything, everything, None, query.dtype)
+        for start in everything[::_CPU_CHUNK]:
+            end = start + _CPU_CHUNK
+            operands = query[:, :, start:end], key[:, :, :end], value[:, :, :end], mask[:, :, start:end, :end]
+            chunks.append(scaled_dot_product_attention(*operands, scale=scale, enable_gqa=True).transpose(1, 2))
+        return torch.cat(chunks, dim=1)
 
     def _mask(self, rows: range, columns: range, window: int | None, dtype: torch.dtype) -> Tensor:
         """The additive mask, [B, 1, rows, columns]. Padding sees itself, because a fully masked row becomes NaN."""

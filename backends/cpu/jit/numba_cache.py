@@ -1,4 +1,4 @@
-"""A disk cache for Numba's kernels that recompiles a damaged entry and tolerates a read-only folder.
+"""A disk cache for Numba's functions that recompiles a damaged entry and tolerates a read-only folder.
 
 Numba's own cache raises in both cases, and has no public hook for either.
 """
@@ -11,20 +11,20 @@ from typing import Any
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.serialize import dumps
 
-from ..kernel_files import checksum
+from ...kernel_files import checksum
 
 
-def keep_on_disk(kernel: Any, variant: str) -> Any:
-    """Use this in place of `cache=True`. Numba's keys omit the compile options, so each `variant` has its own files."""
+def keep_on_disk(kernel: Any) -> Any:
+    """Use this in place of `cache=True`."""
     with suppress(RuntimeError):  # Numba has found no folder that it can write.
-        kernel._cache = _Cache(kernel.py_func, variant)
+        kernel._cache = _Cache(kernel.py_func)
     return kernel
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
-    def __init__(self, function: Callable[..., Any], variant: str) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        name, stamp = f"{self._impl.filename_base}.{variant}", self._impl.locator.get_source_stamp()
+        name, stamp = self._impl.filename_base, self._impl.locator.get_source_stamp()
         self._cache_file = _CheckedFiles(self.cache_path, name, stamp)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
