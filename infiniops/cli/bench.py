@@ -14,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ..bench.cases.workloads import Case
 from ..bench.contenders import Role, select_contenders
+from ..bench.llama_cpp.theirs import LlamaCpp
 from ..bench.measure.floor import Floor, measure_floor
 from ..bench.measure.timing import ROUNDS
 from ..bench.results.csv_file import append_csv, start_csv
@@ -25,6 +26,8 @@ from ..device import describe_device, resolve_device
 from ..runtime.dispatch import forced_backend
 from .cases import Names, Schemes, Sizes, chosen_cases, split
 from .options import DeviceName
+
+_MODEL_ROUNDS = 3
 
 
 def bench(
@@ -48,13 +51,28 @@ def bench(
     device: DeviceName = None,
     csv: Annotated[Path | None, typer.Option(help="Write each row to this file as it is measured.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot time against M, as .png or .svg.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="How many timed replays each contender gets.")] = ROUNDS,
+    rounds: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help=f"How many timed replays each contender gets: {ROUNDS}, or {_MODEL_ROUNDS} beside llama.cpp."
+        ),
+    ] = None,
     floor: Annotated[
         tuple[float, float] | None,
         typer.Option(metavar="US GB/S", help="The memory floor's latency and bandwidth. By default they are measured."),
     ] = None,
+    llama_bench: Annotated[
+        Path | None,
+        typer.Option(help="llama.cpp's llama-bench. Time whole models on the CPU beside it, in place of a suite."),
+    ] = None,
 ) -> None:
     """Time the operators beside PyTorch's kernels and the peers that are installed."""
+    if llama_bench is not None:
+        others = suite, workloads, operators, contenders, scheme, m, n, k, groups, context, head_dim, csv, plot, floor
+        if any(others) or resolve_device(device or "cpu").type != "cpu":
+            raise ValueError("--llama-bench times whole models on the CPU, and takes no other option but --rounds")
+        _compare_with_llama_cpp(llama_bench, rounds or _MODEL_ROUNDS)
+        return
     where = resolve_device(device)
     forced_backend()  # Raises for a name that does not exist.
     suite = ("quick" if where.type == "cpu" else "llama3_8b") if suite is None else suite
@@ -74,7 +92,7 @@ def bench(
     rows: list[Row] = []
     try:
         for case in _with_progress(cases):
-            measured = run_case(case, timed, where, memory_floor, rounds)
+            measured = run_case(case, timed, where, memory_floor, rounds or ROUNDS)
             rows += measured
             if csv:
                 append_csv(csv, measured)
@@ -88,6 +106,14 @@ def bench(
             save_plot(plot, rows, title)
     if faults := sum(row.contender in ours and row.status in (Status.WRONG, Status.FAILED) for row in rows):
         raise RuntimeError(f"{faults} of InfiniOps's own results failed or were wrong")
+
+
+def _compare_with_llama_cpp(llama_bench: Path, rounds: int) -> None:
+    from ..bench.llama_cpp.comparison import compare  # It needs the `hf` extra.
+
+    llama_cpp = LlamaCpp(llama_bench)
+    _show([f"{describe_device(torch.device('cpu'))}, {torch.get_num_threads()} threads", ""])
+    _show(compare(llama_cpp, rounds))
 
 
 def _prepare_outputs(csv: Path | None, plot: Path | None) -> None:
