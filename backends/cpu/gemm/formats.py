@@ -39,7 +39,7 @@ class Format:
 
     @classmethod
     def multiplies_as_bytes(cls, target: Target) -> bool:
-        """Whether the target's `dot` takes the decoded values as bytes. Every such target takes those below 128."""
+        """Whether the target's `dot` takes the decoded values as bytes. Every such target takes those below 32."""
         return target.family is not None
 
     @property

@@ -1,13 +1,13 @@
 """The GEMM's inner loops, one for each method of a `Tiling`. All prefetch the next tile's codes as they go."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
 from operator import add
 from typing import NamedTuple
 
 from ..jit import amx
-from ..jit.instructions import dot, multiply_add, prefetch
+from ..jit.instructions import dot, dot_of_small_bytes, multiply_add, prefetch
 from ..jit.vectors import (
     F32,
     I8,
@@ -85,11 +85,14 @@ class Sums:
         zero, tiling = zeros(F32 if self._format.operand == F32 else I32), self._tiling
         return {place: Variable(zero) for place in product(range(tiling.tokens * tiling.planes), range(tiling.vectors))}
 
-    def _accumulate(self, sums: Registers, weights: tuple[Value, ...], operands: Pointer) -> None:
+    def _accumulate(self, sums: Registers, weights: Sequence[Sequence[Value]], operands: Pointer) -> None:
+        """Multiply `weights` [operand, vector] by each packed row. More than one operand is for AVX2's bytes."""
         for row in range(self._tiling.tokens * self._tiling.planes):
-            x = operands[row * self._tiling.row_words].broadcast(target().lanes).view(self._format.operand)
-            for index, each in enumerate(weights):
-                sums[row, index].value = dot(sums[row, index].value, each, x)
+            words = (operands[row * self._tiling.row_words + index] for index in range(len(weights)))
+            x = [word.broadcast(target().lanes).view(self._format.operand) for word in words]
+            for index, column in enumerate(zip(*weights, strict=True)):
+                own, pairs = sums[row, index], list(zip(column, x, strict=True))
+                own.value = dot(own.value, *pairs[0]) if len(pairs) == 1 else dot_of_small_bytes(own.value, pairs)
 
     def _add(self, planes: list[Value], token: Operand, index: int, grid: Grid, packed: Pointer) -> None:
         """Take the zero point off a token's sums for a chunk, join its planes, scale, and add to its total."""
@@ -115,12 +118,15 @@ class Direct(Sums):
     def add_chunk(self, first: Value, count: Value, grids: list[Grid], packed: Pointer) -> None:
         tiling, per_word, chains = self._tiling, self._format.operands_per_word, [self._new_registers()]
         chains += [self._new_registers() for _ in range((_CHAINS - 1) // len(chains[0]))]
+        together = 4 if self._format.operand == I8 and not target().has_byte_dot else 1
         for word in loop(0, count, self._weight.step):
             vectors = (self._decoded(index, first + word, grid) for index, grid in enumerate(grids))
-            for operand, weights in enumerate(zip(*vectors, strict=True)):
+            weights = list(zip(*vectors, strict=True))
+            for turn, operand in enumerate(range(0, len(weights), together)):
                 if operand % (2 * per_word) == 0:
                     self._prefetch_two_words()
-                self._accumulate(chains[operand % len(chains)], weights, packed + word * per_word + operand)
+                operands = packed + word * per_word + operand
+                self._accumulate(chains[turn % len(chains)], weights[operand : operand + together], operands)
         for token, (index, grid) in product(range(tiling.tokens), enumerate(grids)):
             rows = range(token * tiling.planes, (token + 1) * tiling.planes)
             planes = [reduce(add, (each[row, index].value for each in chains)) for row in rows]
@@ -150,7 +156,7 @@ class Staged(Sums):
                     columns = range(0, self._width, target().lanes)
                     row = staged + operand * self._width
                     weights = tuple(row.load(column).view(self._format.operand) for column in columns)
-                    self._accumulate(sums, weights, operands + operand)
+                    self._accumulate(sums, [weights], operands + operand)
             for (offset, index), exact in sums.items():
                 self._add([exact.value], token + offset, index, grids[index], packed)
 

@@ -1,6 +1,8 @@
 """The operations that each instruction set has its own way to do."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 
 from llvmlite import ir
 
@@ -21,7 +23,7 @@ def dot(sums: Value, a: Value, b: Value) -> Value:
     """Add to each 32-bit lane of `sums` the products of that lane's elements in `a` and `b`. Nothing saturates.
 
     The elements are floats, 16-bit integers or, except on the portable target, bytes. x86 reads the bytes of `a` as
-    unsigned. Without `has_byte_dot` they must be below 128, because AVX2 adds two products in 16 bits.
+    unsigned. Without `has_byte_dot` they must be below 32.
     """
     family, kind, width = target().family, sums.ir.type, 32 * sums.lanes
     if a.element == F32:
@@ -32,12 +34,17 @@ def dot(sums: Value, a: Value, b: Value) -> Value:
     if a.element == I8 and family == "arm":
         return call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, sums, a, b)
     if a.element == I8:
-        ones = constant(1, I16, a.lanes // 2)
-        return dot(sums, call("llvm.x86.avx2.pmadd.ub.sw", ones.ir.type, a, b), ones)
+        return dot_of_small_bytes(sums, [(a, b)])
     if family == "x86":
         return sums + call("llvm.x86.avx2.pmadd.wd", kind, a, b)
     products = a.to(I32) * b.to(I32)
     return sums + (products.shuffle(range(0, a.lanes, 2)) + products.shuffle(range(1, a.lanes, 2)))
+
+
+def dot_of_small_bytes(sums: Value, pairs: Sequence[tuple[Value, Value]]) -> Value:
+    """AVX2's `dot` of up to four pairs, with the bytes of each `a` below 32. Their products are added in 16 bits."""
+    ones = constant(1, I16, 2 * sums.lanes)
+    return dot(sums, reduce(add, (call("llvm.x86.avx2.pmadd.ub.sw", ones.ir.type, *pair) for pair in pairs)), ones)
 
 
 def look_up(table: Sequence[int], indices: Value) -> Value:
