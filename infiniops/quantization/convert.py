@@ -192,7 +192,10 @@ def _is_swappable_linear(modules: dict[str, BaseModule], name: str) -> bool:
 def _check_patterns(caller: str, config: QuantizationConfig, names: list[str], swapped: list[str]) -> None:
     for pattern in config.overrides or ():
         if not any(matches(pattern, name) for name in swapped):
-            raise ValueError(f"{caller}: the override {pattern!r} matches no nn.Linear outside ignore={config.ignore}")
+            message = f"{caller}: the override {pattern!r} matches no nn.Linear outside ignore={config.ignore}"
+            if any(name.endswith(pattern_name("experts")) for name in swapped):
+                message += "; a layer's experts are one module, named `experts`, whose projections share one scheme"
+            raise ValueError(message)
     for pattern in config.ignore:
         if pattern not in QuantizationConfig.ignore and not any(matches(pattern, name) for name in names):
             warnings.warn(f"{caller}: the ignored pattern {pattern!r} matches no module of the model", stacklevel=4)
