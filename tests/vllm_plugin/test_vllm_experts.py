@@ -9,6 +9,8 @@ from tiny_mixtures import with_weights_of
 from vllm_checkpoints import FORMATS, NO_VLLM, OLD
 from vllm_mixtures import float_mixture, write_mixture, write_saved_mixture
 
+from infiniops import QuantizationConfig, hf, quantize_
+
 pytest.importorskip("vllm", reason=NO_VLLM)
 
 from vllm_on_cpu import loaded, reload
@@ -75,6 +77,21 @@ def test_a_mixture_that_hf_save_writes_opens(tmp_path, scheme):
         theirs.down_proj_bias.copy_(ours.down.bias)
     with loaded(tmp_path) as (model, _):
         assert_right(model, floats, scheme)
+
+
+@pytest.mark.parametrize("dense", [{"mlp_only_layers": [0]}, {"decoder_sparse_step": 2}])
+@pytest.mark.parametrize("settings", [{"overrides": {"experts": "w8a16"}}, {"ignore": ["lm_head", "layers.0.mlp"]}])
+def test_a_saved_mixture_with_a_dense_layer_opens(tmp_path, monkeypatch, dense, settings):
+    """vLLM's class learns too late that it fuses gate and up, and then remembers it for the rest of the process."""
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+
+    monkeypatch.delitem(Qwen3MoeForCausalLM.packed_modules_mapping, "gate_up_proj", raising=False)
+    saved = quantize_(float_mixture(num_hidden_layers=2, **dense).bfloat16(), QuantizationConfig("w4a16", **settings))
+    hf.save(saved, tmp_path)
+    x = torch.randn(7, saved.config.hidden_size).bfloat16()
+    expected = saved.model.layers[0].mlp(x).float()
+    with loaded(tmp_path, compilation_config={"custom_ops": ["none"]}) as (model, _):
+        assert (model.model.layers[0].mlp(x) - expected).norm() < 0.02 * expected.norm()
 
 
 def test_a_shared_expert_adds_to_the_routed_ones(tmp_path):

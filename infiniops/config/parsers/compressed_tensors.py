@@ -19,6 +19,9 @@ It decodes all experts by the first group with an expression that mentions them,
 The expression matches no name, so readers that match targets, as vLLM does, never use the group.
 """
 
+FUSED_MARK = "re:(?#fused)"
+"""Starts a target that `hf.save` adds for layers that vLLM fuses. The model has only their parts."""
+
 _ATTENTION = re.compile(r"(attention|self_attn|\.attn)\$?$", re.IGNORECASE)
 
 
@@ -33,9 +36,9 @@ class CompressedTensorsParser(Parser):
         for group, scheme in zip(groups, schemes, strict=True):
             if group.get("targets") is None:
                 raise ValueError("one of the config_groups has no targets")
-            targets |= dict.fromkeys(get_names(group, "targets"), scheme)
+            targets |= dict.fromkeys(_unfused_names(group, "targets"), scheme)
         self._targets = {target: targets[target] for target in sorted(targets, key=lambda each: ("re:" in each, each))}
-        self._ignore = get_names(keys, "ignore")
+        self._ignore = _unfused_names(keys, "ignore")
         check_patterns("targets", list(targets))
         check_patterns("ignore", self._ignore)
         self.kv_cache = parse_kv_cache_scheme(keys.get("kv_cache_scheme"))
@@ -105,6 +108,10 @@ def write_settings(
         "kv_cache_scheme": None,
         CONFIG_KEY: config and config | {"kv_cache": None},
     }
+
+
+def _unfused_names(keys: JsonObject, key: str) -> list[str]:
+    return [name for name in get_names(keys, key) if not name.startswith(FUSED_MARK)]
 
 
 def _is_for_attention(group: JsonObject) -> bool:

@@ -1,6 +1,5 @@
 """Chooses how a model's experts are named and described in a saved checkpoint."""
 
-import re
 from collections.abc import Iterable, Mapping
 
 from torch import Tensor
@@ -8,9 +7,7 @@ from torch import Tensor
 from ...config import LayerScheme
 from ...utils.checks import FLOATS
 from ..architecture.meta_model import MetaModel
-
-_PREFIXES = r"(model\.|language_model\.)*"
-"""Engines order these differently, and do not rename inside a regular expression."""
+from .targets import experts_target
 
 
 def fits_gpt_oss_format(meta: MetaModel, schemes: Mapping[str, str]) -> bool:
@@ -22,11 +19,6 @@ def fits_gpt_oss_format(meta: MetaModel, schemes: Mapping[str, str]) -> bool:
         and all(each.interleaved and each.has_bias for each in forms)
         and not any(each.hidden_size % 32 or each.intermediate_size % 32 for each in forms)
     )
-
-
-def experts_target(stored_name: str) -> str:
-    """Return the compressed-tensors target for all of a module's matrices."""
-    return f"re:{_PREFIXES}{re.escape(re.sub(f'^{_PREFIXES}', '', stored_name))}\\..*"
 
 
 def float_routers(tensors: Mapping[str, Tensor], stored_names: Iterable[str]) -> list[str]:

@@ -36,11 +36,12 @@ from ..architecture.model_classes import configs_of, head_name, outside_language
 from ..files.atomic_write import atomic_write
 from ..files.manifest import FILES_KEY, manifest_of
 from ..files.model_files import WEIGHTS_KEY
-from .experts import experts_target, fits_gpt_oss_format, float_routers, schemes_by_target
+from .experts import fits_gpt_oss_format, float_routers, schemes_by_target
 from .output_folder import check_destination, outdated_files
 from .portability import check_portable, share_global_scales, would_misread_experts
 from .source_files import passthrough_of, write_preprocessor_files
 from .source_lookup import hub_commit
+from .targets import experts_target, fused_targets, with_fused_targets
 from .unused_weights import convert_unused_weights, matrix_names
 
 
@@ -115,7 +116,8 @@ def save(
         stored_names = {name: _stored_name(model, name) if reverts else name for name in meta.experts}
         floats += [experts_target(stored) for name, stored in stored_names.items() if name not in layers]
         floats += [name for name in float_routers(tensors, stored_names.values()) if name not in floats]
-        targets = schemes_by_target(every_scheme, stored_names)
+        floats += fused_targets(floats)
+        targets = with_fused_targets(schemes_by_target(every_scheme, stored_names))
         guarded = would_misread_experts(meta, schemes)
         config["quantization_config"] = write_settings(targets, floats, head, _quantized_by(model, layers), guarded)
     with atomic_write(folder, lambda: outdated_files(folder, overwrite, quantized, config[FILES_KEY], keeps)) as new:
