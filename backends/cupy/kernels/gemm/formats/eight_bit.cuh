@@ -67,12 +67,18 @@ struct Int8Format : ByteFormat {
 
 // Converts the first or the last two of a Pack's four fp8 numbers to bf16, which is exact.
 __device__ inline Pack<BFloat> to_bfloat2(Pack<Fp8> codes, int half) {
+#if __CUDA_ARCH__ >= 900
+  // Through fp16 and float32, whose high halves are the results. Earlier GPUs convert too slowly for this, or cannot.
+  const u32 halves = to_half2(codes, half).bits;
+  return {__byte_perm(__float_as_uint(unpack<Half>(halves, 0)), __float_as_uint(unpack<Half>(halves, 1)), 0x7632)};
+#else
   // Each byte is sign-extended, and then moved into bf16's fields. There it is 2^120 times too small.
   u32 extended;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes.bits), "r"(half ? 0xb3a2 : 0x9180));
   const Pack<BFloat> value = Pack<BFloat>{extended << 4 & 0x87f087f0} * power_of_two<BFloat>(120);
   // NaN now reads as 480. Times 1.125 * 2^119 that overflows, and the largest number, 448, does not.
   return nan_where_infinite(value * Pack<BFloat>{0x7b107b10}, value);
+#endif
 }
 
 // A weight is an E4M3 number times its output's scale.
