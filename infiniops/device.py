@@ -34,6 +34,11 @@ class Device:
         return self.vendor == "nvidia" and self.architecture >= 89
 
     @property
+    def has_clusters(self) -> bool:
+        """Whether it has thread block clusters, and with them distributed shared memory."""
+        return self.vendor == "nvidia" and self.architecture >= 90
+
+    @property
     def has_wgmma(self) -> bool:
         """Whether it has wgmma, Hopper's warpgroup MMA instruction, which later architectures dropped."""
         return self.vendor == "nvidia" and self.architecture == 90

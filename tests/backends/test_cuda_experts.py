@@ -5,6 +5,7 @@ import torch
 from support import on, relative_error, target
 
 import infiniops
+from infiniops.backend.plan import without_plan_cache
 from infiniops.formats.schemes import FORMATS, QUANTIZED_ACTIVATIONS
 
 pytestmark = on([target("cupy", "cuda")])
@@ -58,6 +59,28 @@ def test_every_width_of_a_wgmma_tile(device, scheme):
         given["expert_ids"][:, 0] = 1
         given["expert_ids"][:rows, 0] = 0
         assert_agrees_with_the_reference(given, scheme)
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "mxfp4"])
+@pytest.mark.parametrize("shape", [(32, 2, 128, 3), (32, 2, 256, 2), (64, 3, 384, 1), (96, 2, 384, 1)], ids=str)
+def test_every_arrangement_of_consumers(device, monkeypatch, scheme, shape):
+    """Each block of the persistent grid gets several tiles."""
+    from infiniops_backends.cupy.moe import moe, tilings
+
+    monkeypatch.setattr(moe, "choose_tiling", lambda *_: tilings.WgmmaTiling(*shape))
+    with without_plan_cache():
+        assert_agrees_with_the_reference(random_operands(device, scheme, 5000, torch.bfloat16), scheme)
+
+
+@pytest.mark.parametrize("top_k", [1, 2, 7, 8, 10])
+def test_one_token_sums_any_number_of_pairs(device, top_k):
+    """Up to eight are summed by a cluster. Some are skipped, and then all."""
+    given = random_operands(device, "w4a16", 1, torch.bfloat16)
+    given["expert_ids"] = torch.arange(top_k, device=device)[None] % (EXPERTS + 1)
+    given["expert_weights"] = torch.rand(1, top_k, device=device) + 0.1
+    assert_agrees_with_the_reference(given, "w4a16")
+    given["expert_ids"].fill_(-1)
+    assert not infiniops.moe(**given, out=torch.ones_like(given["input"])).any()
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "mxfp4"])

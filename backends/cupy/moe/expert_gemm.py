@@ -18,7 +18,7 @@ from ..jit.compiler import Macro, Setting
 from ..jit.kernel import Field, cached_kernel
 from ..jit.tensor_map import TensorMap
 from .pairs import Pairs
-from .tilings import WGMMA_OUTPUTS, WgmmaTiling
+from .tilings import WgmmaTiling
 
 _GATINGS = {"silu": "Silu", "gelu_tanh": "GeluTanh", "gpt_oss": "GptOss"}
 
@@ -98,39 +98,42 @@ def plan_multistage(plan: Plan, device: Device, gemm: ExpertGemm, tiling: Tiling
         tiling = tiling._replace(row_tiles=2 * tiling.row_tiles)
     # The last of these has 64 outputs and one warp along K, and fits on every supported GPU.
     fewer_stages = (tiling._replace(stages=stages) for stages in range(tiling.stages, 1, -1))
-    smaller = *fewer_stages, tiling._replace(stages=2, k_warps=1), Tiling(tiling.tokens, 1, 4, k_warps=1, stages=2)
+    smaller = *fewer_stages, tiling._replace(stages=2, k_warps=1), Tiling(tiling.tokens, 1, 4, 1, 2, tiling.cluster)
     tiling = next(each for each in smaller if _multistage_bytes(gemm, each) <= device.shared_memory)
     cached_kernel(
-        *("moe/expert_gemm", device, tiling.threads, _multistage_bytes(gemm, tiling)),
+        *("moe/expert_gemm", device, tiling.threads, _multistage_bytes(gemm, tiling), tiling.cluster),
         **tiling.constants(),
         **gemm.settings(),
         WEIGHT_COPY_BYTES=copy_bytes(gemm.codes),
-        PREFETCHES=tiling.tokens == 1 and gemm.gating is None and gemm.tokens.numel() > 0,
+        SUMS=tiling.cluster > 1,
+        EARLY_ROUTING=tiling.tokens == 1 and gemm.gating is None and gemm.tokens.numel() > 0,
     ).plan(plan, gemm.tiles(tiling.outputs), *gemm.fields())
 
 
 def plan_wgmma(plan: Plan, device: Device, gemm: ExpertGemm, tiling: WgmmaTiling) -> None:
-    token, half, unused = gemm.tokens.dtype, WGMMA_OUTPUTS // 2, TensorMap(gemm.codes, None)
+    token, half, unused = gemm.tokens.dtype, tiling.outputs // 2, TensorMap(gemm.codes, None)
     columns = tiling.depth * 128 // token.itemsize
     if isinstance(gemm.weight, EightBitWeight):
         # A stage has only 128 bytes of each row, which are too few for memory to run at its full rate.
         maps = [TensorMap.of_operand(gemm.codes, half, l2_promotion=256), unused, unused]
-        weight_bytes = WGMMA_OUTPUTS * columns + 1024
+        weight_bytes = tiling.outputs * columns + 1024
     else:
         weight_format, (codes, *by_group, _) = kernel_format(gemm.weight), weight_tensors(gemm.weight)
         tiles, groups = half // 16, weight_format.stage_groups(columns)
         maps = [TensorMap.of_packed(codes.flatten(0, 1), 128, tiles, columns * weight_format.bits // 256)]
         maps += [unused if t is None else TensorMap.of_packed(t.flatten(0, 1), 16, tiles, groups) for t in by_group]
-        weight_bytes = WGMMA_OUTPUTS * sum(weight_format.row_bytes(columns)) + 256
+        weight_bytes = tiling.outputs * sum(weight_format.row_bytes(columns)) + 256
     # These are the sizes of the parts of `SharedStorage`.
     stage = 1024 * ceil_div(128 * tiling.depth * tiling.tokens + weight_bytes, 1024)
     rest = 1024 * ceil_div(4 * half * gcd(tiling.tokens, 64) + 2 * _inputs_bytes(tiling.tokens, 2 * half) + 576, 1024)
-    stages = min((device.shared_memory - rest) // stage, 32)
+    available = (device.shared_memory + 1024) // tiling.blocks_per_sm - 1024  # CUDA reserves 1 KB for each block.
+    stages = min((available - rest) // stage, 32)
     cached_kernel(
         *("moe/hopper/expert_gemm", device, 128 + 2 * half, stages * stage + rest),
         **gemm.settings(),
         TOKENS=tiling.tokens,
-        OUTPUTS=WGMMA_OUTPUTS,
+        OUTPUTS=tiling.outputs,
+        BLOCKS_PER_SM=tiling.blocks_per_sm,
         DEPTH=tiling.depth,
         STAGES=stages,
         WGMMA=wgmma_of_any_width(token, tiling.tokens, a_in_registers=token.itemsize == 2),
@@ -141,7 +144,7 @@ def plan_wgmma(plan: Plan, device: Device, gemm: ExpertGemm, tiling: WgmmaTiling
         DEFERRED_EPILOGUE=0,
     ).plan(
         plan,
-        min(gemm.tiles(WGMMA_OUTPUTS), device.sm_count),
+        min(gemm.tiles(tiling.outputs), device.sm_count * tiling.blocks_per_sm),
         *gemm.fields(),
         maps=(*maps, TensorMap.of_result(gemm.out, gcd(tiling.tokens, 64), 16)),
     )
@@ -155,7 +158,8 @@ def _multistage_bytes(gemm: ExpertGemm, tiling: Tiling) -> int:
     else:
         weights = runs * kernel_format(gemm.weight).stage_bytes(tiling.outputs // runs, k, gemm.weight.layout == PLAIN)
     stage = weights + tile_bytes(tiling.tokens, k * gemm.tokens.itemsize)
-    return tiling.storage_bytes(stage) + tile_bytes(1, _inputs_bytes(tiling.tokens, tiling.outputs))
+    terms = 4 * tiling.outputs * tiling.cluster * (tiling.cluster > 1)
+    return tiling.storage_bytes(stage) + tile_bytes(1, _inputs_bytes(tiling.tokens, tiling.outputs) + terms)
 
 
 def _inputs_bytes(tokens: int, outputs: int) -> int:

@@ -31,8 +31,7 @@ def declines_moe(call: Call[Mixture]) -> str | None:
 def moe(plan: Plan, call: Call[Mixture], operands: Moe, out: Tensor) -> None:
     x, gate_up, down, (_, hidden, intermediate, _) = operands.input, operands.gate_up, operands.down, call.problem
     wgmma = call.device.has_wgmma and x.itemsize == 2 and _has_wgmma_form(gate_up) and _has_wgmma_form(down)
-    token_size = 1 if gate_up.scheme in QUANTIZED_ACTIVATIONS else x.itemsize
-    first, second = (choose_tiling(call, gated, token_size, wgmma) for gated in (True, False))
+    first, second = (choose_tiling(call, gated, down.scheme, wgmma) for gated in (True, False))
     pairs = plan_pairs(plan, call, operands.expert_ids, first.tokens)
 
     def multiply(tokens: Tensor, weight: QuantizedWeight, bias: Tensor | None, gating: str | None, to: Tensor) -> None:
@@ -44,10 +43,13 @@ def moe(plan: Plan, call: Call[Mixture], operands: Moe, out: Tensor) -> None:
             plan_wgmma(plan, call.device, gemm, tiling)
 
     gated = plan.workspace(x.new_empty(pairs.rows, intermediate))
-    # wgmma serves many tokens, whose terms are in 16 bits, as writing and reading them is bound by memory.
-    terms = plan.workspace(x.new_empty(pairs.rows, hidden, dtype=torch.float32 if isinstance(second, Tiling) else None))
     if intermediate:
         multiply(x, gate_up, operands.gate_up_bias, operands.gating, gated)
+    if isinstance(second, Tiling) and second.cluster > 1:  # Each cluster sums one token's pairs.
+        multiply(gated, down, operands.down_bias, None, out)
+        return
+    # wgmma serves many tokens, whose terms are in 16 bits, as writing and reading them is bound by memory.
+    terms = plan.workspace(x.new_empty(pairs.rows, hidden, dtype=torch.float32 if isinstance(second, Tiling) else None))
     multiply(gated, down, operands.down_bias, None, terms)
     sum_pairs(plan, call.device, pairs, terms, out)
 

@@ -49,8 +49,6 @@ struct MixedInputWeights : WeightRuns<FormatLoader<Format>, typename FormatLoade
   __device__ MixedInputWeights(const ExpertGemm& gemm, const Views& views, const ExpertTile& tile)
       : Runs(gemm, tile, [&](i64 first_row, int rows) { return Loader(views, first_row, rows, gemm.k); }) {}
 
-  __device__ void prefetch(int k) const { this->first.prefetch(k); }
-
   __device__ void multiply(WarpAcc<float>& acc, const Stage& stage, const TokenLoader::SmemTile& tokens,
                            int stage_start, int offset) const {
     warp_mma_mixed_input<Format>(acc, *this, stage, tokens, stage_start, offset);
@@ -94,8 +92,6 @@ template <class Code> struct EightBitWeights : WeightRuns<CodeLoader<Code>, type
       token_scales[i / 2][i % 2] = &gemm.token_scales.at(gemm.source(row), 0);
     }
   }
-
-  __device__ void prefetch(int k) const { this->first.prefetch_first(k); }
 
   __device__ void multiply(WarpAcc<float>& acc, const Stage& stage, const TokenLoader::SmemTile& tokens,
                            int stage_start, int offset) const {

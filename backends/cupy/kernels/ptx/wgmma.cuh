@@ -54,11 +54,12 @@ template <class Acc, class A> __device__ void wgmma(Acc& acc, A a, SmemDescripto
   WGMMA(acc, a, b.at_byte(32 * quarter), u32(accumulate));
 }
 
-// setmaxnreg moves registers from the producer warpgroup to the two or three CONSUMERS, which hold the accumulators.
-// Each thread of the producer keeps KEPT, and the consumers share the rest.
+// setmaxnreg moves registers from the producer warpgroup to the CONSUMERS, which hold the accumulators. Each thread of
+// the producer keeps KEPT, and the consumers share the rest. The launch bounds must name BLOCKS blocks for each SM.
 template <int CONSUMERS, int KEPT = CONSUMERS == 2 ? 40 : 32> __device__ void warpgroup_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT));
 }
-template <int CONSUMERS, int KEPT = CONSUMERS == 2 ? 40 : 32> __device__ void warpgroup_reg_alloc() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(((CONSUMERS == 2 ? 504 : 512) - KEPT) / CONSUMERS));
+template <int CONSUMERS, int KEPT = CONSUMERS == 2 ? 40 : 32, int BLOCKS = 1> __device__ void warpgroup_reg_alloc() {
+  constexpr int AT_LAUNCH = 512 / BLOCKS / (CONSUMERS + 1) / 8 * 8;
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((AT_LAUNCH * (CONSUMERS + 1) - KEPT) / CONSUMERS / 8 * 8));
 }

@@ -2,7 +2,7 @@
 //
 // The weights are wgmma's 64-row operand (SWAP_AB), so a tile's width may follow its tokens, in steps of 16.
 // A producer warpgroup gathers the tokens with cp.async, as TMA cannot gather rows, and one of its threads loads the
-// weights with TMA. Two consumer warpgroups multiply them.
+// weights with TMA. A consumer warpgroup multiplies each 128 outputs.
 #include "gemm/hopper/epilogue.cuh"
 #include "moe/hopper/expert_mainloops.cuh"
 
@@ -10,7 +10,8 @@ using Weights = WEIGHTS;
 static_assert(UP_SHIFT == 0, "a thread must hold a gate's sum and the matching up row's");
 
 // The producer holds the addresses of its tokens, and so keeps more registers than one that only uses TMA.
-constexpr int PRODUCER_REGISTERS = 88;
+constexpr int CONSUMERS = CONSUMER_WARPS / 4;
+constexpr int PRODUCER_REGISTERS = BLOCKS_PER_SM > 1 ? 48 : CONSUMERS > 2 ? 56 : 88;
 
 struct Arguments {
   ExpertGemm gemm;
@@ -109,7 +110,7 @@ __device__ __forceinline__ void consume_tiles(SharedStorage& shared, const Tenso
   }
 }
 
-extern "C" __global__ void __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS, 1)
+extern "C" __global__ void __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS, BLOCKS_PER_SM)
     expert_gemm(const __grid_constant__ TensorMap codes, const __grid_constant__ TensorMap scales,
                 const __grid_constant__ TensorMap zeros, const __grid_constant__ TensorMap out,
                 const __grid_constant__ Arguments args) {
@@ -123,10 +124,10 @@ extern "C" __global__ void __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WA
   fence_barrier_init_and_sync();
   pdl_wait();
   if (consumer < 0) {
-    warpgroup_reg_dealloc<2, PRODUCER_REGISTERS>();
+    warpgroup_reg_dealloc<CONSUMERS, PRODUCER_REGISTERS>();
     produce_tiles(shared, {codes, scales, zeros}, args.gemm);
   } else {
-    warpgroup_reg_alloc<2, PRODUCER_REGISTERS>();
+    warpgroup_reg_alloc<CONSUMERS, PRODUCER_REGISTERS, BLOCKS_PER_SM>();
     consume_tiles(shared, out, args, consumer);
   }
 }

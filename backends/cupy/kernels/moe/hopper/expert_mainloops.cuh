@@ -19,12 +19,13 @@ using TokenLoader = GatherLoader<In, TOKENS, BOX_K, PRODUCER_THREADS>;
 template <int N> using Accumulators = float[2][N / 2];
 using PipelineState = Pipeline<STAGES>::State;
 
-// The weights are dequantized in registers and rounded to the tokens' type. One half's are dequantized while the other
-// half's are multiplied.
+// The weights are dequantized in registers and rounded to the tokens' type. The fragments are double-buffered: STEPS of
+// them are dequantized while the previous STEPS are multiplied.
 template <class Format> struct MixedInputWeights {
   using Views = WeightViews<Format>;
   using Normalizer = RowNormalizer<Format, In>;
   static constexpr float OUTPUT_FACTOR = Format::OUTPUT_FACTOR;
+  static constexpr int STEPS = CONSUMER_WARPS * BLOCKS_PER_SM > 8 ? 2 : 4;  // More warps have fewer registers each.
 
   struct alignas(1024) Stage {
     TokenLoader::SmemTile tokens[DEPTH];
@@ -59,31 +60,31 @@ template <class Format> struct MixedInputWeights {
     template <int N>
     __device__ __forceinline__ void mainloop(Accumulators<N>& acc, const Stage* stages, Pipeline<STAGES>& pipeline,
                                              PipelineState& state, int k) const {
-      Fragment<In> weights[2][4] = {};
+      Fragment<In> weights[2][STEPS] = {};
       fence_operand(acc[0]), fence_operand(acc[1]);
 #pragma unroll 1
       for (int start = 0; start < k; start += STAGE_K, state.advance()) {
         pipeline.consumer_wait(state);
         fence_proxy_async();  // cp.async wrote the tokens, and wgmma reads them through the async proxy.
         const Stage& stage = stages[state.index];
-        Batch next = read(stage, start, 0);
+        Batch batch, next = read(stage, start, 0);
 #pragma unroll
-        for (int index = 0; index < 2 * DEPTH; ++index) {
-          const int half = index % 2;
-          const Batch batch = next;
-          if (index + 1 < 2 * DEPTH) next = read(stage, start, index + 1);
+        for (int step = 0; step < 8 * DEPTH; step += STEPS) {
+          const int index = step / 4, first = step % 4, buffer = step / STEPS % 2;
+          if (first == 0) batch = next;
+          if (first == 0 && index + 1 < 2 * DEPTH) next = read(stage, start, index + 1);
 #pragma unroll
-          for (int step = 0; step < 4; ++step)
-            weights[half][step] = Format::template dequantize<In>(batch.codes, step, batch.groups[step]);
-          fence_operand(weights[half]);
+          for (int i = 0; i < STEPS; ++i)
+            weights[buffer][i] = Format::template dequantize<In>(batch.codes, first + i, batch.groups[first + i]);
+          fence_operand(weights[buffer]);
           wgmma_fence();
 #pragma unroll
-          for (int step = 0; step < 4; ++step)
-            wgmma(acc[half], weights[half][step], SmemDescriptor(&stage.tokens[index / 2]), step, true);
+          for (int i = 0; i < STEPS; ++i)
+            wgmma(acc[index % 2], weights[buffer][i], SmemDescriptor(&stage.tokens[index / 2]), first + i, true);
           wgmma_commit();
-          if (index + 1 < 2 * DEPTH) wgmma_wait<1>(), fence_operand(weights[1 - half]);
+          if (step + STEPS < 8 * DEPTH) wgmma_wait<1>(), fence_operand(weights[1 - buffer]);
         }
-        // The other warpgroup multiplies during this wait. If a wgmma were in flight from one stage to the next, ptxas
+        // Another warpgroup multiplies during this wait. If a wgmma were in flight from one stage to the next, ptxas
         // would keep the registers of every width at once, run out of them, and serialize the wgmmas.
         wgmma_wait<0>();
         fence_operand(acc[0]), fence_operand(acc[1]), fence_operand(weights[0]), fence_operand(weights[1]);
