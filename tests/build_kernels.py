@@ -7,6 +7,8 @@ as the other tests put Triton in its interpreter.
 """
 
 import json
+import re
+import subprocess
 import sys
 from collections import defaultdict
 from contextlib import contextmanager
@@ -54,8 +56,13 @@ def compile_triton_launches(gpu, built):
 
 
 def compile_cuda_launches(gpu, built):
+    from triton import knobs  # It ships cuobjdump.
+
     def compile_only(self, *args, **more):
         assert self.cubin.read_bytes().startswith(b"\x7fELF")
+        if "/hopper/" in self.name:  # A mainloop that is not unrolled spills its fragments, and is ten times slower.
+            usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", self.cubin], text=True)
+            assert int(re.search(r"STACK:(\d+)", usage)[1]) < 128, f"{self.name} keeps an array in local memory"
         built[self.name].append(self.shared_bytes)
 
     return patch("infiniops_backends.cupy.jit.kernel.Kernel.plan", compile_only)
@@ -93,6 +100,7 @@ def run_weight_only_gemms():
 def run_experts(schemes, batches, dtypes):
     """With two experts that every token visits, the batch sets the size of the tiles."""
     infiniops.route(torch.zeros(1, 256), 8, scoring="sigmoid", bias=torch.zeros(256), groups=8, top_groups=4)
+    infiniops.linear_route(torch.zeros(256, 64).half(), torch.zeros(128, 64).half(), 8)
     for scheme, tokens, dtype in product(schemes, batches, dtypes):
         gate_up, down = (infiniops.quantize_weight(torch.zeros(2, n, 256), scheme).prepack() for n in (512, 256))
         ids = torch.zeros(tokens, 2, dtype=torch.int32)
@@ -147,7 +155,7 @@ def main(backend, target, cases=0):
             run_irregular_experts()
         # The GEMMs of `moe`, and Triton's `linear`, take seconds for each format. `all_formats` builds the others.
         run_experts(["mxfp4"], [1, 64] if backend == "cupy" else [1], [torch.bfloat16])
-        slow = ("moe", "route") if backend == "cupy" else ("moe", "route", "linear")
+        slow = ["moe", "route", "linear_route", *["linear"] * (backend != "cupy")]
         operators = [name for name in operators if name not in slow]
         run_attention()
         if "rotate_and_cache" in operators:

@@ -24,7 +24,7 @@ from .gemm.panel_layout import PANELS
 from .jit.plan_cache import cached
 from .kv_cache import rotate_and_cache, write_kv_cache
 from .quantize import quantize
-from .reference import route
+from .reference import linear_route, route
 
 _LAYOUTS = (PANELS.name, PLAIN)
 _WEIGHT_ONLY = scheme_options("w8a16", "fp8a16", "mxfp4", "nvfp4")
@@ -46,6 +46,7 @@ REGISTRY = Registry(
         "linear_w4": _planned(linear_w4, layouts=_LAYOUTS, options=ACT_ORDER | INT8_ACTIVATIONS),
         "linear": _planned(linear, layouts=_LAYOUTS, options=ACT_ORDER | _WEIGHT_ONLY),
         "route": Implementation(route),
+        "linear_route": Implementation(linear_route),
         "moe": _planned(moe, layouts=_LAYOUTS, options=ACT_ORDER | _ALL_SCHEMES),
         "attention_decode": _planned(attention_decode, options=ATTENTION_OPTIONS),
         "write_kv_cache": _planned(write_kv_cache, options=CACHE_OPTIONS),

@@ -36,7 +36,7 @@ from .gemm.linear_8bit import linear_8bit
 from .gemm.mixed_input import linear, linear_w4
 from .gemm.scaled_mm import scaled_mm
 from .moe.moe import declines_moe, moe
-from .moe.route import declines_route, route
+from .moe.route import declines_route, linear_route, route
 
 
 def _rank_8bit(call: Call[Gemm]) -> int:
@@ -72,6 +72,7 @@ REGISTRY = Registry(
             options=ACT_ORDER | scheme_options("w8a16", "fp8a16", "mxfp4", "nvfp4"),
         ),
         "route": _tuned(plan=route, declines=declines_route),
+        "linear_route": _tuned(plan=linear_route, declines=declines_route),
         "moe": _tuned(
             plan=moe,
             declines=declines_moe,

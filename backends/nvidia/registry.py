@@ -60,6 +60,7 @@ REGISTRY = Registry(
         "linear_w4": _by_row(plan=linear_w4, options=ACT_ORDER | INT8_ACTIVATIONS),
         "linear": _by_row(plan=linear, options=ACT_ORDER | scheme_options(*SCHEMES)),
         "route": _tiled(plan=route.route, declines=route.declines),
+        "linear_route": _tiled(plan=route.linear_route, declines=route.declines),
         "moe": _tiled(plan=experts.moe, declines=experts.declines, options=ACT_ORDER | scheme_options(*SCHEMES)),
         "attention_decode": _by_row(plan=attention_decode, options=ATTENTION_OPTIONS),
         "write_kv_cache": _by_row(plan=write_kv_cache, options=CACHE_OPTIONS),

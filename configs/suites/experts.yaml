@@ -1,7 +1,7 @@
 # Whole blocks of experts, with their routers.
 
 # Qwen3-30B-A3B
-- workloads: [moe_w4a16, moe_fp8_block, route]
+- workloads: [moe_w4a16, moe_fp8_block, route, linear_route]
   m: [1, 16, 64, 256, 4096]
   experts: 128
   top_k: 8

@@ -26,7 +26,7 @@
   context: 256
   head_dim: 64
 
-- workloads: [route, moe_w4a16, moe_mxfp4, moe_fp8_block]
+- workloads: [route, linear_route, moe_w4a16, moe_mxfp4, moe_fp8_block]
   m: 4
   experts: 8
   top_k: 2

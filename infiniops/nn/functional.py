@@ -13,6 +13,7 @@ from ..ops.moe import moe as moe
 from ..ops.quantize import quantize_fp8 as quantize_fp8
 from ..ops.quantize import quantize_int8 as quantize_int8
 from ..ops.rotate_and_cache import rotate_and_cache as rotate_and_cache
+from ..ops.route import linear_route as linear_route
 from ..ops.route import route as route
 from ..ops.scaled_mm import scaled_mm as scaled_mm
 from ..ops.silu_mul import silu_mul as silu_mul

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,54 @@ def route(
     """
     check = Checks("route")
     check.tensor("logits", logits, ACTIVATIONS, ("T", "E"))
-    experts = logits.shape[1]
+    settings = _checked(check, logits.shape[1], top_k, scoring, normalize, bias, groups, top_groups, scale)
+    ids, weights = _ROUTE(*settings, logits)
+    return ids, weights
+
+
+@operator
+def linear_route(
+    input: Tensor,
+    router: Tensor,
+    top_k: int,
+    *,
+    router_bias: Tensor | None = None,
+    scoring: str = "softmax",
+    normalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """`route` on the logits `input @ router.T + router_bias`, which are rounded to the input's dtype.
+
+    Args:
+        input: [T, H].
+        router: [E, H], of the input's dtype.
+        router_bias: [E], of the input's dtype. The other arguments are those of `route`.
+    """
+    check = Checks("linear_route")
+    check.tensor("input", input, ACTIVATIONS, ("T", "H"))
+    check.tensor("router", router, (input.dtype,), ("E", input.shape[1]))
+    if router_bias is not None:
+        check.tensor("router_bias", router_bias, (input.dtype,), (router.shape[0],))
+    settings = _checked(check, router.shape[0], top_k, scoring, normalize, bias, groups, top_groups, scale)
+    ids, weights = _LINEAR_ROUTE(*settings, input, router, router_bias)
+    return ids, weights
+
+
+def _checked(
+    check: Checks,
+    experts: int,
+    top_k: int,
+    scoring: str,
+    normalize: bool,
+    bias: Tensor | None,
+    groups: int,
+    top_groups: int,
+    scale: float,
+) -> tuple[Any, ...]:
+    """Return the fields of a `TopK`."""
     top_k, groups = check.integer("top_k", top_k), check.integer("groups", groups)
     top_groups, scale = check.integer("top_groups", top_groups), check.number("scale", scale)
     if groups < 1 or experts % groups:
@@ -58,20 +106,17 @@ def route(
         raise TypeError(check.wrong("normalize", "True or False", type(normalize).__name__))
     if not -math.inf < scale < math.inf:
         raise ValueError(check.wrong("scale", "finite", scale))
-    ids, weights = _OPERATOR(logits, top_k, scoring, normalize, check.bias(bias, experts), groups, top_groups, scale)
-    return ids, weights
+    return top_k, scoring, normalize, check.bias(bias, experts), groups, top_groups, scale
 
 
 @dataclass(slots=True)
-class Route(Operands):
-    """The outputs are the ids and the weights.
+class TopK(Operands):
+    """The settings of both operators, whose outputs are the ids and the weights.
 
     Experts and runs are ranked with NaN taken as -inf. An expert of a losing run is never chosen, even over one that
     ranks as -inf. The weights keep any NaN, and `normalize` clamps its divisor to the smallest normal float32.
     """
 
-    logits: Tensor
-    """[T, E]."""
     top_k: int
     scoring: str
     normalize: bool
@@ -82,18 +127,41 @@ class Route(Operands):
     top_groups: int
     scale: float
 
+    def allocate(self) -> tuple[Tensor, ...]:
+        tokens = self.describe()[0]
+        return tuple(
+            tokens.new_empty((tokens.shape[0], self.top_k), dtype=each) for each in (torch.int32, torch.float32)
+        )
+
+
+@dataclass(slots=True)
+class Route(TopK):
+    logits: Tensor
+    """[T, E]."""
+
     def describe(self) -> tuple[Tensor, Routing, str]:
         return self.logits, Routing(self.logits.shape[1], self.top_k), PLAIN
 
-    def allocate(self) -> tuple[Tensor, ...]:
-        shape = (self.logits.shape[0], self.top_k)
-        return self.logits.new_empty(shape, dtype=torch.int32), self.logits.new_empty(shape, dtype=torch.float32)
+
+@dataclass(slots=True)
+class LinearRoute(TopK):
+    input: Tensor
+    router: Tensor
+    router_bias: Tensor | None
+
+    def describe(self) -> tuple[Tensor, Routing, str]:
+        return self.input, Routing(self.router.shape[0], self.top_k), PLAIN
+
+    def with_logits(self) -> Route:
+        """Compute the logits with PyTorch's GEMM, for a backend that has no fused kernel for this call."""
+        with torch.autocast(self.input.device.type, enabled=False):
+            logits = torch.nn.functional.linear(self.input, self.router, self.router_bias)
+        settings = self.top_k, self.scoring, self.normalize, self.bias, self.groups, self.top_groups, self.scale
+        return Route(*settings, logits)
 
 
-_OPERATOR = Operator(
-    "route",
-    Route,
-    "Tensor logits, SymInt top_k, str scoring, bool normalize, Tensor? bias, SymInt groups, SymInt top_groups, "
-    "float scale",
-    results=2,
+_TOP_K = "SymInt top_k, str scoring, bool normalize, Tensor? bias, SymInt groups, SymInt top_groups, float scale"
+_ROUTE = Operator("route", Route, f"{_TOP_K}, Tensor logits", results=2)
+_LINEAR_ROUTE = Operator(
+    "linear_route", LinearRoute, f"{_TOP_K}, Tensor input, Tensor router, Tensor? router_bias", results=2
 )

@@ -37,7 +37,8 @@ def test_kernels_build(backend, target):
     built = subprocess.run(command, env=OFFLINE, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
     shared_bytes = json.loads(built.stdout)
-    assert set(shared_bytes) == {name for name in KERNELS[backend] if gpu.has_wgmma or "/hopper/" not in name}
+    expected = {name for name in KERNELS[backend] if gpu.has_wgmma or "/hopper/" not in name}
+    assert set(shared_bytes) == expected - (set() if gpu.has_clusters else {"moe/linear_route"})
     assert max(shared_bytes.values()) <= gpu.shared_memory, shared_bytes
 
 

@@ -8,7 +8,7 @@ from support import on, relative_error, target
 from torch.nn.functional import silu
 
 import infiniops
-from infiniops import moe, route
+from infiniops import linear_route, moe, route
 
 pytestmark = on([target("nvidia", "cuda"), target(None, "cuda")])
 
@@ -55,11 +55,9 @@ def exact_moe(x, gate_up, down, ids, weights, gate_up_bias=None, down_bias=None,
     return exact
 
 
-def assert_close(result, exact, scheme):
-    """Where the gated values are quantized, the last bit of one decides its code, which adds an error of its own."""
-    limit = 0.02 if scheme in ("fp8_block", "w4a8") else 0.01
-    assert relative_error(result, exact) <= limit
-    assert ((result - exact).norm(dim=1) <= 3 * limit * exact.norm(dim=1)).all()
+def assert_close(result, exact):
+    assert relative_error(result, exact) <= 0.01
+    assert ((result - exact).norm(dim=1) <= 0.03 * exact.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize(
@@ -71,10 +69,10 @@ def test_real_sizes_and_the_same_bits_every_time(device, scheme, experts, hidden
     if scheme == "mxfp4":
         first, second = (torch.randn(experts, n, device=device).bfloat16() for n in (2 * inner, hidden))
         options = {"gate_up_bias": first, "down_bias": second, "gating": "gpt_oss"}
-    for tokens in (1, 16, 300, 4096):
+    for tokens in (1, 16, 64, 256, 4096):
         x, ids, weights = random_tokens(device, tokens, experts, hidden, top_k)
         result = moe(x, *layer, ids, weights, **options, out=torch.full_like(x, torch.nan))
-        assert_close(result, exact_moe(x, *layer, ids, weights, **options), scheme)
+        assert_close(result, exact_moe(x, *layer, ids, weights, **options))
         assert all(torch.equal(moe(x, *layer, ids, weights, **options), result) for _ in range(5))
 
 
@@ -86,7 +84,7 @@ def test_one_graph_serves_any_routing(device, scheme, act_order, tokens):
     graph = infiniops.capture(lambda x, ids, weights: moe(x, *layer, ids, weights), x, torch.zeros_like(ids), weights)
     for routing in (ids, torch.full_like(ids, 15), ids % 2, ids.where(ids != ids[:, :1], -1), ids.flip(0)):
         result = graph(x, routing, weights)
-        assert_close(result, exact_moe(x, *layer, routing, weights), scheme)
+        assert_close(result, exact_moe(x, *layer, routing, weights))
         assert torch.equal(result, moe(x, *layer, routing, weights))
     assert not graph(x, ids + 16, weights).any()
 
@@ -116,3 +114,18 @@ def test_a_graph_of_deepseeks_router_agrees_with_the_reference(device):
     same = (ids == expected_ids).all(dim=1)
     assert same.sum() >= 4090
     torch.testing.assert_close(weights[same], expected_weights[same], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(("experts", "hidden"), [(32, 2880), (128, 2048), (256, 7168), (512, 2048)])
+def test_a_graph_of_linear_route_follows_its_operands(device, experts, hidden):
+    """Small integers make the logits exact. The router is written just before it is read."""
+
+    def choose(x, router):
+        return linear_route(x, router.neg(), 8, router_bias=bias)
+
+    bias = torch.randint(-8, 9, (experts,), device=device).bfloat16()
+    for tokens in (1, 9, 200, 1000):
+        x, router = (torch.randint(-1, 2, (rows, hidden), device=device).bfloat16() / 4 for rows in (tokens, experts))
+        result = infiniops.capture(choose, torch.zeros_like(x), torch.zeros_like(router))(x, router)
+        expected = route((bias.double() - x.double() @ router.double().T).bfloat16(), 8)
+        torch.testing.assert_close(result, expected, rtol=1e-5, atol=0)

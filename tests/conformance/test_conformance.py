@@ -25,7 +25,7 @@ def suits_the_interpreter(operator, seed):
     description = make_case(operator, seed, "cpu").description
     blocked = (operator.endswith("fp8") and "blocks" in description) or "scheme=fp8_block" in description
     many_blocks = blocked and re.search(r"\bM=\d\d", description)
-    many_tokens = operator in ("moe", "route") and re.search(r"\bT=\d\d", description)
+    many_tokens = operator in ("moe", "route", "linear_route") and re.search(r"\bT=\d\d", description)
     return "bfloat16" not in description and not many_blocks and not many_tokens
 
 
@@ -46,7 +46,7 @@ def check_slice(operator, where, part):
     backend, device = where
     seeds = NEAR_SEEDS[part::SLICES]
     if where == ("nvidia", "cpu"):
-        count = {"linear": 1, "linear_w4": 3, "route": 1, "moe": 3 if part else 1}.get(operator, 5)
+        count = {"linear": 1, "linear_w4": 3, "route": 1, "linear_route": 1, "moe": 3 if part else 1}.get(operator, 5)
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
     assert seeds
     for seed in seeds:

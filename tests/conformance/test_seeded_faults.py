@@ -124,6 +124,7 @@ FAULTS = {
     ("another gating", "moe"): with_operands(lambda each: {"gating": each.gating.replace("gelu_tanh", "silu")}),
     ("ids cut to 32 bits", "moe"): with_operands(lambda operands: {"expert_ids": operands.expert_ids.int()}),
     ("dropped bias", "route"): with_operands(lambda operands: {"bias": None}),
+    ("dropped bias", "linear_route"): with_operands(lambda operands: {"router_bias": None}),
     ("no runs", "route"): with_operands(lambda operands: {"groups": 1, "top_groups": 1}),
     ("window too long", "attention_decode"): window_off_by(1),
     ("window too short", "attention_decode"): window_off_by(-1),

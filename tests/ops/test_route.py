@@ -1,10 +1,10 @@
-"""`route` on ties and on values that are not finite, which its conformance cases leave out, and its argument checks."""
+"""The routers on ties, rounding and values that are not finite, which their conformance cases leave out."""
 
 import pytest
 import torch
 from support import ALL_TARGETS, DEFAULT_DISPATCH, on, target
 
-from infiniops import route
+from infiniops import linear_route, route
 
 NAN, INF = torch.nan, torch.inf
 ROUTERS = on([*(each for each in ALL_TARGETS if each.id != "cupy-cuda"), target(None, "cuda")])
@@ -54,8 +54,9 @@ def test_a_losing_run_never_competes(device):
 @DEFAULT_DISPATCH
 def test_it_compiles_with_a_dynamic_batch(device):
     def choose(logits):
-        return route(logits, 2, groups=2, scoring="sigmoid", scale=2.5)
+        return route(logits, 2, groups=2, scoring="sigmoid", scale=2.5), linear_route(logits, router, 2)
 
+    router = torch.randn(6, 8, device=device)
     compiled = torch.compile(choose, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (3, 5):
         logits = torch.randn(tokens, 8, device=device)
@@ -81,3 +82,40 @@ def test_it_compiles_with_a_dynamic_batch(device):
 def test_a_wrong_argument_is_named(changes, error, message):
     with pytest.raises(error, match=f"route: {message}"):
         route(**{"logits": torch.zeros(2, 8), "top_k": 2} | changes)
+
+
+@ROUTERS
+def test_linear_route_rounds_its_logits_once(device):
+    """Experts 0 and 1 tie in float16, and expert 2 leads only if its bias is added before the rounding."""
+    x, router, bias = torch.zeros(1, 8), torch.zeros(3, 8), torch.tensor([0, 0, 2**-12])
+    x[0, :2], router[:, 0], router[1:, 1] = 1, 1, 2**-12
+    router[2, 1] = 2**-11
+    x, router, bias = (each.to(device, torch.float16) for each in (x, router, bias))
+    with torch.autocast(device, torch.bfloat16):
+        assert linear_route(x, router, 3)[0].tolist() == [[0, 1, 2]]
+        assert linear_route(x, router, 3, router_bias=bias)[0].tolist() == [[2, 0, 1]]
+
+
+@ROUTERS
+def test_a_nan_input_stays_in_its_token(device):
+    x, router = (torch.randn(rows, 64, device=device).half() for rows in (3, 8))
+    clean = linear_route(x, router, 2)
+    x[1, 5] = NAN
+    ids, weights = linear_route(x, router, 2)
+    assert ids[1].tolist() == [0, 1] and weights[1].isnan().all()
+    assert torch.equal(ids[::2], clean[0][::2]) and torch.equal(weights[::2], clean[1][::2])
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"input": torch.zeros(4)}, ValueError, r"input must be of shape \[T, H\]"),
+        ({"router": torch.zeros(4, 8)}, ValueError, r"router must be of shape \[E, 4\]"),
+        ({"router": torch.zeros(8, 4).half()}, TypeError, "router must be torch.float32"),
+        ({"router_bias": torch.zeros(4)}, ValueError, r"router_bias must be of shape \[8\]"),
+        ({"top_k": 9}, ValueError, "top_k must be from 1 to the 8 experts"),
+    ],
+)
+def test_a_wrong_argument_of_linear_route_is_named(changes, error, message):
+    with pytest.raises(error, match=f"linear_route: {message}"):
+        linear_route(**{"input": torch.zeros(2, 4), "router": torch.zeros(8, 4), "top_k": 2} | changes)

@@ -23,6 +23,7 @@ from .elementwise import add_rms_norm as add_rms_norm
 from .elementwise import rotate_and_cache as rotate_and_cache
 from .elementwise import silu_mul as silu_mul
 from .elementwise import write_kv_cache as write_kv_cache
+from .experts import linear_route as linear_route
 from .experts import moe as moe
 from .experts import route as route
 from .gemm import LINEAR_OPERATORS
@@ -39,6 +40,7 @@ _DEFINITIONS: dict[str, Callable[..., None]] = {
     "grouped_scaled_mm": grouped_scaled_mm,
     **LINEAR_OPERATORS,
     "route": route,
+    "linear_route": linear_route,
     "moe": moe,
     "attention_decode": attention_decode,
     "write_kv_cache": write_kv_cache,

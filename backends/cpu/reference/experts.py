@@ -1,4 +1,4 @@
-"""The definitions of a mixture of experts' two operators."""
+"""The definitions of a mixture of experts' operators."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from infiniops.backend import Call, QuantizedWeight
 from infiniops.formats.casts import SMALLEST_SCALE
 from infiniops.ops.linear import lower_linear
 from infiniops.ops.moe import Moe, apply_gating
-from infiniops.ops.route import Route
+from infiniops.ops.route import LinearRoute, Route
 
 from .gemm import LINEAR_OPERATORS
 
@@ -28,6 +28,10 @@ def route(call: Call, operands: Route, ids: Tensor, weights: Tensor) -> None:
         kept = kept / kept.sum(dim=1, keepdim=True).clamp(min=SMALLEST_SCALE)
     ids.copy_(chosen)
     weights.copy_(kept * operands.scale)
+
+
+def linear_route(call: Call, operands: LinearRoute, ids: Tensor, weights: Tensor) -> None:
+    route(call, operands.with_logits(), ids, weights)
 
 
 def moe(call: Call, operands: Moe, out: Tensor) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from infiniops.backend import Call, Plan, Routing, needs_a_block_a_row
 from infiniops.formats.casts import SMALLEST_SCALE
-from infiniops.ops.route import Route
+from infiniops.ops.route import LinearRoute, Route
 from infiniops.utils.arithmetic import next_power_of_two
 
 from ..kernel import Kernel
@@ -31,6 +31,10 @@ def route(plan: Plan, call: Call[Routing], operands: Route, ids: Tensor, weights
         WIDTH=next_power_of_two(width),
         num_warps=1 if call.problem.experts <= 512 else 8,
     )
+
+
+def linear_route(plan: Plan, call: Call[Routing], operands: LinearRoute, ids: Tensor, weights: Tensor) -> None:
+    route(plan, call, operands.with_logits(), ids, weights)
 
 
 def declines(call: Call[Routing]) -> str | None:

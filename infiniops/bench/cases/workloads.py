@@ -12,7 +12,7 @@ from ...utils.checks import FP8
 from ...utils.messages import unknown
 from ..problems.attention import CacheWrite, Decode
 from ..problems.elementwise import AddRMSNorm, RotateAndCache, SiluMul
-from ..problems.experts import ExpertsBlock, Router
+from ..problems.experts import ExpertsBlock, LinearRouter, Router
 from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm, Linear8Bit
 from ..problems.gemm_w4 import GemmW4
 from ..problems.linear import Linear
@@ -59,6 +59,7 @@ WORKLOADS = {
     "grouped_fp8": Workload("grouped_scaled_mm", _GROUPED, partial(GroupedGemm, scheme="fp8")),
     "grouped_fp8_block": Workload("grouped_scaled_mm", _GROUPED, partial(GroupedGemm, scheme="fp8_block")),
     "route": Workload("route", _ROUTED, Router),
+    "linear_route": Workload("linear_route", (*_ROUTED, "hidden"), LinearRouter),
     "moe_w4a16": Workload("moe", _BLOCK, partial(ExpertsBlock, scheme="w4a16")),
     "moe_mxfp4": Workload("moe", _BLOCK, partial(ExpertsBlock, scheme="mxfp4", gating="gpt_oss")),
     "moe_fp8_block": Workload("moe", _BLOCK, partial(ExpertsBlock, scheme="fp8_block")),

@@ -1,16 +1,16 @@
-"""A mixture of experts: its top-k routing alone, and a whole block with the router's GEMM."""
+"""A mixture of experts: its routing alone, with and without the router's GEMM, and a whole block."""
 
 import math
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ...backend import Call, QuantizedWeight
 from ...config import QuantizationConfig
+from ...formats.schemes import QUANTIZED_ACTIVATIONS
 from ...ops.moe import moe
-from ...ops.route import route
+from ...ops.route import linear_route, route
 from ...quantization.weights import quantize_weight
 from ...runtime.dispatch import use_backend
 from ...runtime.operator import describe_call
@@ -20,20 +20,37 @@ from .problem import Entry, Problem
 class Router(Problem):
     def __init__(self, device: torch.device, m: int, experts: int, top_k: int) -> None:
         super().__init__(device)
-        self.logits, self.top_k = self._normal(m, experts), top_k
-        self.nbytes = self.logits.nbytes + 8 * m * top_k
+        self.experts, self.top_k = experts, top_k
+        self.operand = self._normal(m, experts)
+        self.nbytes = self.operand.nbytes + 8 * m * top_k
 
     def entry(self) -> Entry:
-        return Entry(lambda logits: route(logits, self.top_k), (self.logits,), self._dense)
+        return Entry(self._route, (self.operand,), self._dense)
 
     def reference(self) -> Tensor:
         with use_backend("reference"):
-            return self._dense(route(self.logits, self.top_k))
+            return self._dense(self._route(self.operand))
+
+    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return route(logits, self.top_k)
 
     def _dense(self, chosen: tuple[Tensor, Tensor]) -> Tensor:
         """The weight of every expert for every token, in which a wrong id is a large error."""
         ids, weights = chosen
-        return weights.new_zeros(self.logits.shape).scatter_(1, ids.long(), weights)
+        return weights.new_zeros(len(ids), self.experts).scatter_(1, ids.long(), weights)
+
+
+class LinearRouter(Router):
+    """Its large operand is the router's weight."""
+
+    def __init__(self, device: torch.device, m: int, experts: int, top_k: int, hidden: int) -> None:
+        super().__init__(device, m, experts, top_k)
+        self.x, self.operand = self._normal(m, hidden), self._normal(experts, hidden) / hidden**0.5
+        self.nbytes = self.x.nbytes + self.operand.nbytes + 8 * m * top_k
+        self.flops = 2 * m * experts * hidden
+
+    def _route(self, router: Tensor) -> tuple[Tensor, Tensor]:
+        return linear_route(self.x, router, self.top_k)
 
 
 class ExpertsBlock(Problem):
@@ -73,20 +90,22 @@ class ExpertsBlock(Problem):
 
     def entry(self) -> Entry:
         def block(router: Tensor, gate_up: QuantizedWeight, down: QuantizedWeight) -> Tensor:
-            return self._moe(gate_up, down, self._route(router))
+            return self._moe(self.x, gate_up, down, self._route(router))
 
         return Entry(block, (self.router, self.gate_up.prepack(), self.down.prepack()), bytes_read=self.nbytes)
 
     def reference(self) -> Tensor:
+        """Where the gated values are quantized, their rounding to bfloat16 decides their codes, and so it stays."""
+        x = self.x if self.down.scheme in QUANTIZED_ACTIVATIONS else self.x.float()
         with use_backend("reference"):
-            return self._moe(self.gate_up, self.down, self.routed).float()
+            return self._moe(x, self.gate_up, self.down, self.routed).float()
 
     def describe(self, entry: Entry) -> Call:
-        return describe_call(partial(self._moe, entry.operands[1], entry.operands[2], self.routed))
+        return describe_call(partial(self._moe, self.x, entry.operands[1], entry.operands[2], self.routed))
 
     def _route(self, router: Tensor) -> tuple[Tensor, Tensor]:
-        return route(linear(self.x, router, self.router_bias), self.top_k)
+        return linear_route(self.x, router, self.top_k, router_bias=self.router_bias)
 
-    def _moe(self, gate_up: QuantizedWeight, down: QuantizedWeight, routed: tuple[Tensor, Tensor]) -> Tensor:
-        operands = self.x, gate_up, down, *routed
+    def _moe(self, x: Tensor, gate_up: QuantizedWeight, down: QuantizedWeight, routed: tuple[Tensor, Tensor]) -> Tensor:
+        operands = x, gate_up, down, *routed
         return moe(*operands, gate_up_bias=self.gate_up_bias, down_bias=self.down_bias, gating=self.gating)

@@ -1,10 +1,11 @@
-"""Cases for a mixture of experts: `route` and `moe`."""
+"""Cases for a mixture of experts: `route`, `linear_route` and `moe`."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, linear, silu
 
 from ...backend import QuantizedWeight
 from ...formats.block_scales import count_blocks, spread
@@ -17,19 +18,57 @@ from ..generator import case_generator
 from .gemm import draw_group_size, exact_activations, prepacked, with_exact_scales
 from .quantize import absmax
 
+_Router = Callable[..., tuple[Tensor, Tensor]]
+
 _CLEAR_MARGIN = 2.0**-16
 """Scores that differ by this fraction rank alike in float32 and float64."""
 
 
 @case_generator(large=("logits",))
 def route(draw: Draw) -> Case:
-    """Logits lie on a grid, so that many tie exactly. A token is dropped if float32's rounding could decide a rank."""
+    """Logits lie on a grid, so that many tie exactly."""
+    dtype, (tokens, experts, groups) = draw.dtype(), _routing_sizes(draw)
+    logits = (draw.normal(tokens, experts) * 24).round().clamp(-96, 96) / 16
+    return _routing_case(
+        draw,
+        dtype,
+        logits,
+        groups,
+        lambda kept: partial(functional.route, draw.place("logits", logits[kept].to(dtype))),
+    )
+
+
+@case_generator(large=("x",))
+def linear_route(draw: Draw) -> Case:
+    """Every partial sum is a small multiple of 1/16, so the logits are exact in any dtype and any order of summing."""
+    dtype, (tokens, experts, groups) = draw.dtype(), _routing_sizes(draw)
+    hidden = draw.size("H", (64, 512, 2880), (0, 8, 33, 4104))
+    x = draw.integers(-1, 1, tokens, hidden) / 4
+    router = draw.integers(-1, 1, experts, hidden) * (draw.integers(0, hidden, experts, hidden) < 1024) / 4
+    bias = draw.integers(-16, 16, experts) / 16 if draw.sometimes("router_bias", 0.4) else None
+
+    def bind(kept: Tensor) -> _Router:
+        operands = draw.place("x", x[kept].to(dtype)), draw.place("router", router.to(dtype))
+        placed = None if bias is None else draw.place("router_bias", bias.to(dtype))
+        return partial(functional.linear_route, *operands, router_bias=placed)
+
+    return _routing_case(draw, dtype, linear(x, router, bias), groups, bind)
+
+
+def _routing_sizes(draw: Draw) -> tuple[int, int, int]:
     experts, groups = draw.size("E_groups", ((8, 1), (32, 1), (128, 1), (256, 8)), ((1, 1), (60, 5), (6, 6), (700, 1)))
+    return draw.size("T", (1, 4, 16, 64), (0, 3, 130)), experts, groups
+
+
+def _routing_case(
+    draw: Draw, dtype: torch.dtype, logits: Tensor, groups: int, bind: Callable[[Tensor], _Router]
+) -> Case:
+    """Draw the settings. A token is dropped if float32's rounding could decide a rank, and `bind` gets the others."""
+    experts = logits.shape[1]
     top_groups = draw.pick("top_groups", groups, *[max(groups // 2, 1)] * 3)
     top_k = draw.note("top_k", min(draw.pick("wanted", 1, 2, 4, 8, 8, 11), experts // groups * top_groups))
-    scoring, dtype = draw.pick("scoring", "softmax", "sigmoid"), draw.dtype()
+    scoring = draw.pick("scoring", "softmax", "sigmoid")
     normalize, scale = not draw.sometimes("unnormalized", 0.3), draw.pick("scale", 1.0, 1.0, 2.5)
-    logits = (draw.normal(draw.size("T", (1, 4, 16, 64), (0, 3, 130)), experts) * 24).round().clamp(-96, 96) / 16
     bias = None
     if draw.sometimes("bias", 0.5):  # It is mostly negative, so that a losing run masked with zero would win.
         bias = (0.05 * draw.normal(experts) - 1).to(draw.pick("bias_dtype", torch.float32, dtype))
@@ -37,9 +76,8 @@ def route(draw: Draw) -> Case:
     ids, clear = _exact_choice(scores if bias is None else scores + bias, top_k, groups, top_groups, bias is None)
     weights = scores.gather(1, ids)[clear]
     weights = scale * (weights / weights.sum(dim=1, keepdim=True) if normalize else weights)
-    placed = draw.place("logits", logits[clear].to(dtype))
     bias = None if bias is None else draw.place("bias", bias)
-    run = partial(functional.route, placed, top_k, scoring=scoring, normalize=normalize, bias=bias, scale=scale)
+    run = partial(bind(clear), top_k, scoring=scoring, normalize=normalize, bias=bias, scale=scale)
     return draw.case(
         partial(run, groups=groups, top_groups=top_groups),
         Expected("expert_ids", torch.int32, ids[clear].double()),

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ..family import Family
 from .mixture import SHARDING, MixturePass
@@ -25,8 +24,9 @@ class GptOssPass(MixturePass):
         return sinks
 
     @staticmethod
-    def router_logits(router: Any, x: Tensor) -> Tensor:
-        return linear(x, router.weight, router.bias)
+    def router_bias(router: Any) -> Tensor | None:
+        bias: Tensor = router.bias
+        return bias
 
 
 FAMILY = Family("gpt_oss", fused_pass=GptOssPass, sharding=replace(SHARDING, by_head=("sinks",)))

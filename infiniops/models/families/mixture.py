@@ -1,4 +1,4 @@
-"""The sparse block that the mixture-of-experts families share: the router's GEMM, `route` and `moe`.
+"""The sparse block that the mixture-of-experts families share: `linear_route` and `moe`.
 
 The routing stays on the device, so one recorded step serves whichever experts its tokens choose.
 """
@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ...nn import Experts
-from ...nn.functional import route
+from ...nn.functional import linear_route
 from ..forward.fused_pass import Projections
 from . import llama
 
@@ -43,13 +42,14 @@ class MixturePass(llama.LlamaPass):
 
     def run_sparse(self, block: Any, x: Tensor) -> Tensor:
         router = getattr(block, self.router_name)
-        routing = route(self.router_logits(router, x), router.top_k, normalize=self.normalizes(router))
+        bias, normalize = self.router_bias(router), self.normalizes(router)
+        routing = linear_route(x, router.weight, router.top_k, router_bias=bias, normalize=normalize)
         output: Tensor = block.experts(x, *routing)
         return output
 
     @staticmethod
-    def router_logits(router: Any, x: Tensor) -> Tensor:
-        return linear(x, router.weight)
+    def router_bias(router: Any) -> Tensor | None:
+        return None
 
     @staticmethod
     def normalizes(router: Any) -> bool:
