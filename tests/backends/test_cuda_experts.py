@@ -1,5 +1,7 @@
 """The CUDA kernels of `moe`, against the reference: every scheme with every kind of tiling."""
 
+from itertools import product
+
 import pytest
 import torch
 from support import on, relative_error, target
@@ -61,8 +63,14 @@ def test_every_width_of_a_wgmma_tile(device, scheme):
         assert_agrees_with_the_reference(given, scheme)
 
 
-@pytest.mark.parametrize("scheme", ["w4a16", "mxfp4"])
-@pytest.mark.parametrize("shape", [(32, 2, 128, 3), (32, 2, 256, 2), (64, 3, 384, 1), (96, 2, 384, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("scheme", "shape"),
+    [
+        *product(["w4a16", "mxfp4"], [(32, 2, 128, 3), (32, 2, 256, 2), (96, 2, 384, 1)]),
+        *product(["mxfp4"], [(32, 3, 384, 1), (80, 3, 384, 1)]),
+    ],
+    ids=str,
+)
 def test_every_arrangement_of_consumers(device, monkeypatch, scheme, shape):
     """Each block of the persistent grid gets several tiles."""
     from infiniops_backends.cupy.moe import moe, tilings

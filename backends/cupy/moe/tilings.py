@@ -49,9 +49,12 @@ def _wgmma_tilings(scheme: str, rows: float, k: int) -> list[WgmmaTiling]:
     # With 4 bits, an SM has room for three or four consumer warpgroups, which hide each other's dequantization.
     if tokens == 96:
         return [WgmmaTiling(96, 2, 384), WgmmaTiling(96, 2, 256)]
-    deep = [WgmmaTiling(tokens, 3, 384)] if k % 192 == 0 else []
-    if tokens == 64:
-        return [*deep, WgmmaTiling(64, 2, 256)]
+    # Only MXFP4's scales leave room for three deep stages. They fit at 80 tokens and not at 64, whose epilogue
+    # needs larger staging buffers.
+    tokens = 80 if tokens == 64 and scheme == "mxfp4" else tokens
+    deep = [WgmmaTiling(tokens, 3, 384)] if scheme == "mxfp4" and k % 192 == 0 else []
+    if tokens > 32:
+        return [*deep, WgmmaTiling(tokens, 2, 256)]
     return [*deep, WgmmaTiling(32, 2, 256, blocks_per_sm=2), WgmmaTiling(32, 2, 128, blocks_per_sm=3)]
 
 
