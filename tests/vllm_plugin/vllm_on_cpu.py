@@ -26,6 +26,7 @@ class HostPlatform(CpuPlatform):
 # vLLM's modules bind the platform as they are imported.
 os.environ |= LOOPBACK | {"INFINIOPS_VLLM": "1"}
 vllm.platforms.current_platform = HostPlatform()
+torch.cpu._is_amx_tile_supported = lambda: False  # vLLM would repack float weights with a kernel of its CPU build.
 
 from vllm import ModelRegistry  # noqa: E402
 from vllm.compilation.decorators import support_torch_compile  # noqa: E402
