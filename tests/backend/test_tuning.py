@@ -72,6 +72,7 @@ def test_only_a_clear_gain_is_entered():
 
 
 W4_FORMS = {str(form): form for form in starmap(mixed_input_tilings.Form, product((False, True), repeat=4))}
+W4_FORMS["w8a16"] = mixed_input_tilings.Form(scheme="w8a16")
 
 
 def assert_every_entry_is_used(gpu):
