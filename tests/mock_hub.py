@@ -18,6 +18,7 @@ class Hub:
     def __init__(self):
         self.commits, self.refs = {}, {}
         self.token, self.failing, self.on_request = None, (), lambda path: None
+        self.advertised = None  # A mirror's API may name a newer commit than the files that it holds.
 
     def push(self, folder, ref="main"):
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -41,7 +42,7 @@ class Hub:
             tree = [{"type": "file", "path": each, "size": len(files[each]), "oid": digests[each]} for each in files]
             return 200, {}, json.dumps([each for each in tree if each["path"].startswith(name)]).encode()
         if kind != "resolve":
-            return 200, {}, json.dumps({"id": REPO, "sha": commit}).encode()
+            return 200, {}, json.dumps({"id": REPO, "sha": self.advertised or commit}).encode()
         if name not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         return 200, {"X-Repo-Commit": commit, "ETag": f'"{digests[name]}"'}, files[name]

@@ -1,13 +1,13 @@
 """Fetches a model's files from one commit on the Hugging Face Hub."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from glob import escape
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, EntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from ..errors import summarize_error
@@ -26,10 +26,14 @@ class Snapshot:
         self, repo: str, revision: str | None, subfolder: str, token: str | bool | None, role: str = "model"
     ) -> None:
         self._repo, self._subfolder, self._token = repo, PurePosixPath(subfolder), token
-        config = escape(str(self._subfolder / "config.json"))
-        try:  # This resolves the revision and caches the file list. Offline, it gives the cached commit.
-            root = snapshot_download(
-                repo, revision=revision, allow_patterns=config, token=token, tqdm_class=_NoProgressBar
+        config = str(self._subfolder / "config.json")
+        try:
+            # As in `transformers`, the config's download names the commit. A mirror's API may name one that it lacks.
+            with suppress(EntryNotFoundError):
+                downloaded = Path(hf_hub_download(repo, config, revision=revision, token=token))
+                revision = downloaded.parents[len(self._subfolder.parts)].name
+            root = snapshot_download(  # This caches the file list. Offline, it gives the cached commit.
+                repo, revision=revision, allow_patterns=escape(config), token=token, tqdm_class=_NoProgressBar
             )
         except Exception as error:
             raise FileNotFoundError(

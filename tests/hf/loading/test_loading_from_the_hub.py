@@ -76,7 +76,7 @@ def test_a_wrong_revision_or_subfolder_is_named(hub, name, place, error, says):
 def test_a_push_during_a_load_changes_none_of_its_files(hub, tmp_path):
     first, second = hub.refs["main"], hub.push(publish(tmp_path / "second", 2))
     hub.refs["main"] = first
-    hub.on_request = lambda path: path.endswith("/config.json") and hub.refs.update(main=second)
+    hub.on_request = lambda path: "/tree/" in path and hub.refs.update(main=second)
     assert_is(hf.load(REPO, "w8a8", device="cpu"), tmp_path / "first", tmp_path / "saved")
     assert hub.refs["main"] == second
 
@@ -92,10 +92,21 @@ def test_a_token_is_used_and_not_kept(hub, tmp_path):
     assert not any(hub.token.encode() in each for each in written)
 
 
-@pytest.mark.parametrize("name", ["generation_config.json", "model-00002", "index.json", "/tree/"])
+def test_a_mirror_whose_api_is_ahead_of_its_files_serves_the_commit_that_it_holds(hub, tmp_path):
+    hub.advertised = "0" * 40
+    assert_is(hf.load(REPO, "w8a8", device="cpu"), tmp_path / "first", tmp_path / "saved")
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "model-00002", "index.json"])
 def test_a_load_fails_if_a_file_fails_to_download(hub, name):
     hub.failing = [name]
-    with pytest.raises(OSError, match=f"fetch.*{name.strip('/')}"):
+    with pytest.raises(OSError, match=f"fetch.*{name}"):
+        hf.load(REPO)
+
+
+def test_a_load_fails_if_the_file_list_fails_to_download(hub):
+    hub.failing = ["/tree/"]
+    with pytest.raises(OSError, match="the Hugging Face Hub cannot be reached"):
         hf.load(REPO)
 
 
