@@ -19,7 +19,7 @@ with contextlib.nullcontext() if sys.argv[1] == "cpu" else build_kernels.buildin
     [
         ("cupy", "INFINIOPS_CACHE_DIR", "cubin"),
         ("nvidia", "TRITON_CACHE_DIR", "cubin"),
-        ("cpu", "NUMBA_CACHE_DIR", "nbc"),
+        ("cpu", "INFINIOPS_CACHE_DIR", "o"),
     ],
 )
 def test_a_second_process_compiles_nothing(tmp_path, backend, variable, suffix):
