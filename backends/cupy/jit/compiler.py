@@ -1,7 +1,6 @@
 """JIT compilation with NVRTC, and the disk cache of cubins. No GPU is needed."""
 
 import hashlib
-import os
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from cuda.bindings import nvrtc
 
-from ...kernel_files import find, store
+from ...kernel_files import cache_folder, find, store
 
 
 class Macro(str):
@@ -45,11 +44,6 @@ def build(name: str, settings: Mapping[str, Setting], architecture: int) -> Path
     digest = hashlib.sha256(repr((source, options, _included(source), version())).encode()).hexdigest()[:24]
     path = cache_folder() / f"{Path(name).name}-{digest}.cubin"
     return find(path) or store(path, _compile(name, source, options))
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "infiniops"
-    return Path(os.environ.get("INFINIOPS_CACHE_DIR") or default).expanduser()
 
 
 def version() -> tuple[int, int]:
