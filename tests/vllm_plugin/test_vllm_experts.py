@@ -148,7 +148,8 @@ def test_the_warm_up_runs_the_router_and_the_experts_on_the_batches_that_vllm_do
         with torch.profiler.profile(record_shapes=True) as profile:
             warm_up([experts_of(model)], config)
     for operator in ("infiniops::route", "infiniops::moe"):
-        assert [each.input_shapes[0][0] for each in profile.events() if each.name == operator] == [64, 128, 256]
+        first_tensors = [next(filter(None, each.input_shapes)) for each in profile.events() if each.name == operator]
+        assert [shape[0] for shape in first_tensors] == [64, 128, 256]
 
 
 def test_the_compile_cache_key_tells_whether_the_experts_are_ours(tmp_path):
