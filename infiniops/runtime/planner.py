@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 from ..backend import QuantizedWeight
 from ..backend.plan import Plan, without_plan_cache
 from ..utils.arithmetic import ceil_div
-from ..utils.storage import with_own_storage
+from ..utils.storage import byte_offset, with_own_storage
 from ..utils.torch_internals import allocate_bytes, current_gpu, current_stream, empty_on_current_gpu
 
 _WORKSPACE_ALIGNMENT = 512
@@ -99,7 +99,7 @@ def _bind_pointers(plan: Plan, arguments: list[Tensor], result: Any) -> CachedPl
     results = [part for part in parts if part is not None and id(part) not in map(id, arguments)]
     buffers = [*arguments, *results]
     # Where the first byte of each storage lies, counted from the first element of its buffer.
-    origins = {each.untyped_storage(): (index, -_byte_offset(each)) for index, each in enumerate(buffers)}
+    origins = {each.untyped_storage(): (index, -byte_offset(each)) for index, each in enumerate(buffers)}
     workspaces = [each.untyped_storage() for each in plan.workspaces]
     if len(origins) < len(buffers) or not all(_is_whole_of(each, workspaces) for each in results):
         raise Uncacheable
@@ -113,7 +113,7 @@ def _bind_pointers(plan: Plan, arguments: list[Tensor], result: Any) -> CachedPl
         if tensor.untyped_storage() not in origins:
             raise Uncacheable  # PyTorch made it, as a copy or a conversion.
         buffer, origin = origins[tensor.untyped_storage()]
-        return buffer, origin + _byte_offset(tensor)
+        return buffer, origin + byte_offset(tensor)
 
     indices = [None if part is None else pointer(part)[0] for part in parts]
     launches = [(run, [*map(pointer, tensors)]) for tensors, run in plan.launches]
@@ -137,7 +137,3 @@ def _selector(places: list[int]) -> Callable[[list[int]], Sequence[int]]:
 
 def _is_whole_of(tensor: Tensor, storages: list[UntypedStorage]) -> bool:
     return tensor.untyped_storage() in storages and tensor.nbytes == tensor.untyped_storage().nbytes()
-
-
-def _byte_offset(tensor: Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.itemsize

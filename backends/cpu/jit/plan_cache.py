@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from infiniops.backend import Call, Plan
-from infiniops.utils.storage import with_own_storage
+from infiniops.utils.storage import byte_offset, with_own_storage
 
 from .program import Program
 
@@ -63,7 +63,7 @@ def _plan_on_aliases(planner: Callable[..., None], call: Call, arguments: Any) -
     def alias(value: Any) -> Any:
         if isinstance(value, Tensor):
             value = with_own_storage(value)
-            origins[value.untyped_storage()] = len(origins), -_byte_offset(value)
+            origins[value.untyped_storage()] = len(origins), -byte_offset(value)
         elif fields := getattr(value, "__match_args__", None):
             value = type(value)(*(alias(getattr(value, name)) for name in fields))
         return value
@@ -76,10 +76,6 @@ def _plan_on_aliases(planner: Callable[..., None], call: Call, arguments: Any) -
     for tensors, program in plan.launches:
         if not all(each.untyped_storage() in origins for each in tensors):
             return None
-        places = [(*origins[each.untyped_storage()], _byte_offset(each)) for each in tensors]
+        places = [(*origins[each.untyped_storage()], byte_offset(each)) for each in tensors]
         parts.append((program, [(index, origin + offset) for index, origin, offset in places]))
     return Program.join(parts), workspace_bytes
-
-
-def _byte_offset(tensor: Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.itemsize
