@@ -46,13 +46,19 @@ def attention_decode(plan: Plan, call: Call, operands: AttentionDecode, out: Ten
     together = ratio if batch * tokens * kv_heads >= torch.get_num_threads() else 1
     _attend(
         *(plan, call, queries, operands.key_cache, operands.value_cache, operands.seq_lens, operands.block_table),
-        *(operands.k_scale, operands.v_scale, operands.sinks, operands.alibi_slopes, out.view(queries.shape)),
+        *(
+            operands.k_scale,
+            operands.v_scale,
+            operands.sinks,
+            operands.alibi_slopes,
+            out.view(*queries.shape[:3], operands.value_dim),
+        ),
         None if lse is None else lse.view(queries.shape[:3]),
         *(together, operands.capacity, min(operands.window or 2**62, 2**62)),
         *map(float, (operands.scale, operands.softcap or 0, operands.v_factor)),
         units=batch * tokens * heads // together,
         work=queries.numel() * operands.reach,
-        buffer=max(together, target_of(call).lanes) * (width + 16),
+        buffer=max(together, target_of(call).lanes) * (max(width, operands.value_dim) + 16),
     )
 
 
@@ -79,8 +85,8 @@ def _attend(
 ) -> None:
     """A unit of work is `together` heads of one token, which share a KV head."""
     (batch, tokens, heads, width), (pages, page_size, kv_heads, _) = query.shape, key_cache.shape
-    lanes = target().lanes
-    keys, values, queries, results = (_Rows(task.buffer(), width) for _ in range(4))
+    lanes, value_dim = target().lanes, value_cache.shape[3]
+    keys, queries, values, results = (_Rows(task.buffer(), each) for each in (width, width, value_dim, value_dim))
     highest, totals, head_slopes = (task.buffer() for _ in range(3))
     key_scales, value_scales = stack_array(F32, lanes), stack_array(F32, lanes)
     for unit in task.share(batch * tokens * heads // together):
@@ -104,7 +110,7 @@ def _attend(
                     kv_head,
                 )
                 key_cache.read(keys[i], width, *place, 0)
-                value_cache.read(values[i], width, *place, 0)
+                value_cache.read(values[i], value_dim, *place, 0)
                 key_scales[i], value_scales[i] = (each.number(*place, absent=1.0) for each in (k_scale, v_scale))
                 offset.value += 1
                 with when(offset.value.equals(page_size)):
@@ -125,9 +131,9 @@ def _attend(
                 values.add_weighted(results[head], decay, weights * value_scales.load())
         for head in loop(0, together):
             factor = where(end > 0, v_factor / totals[head], 0)
-            for d in vectors_of(width):
+            for d in vectors_of(value_dim):
                 results[head][d] = results[head].load(d) * factor
-            out.write(results[head], width, sequence, token, first + head, 0)
+            out.write(results[head], value_dim, sequence, token, first + head, 0)
             with when(lse.given):
                 lse.pointer(F32, sequence, token, first + head)[0] = highest[head] + float_function("log", totals[head])
 

@@ -10,6 +10,7 @@ from infiniops.backend import (
     CACHE_OPTIONS,
     INT8_ACTIVATIONS,
     PLAIN,
+    WIDE_HEADS,
     ZERO_POINTS,
     Implementation,
     Registry,
@@ -24,7 +25,7 @@ from .gemm.panel_layout import PANELS
 from .jit.plan_cache import cached
 from .kv_cache import rotate_and_cache, write_kv_cache
 from .quantize import quantize
-from .reference import linear_route, route
+from .reference import attention_prefill, linear_route, route
 
 _LAYOUTS = (PANELS.name, PLAIN)
 _WEIGHT_ONLY = scheme_options("w8a16", "fp8a16", "mxfp4", "nvfp4")
@@ -48,7 +49,8 @@ REGISTRY = Registry(
         "route": Implementation(route),
         "linear_route": Implementation(linear_route),
         "moe": _planned(moe, layouts=_LAYOUTS, options=ACT_ORDER | _ALL_SCHEMES),
-        "attention_decode": _planned(attention_decode, options=ATTENTION_OPTIONS),
+        "attention_decode": _planned(attention_decode, options=ATTENTION_OPTIONS | WIDE_HEADS),
+        "attention_prefill": Implementation(attention_prefill, options=ATTENTION_OPTIONS | WIDE_HEADS),
         "write_kv_cache": _planned(write_kv_cache, options=CACHE_OPTIONS),
         "add_rms_norm": _planned(add_rms_norm),
         "silu_mul": _planned(silu_mul),

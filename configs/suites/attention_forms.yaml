@@ -1,4 +1,4 @@
-# The other forms of decode attention, with the usual two to compare them with.
+# The other forms of attention, with the usual two decodes to compare them with.
 - workloads:
     - decode_bf16
     - decode_bf16_4_tokens
@@ -31,3 +31,31 @@
     - {m: 1, context: 131072, head_dim: 128, heads: 32, kv_heads: 8, page_size: 16}
     - {m: 17, context: 7777, head_dim: 128, heads: 32, kv_heads: 8, page_size: 16} # 136 heads, just past 132 SMs
     - {m: 32, context: 4096, head_dim: 128, heads: 32, kv_heads: 8, page_size: [1, 64]}
+
+- workloads: mla_fp8
+  m: 64
+  context: 4096
+  heads: [16, 128]
+
+- workloads: prefill_fp8
+  m: 1
+  tokens: 4096
+  context: 4096
+  head_dim: 128
+
+- workloads: prefill_fp8_mixed
+  m: 64
+  tokens: 1024
+  context: 2048
+  head_dim: 128
+
+- workloads: prefill_bf16_shaped
+  m: 1
+  tokens: 4096
+  context: 4096
+  page_size: 16
+  shapes:
+    - {head_dim: 128, heads: 28, kv_heads: 4} # Qwen2.5-7B
+    - {head_dim: 128, heads: 32, kv_heads: 32} # Llama-2-7B
+    - {head_dim: 256, heads: 16, kv_heads: 8} # Gemma-2-9B
+    - {head_dim: 512, heads: 32, kv_heads: 4}

@@ -26,6 +26,13 @@
   context: 256
   head_dim: 64
 
+- workloads: [prefill_bf16, mla_bf16]
+  m: 1
+  tokens: 64
+  context: 256
+  head_dim: 64
+  heads: 16
+
 - workloads: [route, linear_route, moe_w4a16, moe_mxfp4, moe_fp8_block]
   m: 4
   experts: 8

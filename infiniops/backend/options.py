@@ -18,6 +18,8 @@ SINKS = frozenset({"sinks"})
 ALIBI = frozenset({"ALiBi"})
 LOG_SUM_EXP = frozenset({"return_lse"})
 ATTENTION_OPTIONS = CACHE_OPTIONS | SEVERAL_TOKENS | WINDOW | SOFTCAP | SINKS | ALIBI | LOG_SUM_EXP
+WIDE_HEADS = frozenset({"wide or unequal heads"})
+"""Keys wider than 256, or values of another width than the keys."""
 
 
 def scheme_options(*schemes: str) -> frozenset[str]:

@@ -3,7 +3,8 @@
 The runtime repeats a cached plan for later calls that have the same shapes, strides, dtypes and options, with their
 addresses in its pointer slots. A launcher must therefore keep three rules:
 
-- It depends on an address only modulo `ALIGNMENT`, and passes every pointer as one of a `Launch`'s tensors.
+- It depends on addresses only modulo `ALIGNMENT` and through which operands have the same one, and passes every pointer
+  as one of a `Launch`'s tensors.
 - It launches nothing itself, and no PyTorch operation of its own touches an output or a workspace.
 - It may have PyTorch copy or convert an operand. That is correct but slower, as such a plan is not cached.
 """

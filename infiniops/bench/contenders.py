@@ -50,6 +50,7 @@ _PAGED_DECODES = (
     *_FULL_DECODES,
     *(f"decode_{cache}_{form}" for cache in ("bf16", "fp8") for form in ("4_tokens", "skewed", "window")),
 )
+_PREFILLS = tuple(name for name, workload in WORKLOADS.items() if workload.operator == "attention_prefill")
 
 LIBRARIES = {
     "pytorch": Library("torch", ("w4", "int8", "fp8", "fp8_exact", "fp8_block", "grouped_fp8")),
@@ -62,11 +63,12 @@ LIBRARIES = {
     "cutlass": Library("vllm", ("int8", "fp8", "fp8_block", "linear_int8", "linear_fp8")),
     "flashinfer": Library("flashinfer", _PAGED_DECODES),
     "flashinfer_xqa": Library("flashinfer", _PAGED_DECODES),
-    "flash_attention_3": Library("vllm", _PAGED_DECODES),
+    "flash_attention_3": Library("vllm", (*_PAGED_DECODES, *_PREFILLS)),
+    "flash_mla": Library("vllm", ("mla_bf16", "mla_fp8")),
     "vllm_experts": Library("vllm", ("moe_w4a16", "moe_mxfp4", "moe_fp8_block")),
     "vllm_triton_experts": Library("vllm", ("moe_mxfp4",)),
     "vllm_humming_experts": Library("vllm", ("moe_w4a16", "moe_mxfp4")),
-    "bf16": Library("torch", (*_GEMMS, *_FULL_DECODES), Role.CONTEXT),
+    "bf16": Library("torch", (*_GEMMS, *_FULL_DECODES, "prefill_bf16", "prefill_bf16_shaped"), Role.CONTEXT),
 }
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 
@@ -11,17 +11,17 @@ class PlanOnCopies(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._copies: list[Tensor] = []  # They are kept, so that no other tensor takes their addresses.
+        self._copies: list[UntypedStorage] = []  # They are kept, so that no other tensor takes their addresses.
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if getattr(func, "namespace", None) == "infiniops":
-            func(*(self._copy(arg) if isinstance(arg, Tensor) else arg for arg in args))
-            for copy in self._copies:
-                copy.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+            storages = {arg.untyped_storage() for arg in args if isinstance(arg, Tensor)}
+            copies: dict[UntypedStorage, Any] = dict(zip(storages, map(UntypedStorage.clone, storages), strict=True))
+            func(*(_view_of(copies[arg.untyped_storage()], arg) if isinstance(arg, Tensor) else arg for arg in args))
+            self._copies += (copy.fill_(0) for copy in copies.values())
         return func(*args, **kwargs or {})
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        """The copy has the same strides and alignment, which are part of a plan's key."""
-        storage = tensor.untyped_storage().clone()
-        self._copies.append(tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride()))
-        return self._copies[-1]
+
+def _view_of(storage: UntypedStorage, like: Tensor) -> Tensor:
+    """The view has the same strides, alignment and aliases, which are part of a plan's key."""
+    return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())

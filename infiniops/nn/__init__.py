@@ -1,7 +1,7 @@
 """Modules built on the operators."""
 
 from . import functional
-from .attention import DecodeAttention, PagedKVCache
+from .attention import DecodeAttention, LatentKVCache, PagedKVCache, PrefillAttention
 from .experts import Experts
 from .grouped_linear import GroupedLinear
 from .join import join_projections_
@@ -13,10 +13,12 @@ __all__ = [
     "DecodeAttention",
     "Experts",
     "GroupedLinear",
+    "LatentKVCache",
     "LinearFP8",
     "LinearW4",
     "LinearW8A8",
     "PagedKVCache",
+    "PrefillAttention",
     "QuantizedLinear",
     "functional",
     "join_projections_",

@@ -55,6 +55,7 @@ def rotate_and_cache(
     if heads == 0 or head_dim % 2:
         raise ValueError(check.wrong("query", "of at least one head, and an even last size D", list(query.shape)))
     check.tensor("key", key, (query.dtype,), (tokens, "Hkv", head_dim))
+    check.tensor("value", value, (query.dtype,), tuple(key.shape))
     check.tensor("cos", cos, ACTIVATIONS, (tokens, head_dim))
     check.tensor("sin", sin, (cos.dtype,), (tokens, head_dim))
     for name, weight in (("q_norm", q_norm), ("k_norm", k_norm)):

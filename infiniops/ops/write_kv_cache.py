@@ -14,9 +14,9 @@ from .kv_cache.write import check_write
 @operator
 def write_kv_cache(
     key: Tensor,
-    value: Tensor,
+    value: Tensor | None,
     key_cache: Tensor,
-    value_cache: Tensor,
+    value_cache: Tensor | None,
     slots: Tensor,
     *,
     k_scale: CacheScale = None,
@@ -26,13 +26,19 @@ def write_kv_cache(
 
     Args:
         key: [tokens, Hkv, D].
-        value: likewise.
+        value: [tokens, Hkv, Dv]. It is None for a latent cache, whose values are its keys' first columns.
         key_cache: [pages, page_size, Hkv, D] in the key's dtype, fp8 or int8, with any strides.
-        value_cache: likewise.
+        value_cache: likewise, with the values' width. It is None if `value` is.
         slots: [tokens], each `page * page_size + offset`, none twice. A negative slot is skipped.
         k_scale: a float, one element or [Hkv]; or [pages, page_size, Hkv], which the call computes and writes.
         v_scale: likewise.
     """
-    operands = check_write(Checks("write_kv_cache"), key, value, key_cache, value_cache, slots, k_scale, v_scale)
+    check = Checks("write_kv_cache")
+    if value is None or value_cache is None:
+        if value is not None or value_cache is not None or v_scale is not None:
+            raise TypeError("write_kv_cache: for a latent cache, value, value_cache and v_scale must all be None")
+        value, value_cache, v_scale = key, key_cache, k_scale  # One launch stores the same bytes twice.
+    operands = check_write(check, key, value, key_cache, value_cache, slots, k_scale, v_scale)
     with torch.no_grad():
-        run_write(operands)
+        for write in operands.by_width():
+            run_write(write)

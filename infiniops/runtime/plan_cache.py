@@ -1,7 +1,7 @@
 """The plan cache, which skips the checks, the dispatch and the planning of a call that is like an earlier one.
 
 Those steps take several times as long as a small kernel. They depend on all of a call except its tensors' contents and
-addresses, so that is the cache's key.
+addresses, so that is the cache's key. Of the addresses, it holds their alignment and which of them are equal.
 """
 
 from collections.abc import Callable
@@ -96,6 +96,8 @@ def _signature(
             values += fields[constants:]
         else:
             return None
+    if len(set(addresses)) < len(addresses):
+        key.append(tuple(map(addresses.index, addresses)))
     return tuple(key), tensors, addresses
 
 

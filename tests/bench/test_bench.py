@@ -34,7 +34,7 @@ from infiniops.runtime import discovery, dispatch
 HOST = torch.device("cpu")
 FLOOR = Floor(1.0, 10.0)
 SMALL = {"groups": 3, "m": 5, "n": 192, "k": 256, "context": 20, "head_dim": 16}
-SMALL |= {"heads": 6, "kv_heads": 2, "page_size": 3, "scheme": "w4a16"}
+SMALL |= {"heads": 6, "kv_heads": 2, "page_size": 3, "tokens": 7, "scheme": "w4a16"}
 SMALL |= {"experts": 4, "top_k": 2, "hidden": 256, "intermediate": 128}
 INT8 = Case.of("int8", SMALL)
 SMALL_RUN = ["--device=cpu", "--workloads=int8", "--n=32", "--k=64", "--rounds=1", "--floor", "1", "10"]

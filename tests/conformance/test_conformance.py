@@ -13,6 +13,7 @@ from infiniops.formats.schemes import FORMATS
 from infiniops.runtime.discovery import load_backend
 
 SLICES = 8
+SLOWEST = ["moe", "attention_prefill"]
 NEAR_SEEDS = [seed for seed in SEEDS if seed not in FAR_SEEDS]
 
 
@@ -30,15 +31,15 @@ def suits_the_interpreter(operator, seed):
 
 
 @pytest.mark.parametrize("part", range(SLICES))
-@operators_on(ALL_TARGETS, [name for name in OPERATORS if name != "moe"])
+@operators_on(ALL_TARGETS, [name for name in OPERATORS if name not in SLOWEST])
 def test_backend_conforms(operator, where, part):
     check_slice(operator, where, part)
 
 
 @pytest.mark.parametrize("part", [0, *(pytest.param(each, marks=pytest.mark.integration) for each in range(1, SLICES))])
-@operators_on(ALL_TARGETS, ["moe"])
-def test_moe_conforms(operator, where, part):
-    """Its cases are the slowest, so all but one slice run with the integration tests."""
+@operators_on(ALL_TARGETS, SLOWEST)
+def test_the_slowest_operators_conform(operator, where, part):
+    """All but one slice run with the integration tests."""
     check_slice(operator, where, part)
 
 

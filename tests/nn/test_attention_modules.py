@@ -32,7 +32,7 @@ def test_casts_and_copies_keep_an_8_bit_cache(device, kv_cache, code):
     inputs = torch.randn(1, 2, 16, device=device), torch.tensor([8], device=device)
     expected = attention(*inputs)
     for other in (copy.deepcopy(attention), pickle.loads(pickle.dumps(attention)), attention.bfloat16()):
-        assert [each.dtype for each in other.cache.buffers()] == [code, code, torch.float32, torch.float32]
+        assert [each.dtype for each in other.cache.buffers()] == [code, torch.float32] * 2
         assert torch.equal(other(*inputs), expected)
     assert not attention.state_dict()
 

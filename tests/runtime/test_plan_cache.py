@@ -4,6 +4,7 @@ import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -75,11 +76,11 @@ def test_a_like_call_is_the_same_launch_with_its_own_addresses(spy):
     assert second.shape == first.shape == (2, 2, 4) and second.data_ptr() != first.data_ptr()
 
 
-@pytest.mark.parametrize("first", [lambda x: (x[:4], x[:4]), lambda x: (x[:4], x[4:])], ids=["same", "adjacent"])
+@pytest.mark.parametrize("first", [lambda x: (x[:6], x[4:10]), lambda x: (x[:6], x[8:14])], ids=["over", "near"])
 def test_pointers_follow_their_own_argument_however_the_first_call_overlapped(spy, first):
     spy.pointers = lambda plan, operands, out: [(operands.gate[:, 4:].view(-1), operands.gate[0, 2:], operands.up)]
-    silu_mul(*first(torch.ones(8)))
-    silu_mul(x := torch.ones(12)[4:8], y := torch.ones(4))
+    silu_mul(*first(torch.ones(16)))
+    silu_mul(x := torch.ones(12)[4:10], y := torch.ones(6))
     assert (spy.plans, spy.launches[-1]) == (1, [x.data_ptr() + 16, x.data_ptr() + 8, y.data_ptr()])
 
 
@@ -240,6 +241,22 @@ def test_an_out_that_is_filled_through_a_copy_gets_each_calls_result(spy):
         assert silu_mul(torch.ones(4), torch.full((4,), value), out=torch.zeros(8)[::2]).eq(value).all()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["attention_decode", "attention_prefill"])
+def test_a_plan_for_a_latent_cache_serves_no_other_cache_of_its_strides(spy, name, compiled):
+    def launcher(plan, call, operands, out):
+        spy.plans, latent = spy.plans + 1, operands.latent
+        plan.launch((out,), lambda addresses: spy.launches.append(latent))
+
+    spy.implementation, operator = Implementation(plan=launcher), getattr(infiniops, name)
+    operator = torch.compile(operator, backend="aot_eager", fullgraph=True) if compiled else operator
+    batch = [torch.tensor([4]), *[torch.tensor([0, 1])] * (name == "attention_prefill")]
+    a, b = torch.ones(2, 1, 4, 1, 24)
+    for keys, values in [(a, a), (a, b), (b, b), (b, a)]:
+        operator(torch.ones(1, 2, 24), keys, values[..., :16], *batch)
+    assert (spy.plans, spy.launches) == (2, [True, False, True, False])
+
+
 def test_a_list_of_settings_is_part_of_the_key(spy):
     """The custom op of `linear` gets a format's settings that way."""
     operator = plan_cache.with_plan_cache(lambda x, settings: silu_mul(x, x))
@@ -279,7 +296,7 @@ def test_cached_plans_of_the_cuda_launchers_point_where_the_slow_path_does(alloc
 
     def launches_of(case):
         launches.clear()
-        with infiniops.use_backend("cupy"):
+        with infiniops.use_backend("cupy"), suppress(infiniops.BackendError):  # It declines wide heads.
             case.run()
         return [launch[:-1] for launch in launches], [address for launch in launches for address in launch[-1]]
 

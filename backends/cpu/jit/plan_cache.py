@@ -25,6 +25,8 @@ def cached(planner: Callable[..., None]) -> Callable[..., None]:
     def plan_once(plan: Plan, call: Call, *arguments: Any) -> None:
         facts, tensors = [call.device.instruction_set, torch.get_num_threads()], list[Tensor]()
         _collect(arguments, facts, tensors)
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        facts += map(addresses.index, addresses)  # A plan may depend on which of them are equal.
         if (found := plans.get(key := tuple(facts))) is None and key not in plans:
             if len(plans) >= _MOST_PLANS:
                 plans.clear()

@@ -11,6 +11,7 @@ from infiniops.backend import (
     BASELINE,
     BLOCK_SCALES,
     INT8_ACTIVATIONS,
+    WIDE_HEADS,
     ZERO_POINTS,
     Implementation,
     Registry,
@@ -19,6 +20,7 @@ from infiniops.backend import (
 from infiniops.formats.schemes import FORMATS
 
 from .attention import attention_decode as attention_decode
+from .attention import attention_prefill as attention_prefill
 from .elementwise import add_rms_norm as add_rms_norm
 from .elementwise import rotate_and_cache as rotate_and_cache
 from .elementwise import silu_mul as silu_mul
@@ -43,12 +45,14 @@ _DEFINITIONS: dict[str, Callable[..., None]] = {
     "linear_route": linear_route,
     "moe": moe,
     "attention_decode": attention_decode,
+    "attention_prefill": attention_prefill,
     "write_kv_cache": write_kv_cache,
     "add_rms_norm": add_rms_norm,
     "silu_mul": silu_mul,
     "rotate_and_cache": rotate_and_cache,
 }
+_GEMM_OPTIONS = BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | scheme_options(*FORMATS)
 REGISTRY = Registry(
     {name: Implementation(run, rank=lambda call: BASELINE) for name, run in _DEFINITIONS.items()},
-    options=BLOCK_SCALES | ZERO_POINTS | ACT_ORDER | INT8_ACTIVATIONS | ATTENTION_OPTIONS | scheme_options(*FORMATS),
+    options=_GEMM_OPTIONS | ATTENTION_OPTIONS | WIDE_HEADS,
 )

@@ -10,7 +10,7 @@ from ...device import DeviceLike, resolve_device
 from ...formats.schemes import FORMATS
 from ...utils.checks import FP8
 from ...utils.messages import unknown
-from ..problems.attention import CacheWrite, Decode
+from ..problems.attention import CacheWrite, Decode, LatentDecode, Prefill
 from ..problems.elementwise import AddRMSNorm, RotateAndCache, SiluMul
 from ..problems.experts import ExpertsBlock, LinearRouter, Router
 from ..problems.gemm_8bit import Gemm8Bit, GroupedGemm, Linear8Bit
@@ -39,6 +39,7 @@ _ROUTED = ("m", "experts", "top_k")
 _BLOCK = (*_ROUTED, "hidden", "intermediate")
 _DECODE = ("m", "context", "head_dim")
 _SHAPED = (*_DECODE, "heads", "kv_heads", "page_size")
+_PREFILL, _LATENT = ("m", "tokens", "context", "head_dim"), ("m", "context", "heads")
 
 WORKLOADS = {
     "linear": Workload("linear", ("scheme", *_DENSE), Linear),
@@ -78,6 +79,13 @@ WORKLOADS = {
     "decode_fp8_window": Workload("attention_decode", _DECODE, partial(Decode, dtype=FP8, windowed=True)),
     "decode_bf16_shaped": Workload("attention_decode", _SHAPED, Decode),
     "decode_fp8_shaped": Workload("attention_decode", _SHAPED, partial(Decode, dtype=FP8)),
+    "mla_bf16": Workload("attention_decode", _LATENT, LatentDecode),
+    "mla_fp8": Workload("attention_decode", _LATENT, partial(LatentDecode, dtype=FP8)),
+    "prefill_bf16": Workload("attention_prefill", _PREFILL, Prefill),
+    "prefill_fp8": Workload("attention_prefill", _PREFILL, partial(Prefill, dtype=FP8)),
+    "prefill_bf16_mixed": Workload("attention_prefill", _PREFILL, partial(Prefill, mixed=True)),
+    "prefill_fp8_mixed": Workload("attention_prefill", _PREFILL, partial(Prefill, dtype=FP8, mixed=True)),
+    "prefill_bf16_shaped": Workload("attention_prefill", (*_PREFILL, *_SHAPED[3:]), Prefill),
     "write_kv_cache": Workload("write_kv_cache", ("m", "head_dim"), CacheWrite),
     "add_rms_norm": Workload("add_rms_norm", ("m", "k"), AddRMSNorm),
     "silu_mul": Workload("silu_mul", ("m", "k"), SiluMul),

@@ -1,15 +1,20 @@
-"""Decode attention over a paged KV cache, and the cache write, by default with Llama-3-8B's heads."""
+"""Attention over a paged KV cache, and the cache write, by default with Llama-3-8B's heads."""
+
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from ...formats.casts import LARGEST_CODE
 from ...ops.attention_decode import attention_decode
+from ...ops.attention_prefill import attention_prefill
 from ...ops.write_kv_cache import write_kv_cache
 from ...utils.arithmetic import ceil_div
 from .problem import Entry, Problem
 
 HEADS, KV_HEADS, PAGE_SIZE = 32, 8, 16
+LATENT_DIM, ROPE_DIM, LATENT_PAGE_SIZE = 512, 64, 64
+_TOKENS_AT_ONCE = 256
 
 
 class Decode(Problem):
@@ -87,6 +92,98 @@ class Decode(Problem):
             cache.float().mul_(scale[..., None] if isinstance(scale, Tensor) else scale)[slots].transpose(1, 2)
             for cache, scale in ((self.key_cache, self.k_scale), (self.value_cache, self.v_scale))
         ]
+
+
+class Prefill(Problem):
+    """The last `tokens` of M sequences of `context` keys, in shuffled pages. No context is shorter than its tokens.
+
+    If `mixed`, only the first sequence is a prompt, of `tokens` keys, and each of the others decodes one token.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        m: int,
+        tokens: int,
+        context: int,
+        head_dim: int,
+        heads: int = HEADS,
+        kv_heads: int = KV_HEADS,
+        page_size: int = PAGE_SIZE,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        mixed: bool = False,
+    ) -> None:
+        super().__init__(device)
+        if heads % kv_heads:
+            raise ValueError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}")
+        self.counts = [tokens] + [1 if mixed else tokens] * (m - 1)
+        self.lengths = [tokens] + [context] * (m - 1) if mixed else [max(context, tokens)] * m
+        self.seq_lens = torch.tensor(self.lengths, dtype=torch.int32, device=device)
+        self.query_starts = self.seq_lens.new_tensor([0, *accumulate(self.counts)])
+        valid = torch.arange(0, max(self.lengths), page_size, device=device) < self.seq_lens[:, None]
+        pages = int(valid.sum())
+        self.block_table = self.seq_lens.new_zeros(valid.shape).masked_scatter(valid, self._shuffled(pages))
+        self.query = self._normal(sum(self.counts), heads, head_dim)
+        (self.key_cache, self.k_scale), (self.value_cache, self.v_scale) = (
+            _quantize(self._normal(pages, page_size, kv_heads, head_dim), dtype, False) for _ in range(2)
+        )
+        logits = sum(new * (2 * keys - new + 1) // 2 for new, keys in zip(self.counts, self.lengths, strict=True))
+        self.flops = 4 * heads * logits * head_dim
+        self.nbytes = 2 * (sum(self.lengths) * kv_heads * head_dim * dtype.itemsize + self.query.nbytes)
+
+    def entry(self) -> Entry:
+        def attend(query: Tensor, keys: Tensor, values: Tensor) -> object:
+            batch = self.seq_lens, self.query_starts, self.block_table
+            return attention_prefill(query, keys, values, *batch, k_scale=self.k_scale, v_scale=self.v_scale)
+
+        return Entry(attend, (self.query, self.key_cache, self.value_cache))
+
+    def reference(self) -> Tensor:
+        results = []
+        for sequence, query in enumerate(self.query.split(self.counts)):
+            keys, values = self.dense(sequence)
+            end = keys.shape[1] - len(query)
+            for part in query.float().unflatten(1, (len(keys), -1)).split(_TOKENS_AT_ONCE):
+                end += len(part)
+                logits = torch.einsum("thrd,hkd->hrtk", part, keys[:, :end]) / part.shape[3] ** 0.5
+                weights = torch.softmax(logits + keys.new_ones(len(part), end).tril(end - len(part)).log(), dim=-1)
+                results.append(torch.einsum("hrtk,hkd->thrd", weights, values[:, :end]).flatten(1, 2))
+        return torch.cat(results)
+
+    def dense(self, sequence: int) -> list[Tensor]:
+        """Gather a sequence's keys and values, as float32 [Hkv, keys, D]."""
+        return [
+            cache[self.block_table[sequence]].flatten(0, 1)[: self.lengths[sequence]].float().transpose(0, 1) * scale
+            for cache, scale in ((self.key_cache, self.k_scale), (self.value_cache, self.v_scale))
+        ]
+
+
+class LatentDecode(Problem):
+    """The last token of M sequences of `context` keys, over DeepSeek's latent cache (MLA) in shuffled pages."""
+
+    def __init__(
+        self, device: torch.device, m: int, context: int, heads: int, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
+        super().__init__(device)
+        pages, width = m * ceil_div(context, LATENT_PAGE_SIZE), LATENT_DIM + ROPE_DIM
+        self.seq_lens = torch.full((m,), context, dtype=torch.int32, device=device)
+        self.block_table, self.query = self._shuffled(pages).view(m, -1), self._normal(m, 1, heads, width)
+        self.cache, self.scale = _quantize(self._normal(pages, LATENT_PAGE_SIZE, 1, width), dtype, False)
+        self.flops = 2 * m * heads * context * (width + LATENT_DIM)
+        self.nbytes = m * (context * width * dtype.itemsize + heads * (width + LATENT_DIM) * self.query.itemsize)
+
+    def entry(self) -> Entry:
+        def attend(cache: Tensor) -> object:
+            operands = self.query, cache, cache[..., :LATENT_DIM], self.seq_lens, self.block_table
+            return attention_decode(*operands, k_scale=self.scale, v_scale=self.scale)
+
+        return Entry(attend, (self.cache,))
+
+    def reference(self) -> Tensor:
+        keys = self.cache[self.block_table].flatten(1, 3)[:, : int(self.seq_lens[0])].float() * self.scale
+        weights = torch.softmax(self.query[:, 0].float() @ keys.mT / keys.shape[2] ** 0.5, dim=-1)
+        return (weights @ keys[..., :LATENT_DIM])[:, None]
 
 
 def _quantize(cache: Tensor, dtype: torch.dtype, dynamic: bool) -> tuple[Tensor, Tensor | float]:

@@ -12,7 +12,7 @@ from ...utils.checks import ACTIVATIONS, INDICES
 from ..case import Case, Expected
 from ..draw import Draw
 from ..generator import case_generator
-from .attention import cache_write_case, draw_slots
+from .kv_cache import cache_write_case, draw_slots
 
 _FLOAT32_STEPS = 2.0**-19
 """The relative error of a short chain of float32 steps, with the hardware's own `exp` and `rsqrt`."""

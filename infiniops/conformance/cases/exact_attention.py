@@ -1,4 +1,4 @@
-"""Decode attention in float64, and the error that a kernel's result may have."""
+"""Attention in float64, and the error that a kernel's result may have."""
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ def expected_attention(
     key_cache: Tensor,
     value_cache: Tensor,
     lengths: Tensor,
+    starts: list[int],
     table: Tensor | None,
     dtype: torch.dtype,
     spread: float,
@@ -29,14 +30,20 @@ def expected_attention(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
 ) -> tuple[Expected, Expected]:
-    """The expected result, in `dtype`, and log-sum-exp. `spread` bounds the standard deviation of `scale * q·k`."""
-    queries = query.double() if query.ndim == 4 else query.double()[:, None]
-    (_, tokens, heads, head_dim), page_size = queries.shape, key_cache.shape[1]
+    """The expected result, in `dtype`, and log-sum-exp. `spread` bounds the standard deviation of `scale * q·k`.
+
+    With the query's tokens laid end to end, those of each sequence begin at its `starts`.
+    """
+    queries, shape = query.double().flatten(0, -3), (*query.shape[:-1], value_cache.shape[3])
+    (_, heads, head_dim), page_size = queries.shape, key_cache.shape[1]
     k_scales, v_scales = (_of_each_slot(each, key_cache) for each in (k_scale, v_scale))
     sinks = torch.full((heads,), -torch.inf) if sinks is None else sinks
-    exact, terms, underflow = torch.zeros((3, *queries.shape), dtype=torch.float64)
-    lse, logit_sizes = torch.zeros((2, *queries.shape[:3]), dtype=torch.float64)
+    exact, terms, underflow = torch.zeros((3, *queries.shape[:2], shape[-1]), dtype=torch.float64)
+    lse, logit_sizes = (torch.full(queries.shape[:2], each, dtype=torch.float64) for each in (-torch.inf, 0))
     for b, length in enumerate(lengths.tolist()):
+        rows, tokens = slice(starts[b], starts[b + 1]), starts[b + 1] - starts[b]
+        if not tokens:
+            continue
         positions = torch.arange(0 if window is None else max(length - tokens + 1 - window, 0), length)
         pages = torch.full_like(positions, b) if table is None else table[b, positions // page_size]
         keys, codes, key_scales, value_scales = (
@@ -44,21 +51,21 @@ def expected_attention(
             for each in (key_cache, value_cache, k_scales, v_scales)
         )
         values, distance = codes * value_scales, torch.arange(length - tokens, length)[:, None, None] - positions
-        scores = (scale or head_dim**-0.5) * _by_group(queries[b], (keys * key_scales).mT)
+        scores = (scale or head_dim**-0.5) * _by_group(queries[rows], (keys * key_scales).mT)
         logits = scores if softcap is None else softcap * torch.tanh(scores / softcap)
         if alibi_slopes is not None:
             logits = logits - alibi_slopes.double()[:, None] * distance
         logits = logits.where((distance >= 0) & (distance < (window or length)), -torch.inf)
-        lse[b] = logits.logsumexp(dim=2).logaddexp(sinks.double())
+        lse[rows] = logits.logsumexp(dim=2).logaddexp(sinks.double())
         if length:
-            weights = (logits - lse[b, ..., None]).exp().nan_to_num()
-            exact[b] = _by_group(weights, values)
+            weights = (logits - lse[rows, ..., None]).exp().nan_to_num()
+            exact[rows] = _by_group(weights, values)
             # An error in a weight acts on its value, and through the softmax's sum on the result.
-            terms[b] = _by_group(weights**2, values**2) + (weights**2).sum(2, True) * exact[b] ** 2
-            underflow[b] = _by_group(
+            terms[rows] = _by_group(weights**2, values**2) + (weights**2).sum(2, True) * exact[rows] ** 2
+            underflow[rows] = _by_group(
                 weights.amax(2, True), value_scales.amax(1, True) * codes.norm(dim=1, keepdim=True)
             )
-            logit_sizes[b] = (weights * scores.abs()).sum(dim=2)
+            logit_sizes[rows] = (weights * scores.abs()).sum(dim=2)
 
     # tf32 also rounds the queries and keys, which shifts a logit in proportion to the logits' spread.
     tf32 = dtype == torch.float32
@@ -68,7 +75,7 @@ def expected_attention(
     if tf32:
         lse_slack += rounding + 2 * OPERAND_ROUNDING[dtype] * logit_sizes
     return (
-        Expected.rounded(dtype, exact.view(query.shape), slack.view(query.shape)),
+        Expected.rounded(dtype, exact.view(shape), slack.view(shape)),
         Expected("lse", torch.float32, lse.view(query.shape[:-1]), lse_slack.view(query.shape[:-1])),
     )
 

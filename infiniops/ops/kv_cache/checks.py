@@ -10,11 +10,17 @@ CacheScale = Tensor | float | None
 
 
 def check_caches(
-    check: Checks, key_cache: Tensor, value_cache: Tensor, dtype: torch.dtype, kv_heads: int | str, head_dim: int
+    check: Checks,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    dtype: torch.dtype,
+    kv_heads: int | str,
+    head_dim: int,
+    value_dim: int | str,
 ) -> None:
     dtypes = (FP8, torch.int8) if dtype == FP8 else (dtype, FP8, torch.int8)
     check.tensor("key_cache", key_cache, dtypes, ("pages", "page_size", kv_heads, head_dim))
-    check.tensor("value_cache", value_cache, (key_cache.dtype,), tuple(key_cache.shape))
+    check.tensor("value_cache", value_cache, (key_cache.dtype,), (*key_cache.shape[:3], value_dim))
 
 
 def split_scale(check: Checks, name: str, scale: CacheScale, cache: Tensor) -> tuple[Tensor | None, float]:

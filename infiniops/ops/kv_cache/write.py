@@ -27,8 +27,8 @@ def check_write(
 ) -> "WriteKVCache":
     check.tensor("key", key, ACTIVATIONS, ("tokens", "Hkv", "D"))
     tokens, kv_heads, head_dim = key.shape
-    check.tensor("value", value, (key.dtype,), (tokens, kv_heads, head_dim))
-    check_caches(check, key_cache, value_cache, key.dtype, kv_heads, head_dim)
+    check.tensor("value", value, (key.dtype,), (tokens, kv_heads, "Dv"))
+    check_caches(check, key_cache, value_cache, key.dtype, kv_heads, head_dim, value.shape[2])
     check.writable("key_cache", key_cache)
     check.writable("value_cache", value_cache)
     check.tensor("slots", slots, INDICES, (tokens,))
@@ -42,7 +42,10 @@ def check_write(
 
 @dataclass(slots=True)
 class WriteKVCache(Operands):
-    """The operands of a cache write. On a GPU, slots are unchecked: a kernel skips those past `capacity`."""
+    """The operands of a cache write. On a GPU, slots are unchecked: a kernel skips those past `capacity`.
+
+    A backend gets keys and values of one width. They may be the same tensors, with the same cache and scale.
+    """
 
     key: Tensor
     value: Tensor
@@ -74,6 +77,17 @@ class WriteKVCache(Operands):
         """Return the tensors that the call writes: the caches, and then the scales that it computes."""
         computed = [scale for scale in (self.k_scale, self.v_scale) if scale is not None and scale.ndim == 3]
         return [self.key_cache, self.value_cache, *computed]
+
+    def by_width(self) -> list["WriteKVCache"]:
+        """Return the writes that kernels take. Keys and values of different widths each stand in for both."""
+        if self.key.shape[2] == self.value.shape[2]:
+            return [self]
+        keys = self.key, self.key_cache, self.k_scale, self.k_factor
+        values = self.value, self.value_cache, self.v_scale, self.v_factor
+        return [
+            WriteKVCache(new, new, cache, cache, self.slots, scale, scale, factor, factor)
+            for new, cache, scale, factor in (keys, values)
+        ]
 
     def without_kernels(self) -> Callable[[], None] | None:
         """Return the PyTorch fallback if the call must compute scales in a dtype that no kernel writes."""
