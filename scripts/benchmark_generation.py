@@ -6,6 +6,7 @@
 A NAME is a scheme for Llama-3-8B, `qwen3-30b-a3b` (w4a16), or `gpt-oss-20b` (MXFP4 experts, and the rest in bfloat16).
 
 A rate is new tokens over the time of the whole call, the prompt included. Times are medians after one warm-up call.
+On a GPU it also gives the time to the first token after a long prompt, and after a chat's next turn on that text.
 The first call's time to its first token includes building any kernels that are not cached.
 """
 
@@ -82,7 +83,7 @@ class Stopwatch:
     def __init__(self, model: Any, prompts: Tensor, **options: Any) -> None:
         self.times: list[float] = []
         self._start = time.perf_counter()
-        hf.generate(model, prompts, 128, streamer=self, **options).cpu()
+        self.text = hf.generate(model, prompts, 128, streamer=self, **options).cpu()
         self.total = time.perf_counter() - self._start
 
     def put(self, tokens: Tensor) -> None:
@@ -105,6 +106,16 @@ def report_batch(label: str, model: Any, batch: int, **options: Any) -> None:
         f"peak {torch.cuda.max_memory_allocated() / 1e9:.2f} GB",
         flush=True,
     )
+
+
+def report_long_prompt(model: Any, length: int, turn: int = 32) -> None:
+    """Each round has a new random prompt, so that only the turn that follows it finds its text in the cache."""
+    prompts, turns = [], []
+    for _ in range(4):
+        prompts.append(call := Stopwatch(model, torch.randint(100, 40000, (1, length))))
+        turns.append(Stopwatch(model, torch.cat([call.text, torch.randint(100, 40000, (1, turn))], dim=1)))
+    prompt, later = (1e3 * statistics.median(call.times[1] for call in calls[1:]) for calls in (prompts, turns))
+    print(f"  first token after {length}: {prompt:.1f} ms; after a next turn of {turn}: {later:.1f} ms", flush=True)
 
 
 def random_float(config: Any) -> Any:
@@ -155,6 +166,7 @@ def on_gpu(names: list[str]) -> None:
         report_batch("batch 1", model, 1)
         report_batch("batch 1, top-p sampling", model, 1, temperature=0.7, top_p=0.9, seed=0)
         report_batch("batch 1, repetition penalty", model, 1, repetition_penalty=1.1)
+        report_long_prompt(model, 4096)
         for batch in (16, 64):
             report_batch(f"batch {batch}", model, batch)
         del model

@@ -1,11 +1,15 @@
 """Tiny random models, and ways to compare `hf.generate` with their own `generate`."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import torch
 import transformers
-from support import on, target
+from support import on, relative_error, target
 
 from infiniops import hf, quantize_
 from infiniops.generation.decoder import _decoders
+from infiniops.generation.sequences import Sequences
 from infiniops.nn import join_projections_
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -17,6 +21,11 @@ FUSED_TARGETS = [target("reference", "cpu"), target(None, "cuda")]
 FUSED, BOTH_PASSES = on(FUSED_TARGETS), on([*FUSED_TARGETS, target(None, "cpu"), target("nvidia", "cuda")])
 WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 24}
+LATENT |= {"num_key_value_heads": 4, "head_dim": 8}
+GEMMA_4 = {"vocab_size_per_layer_input": 99, "hidden_size_per_layer_input": 8, "global_head_dim": 32}
+GEMMA_4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 4}
+GEMMA_4 |= {"num_kv_shared_layers": 2}
 OURS = "InfiniOps' fast path"
 
 
@@ -67,6 +76,28 @@ class Scores(list):
 def forcing(text):
     """A logits processor that leaves only the next token of `text`, so that near ties cannot make two runs diverge."""
     return lambda ids, scores: torch.zeros_like(scores).scatter(1, text[:, ids.shape[1], None].to(ids.device), 1)
+
+
+def assert_has_the_logits_of(model, expected, prompts=PROMPTS, count=4, error=1e-4):
+    """Compare `hf.generate` on the model with `expected.generate`, along the latter's text, and return that text."""
+    output, scores = reference(expected, prompts, count, **WITH_LOGITS), Scores()
+    tokens = hf.generate(model, prompts, count, logits_processor=[scores, forcing(output.sequences)])
+    assert relative_error(torch.stack(scores), torch.stack(output.logits)) < max(error, 0.02 * tokens.is_cuda)
+    return tokens.cpu()
+
+
+@contextmanager
+def prefill_sizes():
+    """Give a list, which gets the number of tokens in each chunk that runs outside a graph."""
+    sizes, prefill = [], Sequences.prefill
+    with patch.object(
+        Sequences, "prefill", lambda self, ids, *rest: sizes.append(len(ids)) or prefill(self, ids, *rest)
+    ):
+        yield sizes
+
+
+def chunks_of_size(monkeypatch, tokens):
+    monkeypatch.setattr("infiniops.models.forward.batch._CHUNK_TOKENS", {"cpu": tokens, "cuda": tokens})
 
 
 def decoder_of(model):

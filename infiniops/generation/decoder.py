@@ -1,9 +1,10 @@
-"""A model's KV caches and recorded steps, which are kept from one `generate` call to the next.
+"""A model's KV caches, their text and its recorded steps, which are kept from one `generate` call to the next.
 
 A recorded step is a CUDA graph on a GPU, and a trace on a CPU.
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,9 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import pad
 
+from ..models.forward.batch import chunk_tokens
 from ..models.forward.fused_pass import has_fused_kernels
+from ..models.forward.latent_attention import Absorption
 from ..models.forward.layer_caches import LayerCaches
 from ..models.forward.transformers_pass import TransformersPass
 from ..models.registry import fused_pass_for
@@ -24,6 +26,8 @@ from ..nn.parallel.row_parallel import group_of
 from ..quantization.kv_cache import kv_cache_of
 from ..runtime.capture import Graph, capture
 from ..utils.arithmetic import ceil_div
+from .cached_text import CachedText
+from .chunks import Chunk, chunks_of, lengths_of
 from .fingerprint import fingerprint
 from .foreign_code import foreign_code
 from .sequences import Sequences
@@ -32,9 +36,9 @@ from .trace import Trace
 _CAPACITY_BUCKET = 256
 """Caches hold a multiple of this many tokens, so that requests of like length share one graph."""
 _RECORDED_PROMPT_TOKENS = {"cuda": 256}
-"""With up to this many tokens in a batch, a prefill is bound by the host's launches, so it is a graph too."""
+"""With up to this many tokens to compute, a prefill is bound by the host's launches, so it is a graph too."""
 _PROMPT_BUCKET = 64
-"""Such prompts are padded to a multiple of this, so that they share a few graphs."""
+"""Such a prefill is filled up to a multiple of this, so that a few graphs serve all lengths."""
 _decoders: "weakref.WeakKeyDictionary[Any, Decoder]" = weakref.WeakKeyDictionary()
 """These are the idle decoders. A call removes the one that it uses."""
 
@@ -49,6 +53,7 @@ class Decoder:
         fused_pass = fused_pass_for(model) if has_fused_kernels(model.device, kv_cache) else None
         self._caches = LayerCaches(kv_cache)
         self._fused = fused_pass(model, self._caches) if fused_pass else None
+        self._absorptions = defaultdict[str, Absorption](Absorption)
         self._fingerprint = fingerprint(model)
         self._rotaries = private_rotaries(model)
         self._sequences = Sequences(batch_size, capacity, model.device)
@@ -56,6 +61,7 @@ class Decoder:
         self._step: Callable[[], Tensor] | None = None
         self._group = group_of(model)
         self._records = _can_record(model.device, self._group)
+        self._text = CachedText(model, batch_size, self._group)
 
     @classmethod
     @contextmanager
@@ -68,9 +74,11 @@ class Decoder:
         capacity = _round_capacity(min(max_length, prompt_length + _CAPACITY_BUCKET))
         decoder = _decoders.pop(model, None)
         with torch.inference_mode():
-            if not (decoder and decoder._fits(model, batch_size, capacity)):
+            if not (decoder and decoder._fits(model, batch_size)):
                 del decoder  # Free the old caches before making new ones.
                 decoder = cls(model, batch_size, capacity)
+            elif decoder._sequences.capacity < capacity:
+                decoder._grow(capacity)
             decoder._begin(model, max_length)
         try:
             yield decoder
@@ -86,25 +94,30 @@ class Decoder:
         return isinstance(self._step, Graph)
 
     @torch.inference_mode()
-    def prefill(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        """Run `Sequences.prefill` on tensors that are on the CPU."""
-        sequences, self._length = self._sequences, int(positions.max()) + 1
-        device, length = sequences.state.device, _PROMPT_BUCKET * ceil_div(input_ids.shape[1], _PROMPT_BUCKET)
-        is_short = sequences.batch_size * length <= _RECORDED_PROMPT_TOKENS.get(device.type, 0)
+    def prefill(self, prompts: Tensor) -> Tensor:
+        """Return the logits that follow these left-aligned prompts, which are on the host, and choose from them."""
+        sequences, self._length, self._steps = self._sequences, prompts.shape[1], 0
+        cached, lengths = self._text.begin(prompts, self._max_length), lengths_of(prompts)
+        sequences.begin(lengths)
+        device, tokens = sequences.state.device, int((lengths - cached).sum())
+        chunks = chunks_of(prompts, cached, sequences.capacity, chunk_tokens(device))
+        is_short = tokens <= min(_RECORDED_PROMPT_TOKENS.get(device.type, 0), chunk_tokens(device))
         if self._fused and self._records and is_short:
-            padding = (length - input_ids.shape[1], 0)
-            inputs = (pad(input_ids, padding).to(device), pad(positions, padding, value=-1).to(device), True)
-            if length not in self._prefills:
-                self._prefills[length] = capture(sequences.prefill, *inputs)
-            return self._prefills[length](*inputs)
-        return sequences.prefill(input_ids.to(device), positions.to(device), bool(positions.min() < 0))
+            logits = self._replay_prefill(next(chunks))
+        else:
+            results = (sequences.prefill(*(each.to(device) for each in chunk)) for chunk in chunks)
+            logits = torch.cat([rows for rows in results if len(rows)])
+        sequences.choose(logits)
+        return logits
 
     @torch.inference_mode()
     def decode(self) -> Tensor:
         """Feed the last step's tokens. The logits are overwritten by the next step."""
-        self._length += 1
-        if self._length > self._sequences.capacity:
-            self._grow()
+        self._text.read_weights()
+        self._steps += 1
+        if self._length + self._steps > self._sequences.capacity:  # Doubling keeps the copies and recordings few.
+            self._grow(_round_capacity(min(self._max_length, 2 * self._sequences.capacity)))
+            self._begin(self._model, self._max_length)
         if self._step is None:
             self._step = self._record() if self._records else self._sequences.decode
         return self._step()
@@ -119,14 +132,20 @@ class Decoder:
         """Return [2, B]: the tokens to feed next, and 1 where their logits had a NaN."""
         return self.broadcast(self._sequences.outcome)
 
+    @torch.inference_mode()
+    def finish(self, outcomes: Tensor) -> None:
+        """Take the tokens of every `outcome`, [B, count] on the host. The caches hold those that a step has fed."""
+        self._text.read_weights()
+        self._text.extend(outcomes[:, : self._steps])
+
     def broadcast(self, values: Tensor) -> Tensor:
         """Take the first rank's values, so that sampling, near ties and clocks cannot make the ranks diverge."""
         if self._group is not None:
             dist.broadcast(values, group=self._group, group_src=0)
         return values
 
-    def _fits(self, model: Any, batch_size: int, capacity: int) -> bool:
-        if self._sequences.batch_size != batch_size or self._sequences.capacity < capacity:
+    def _fits(self, model: Any, batch_size: int) -> bool:
+        if self._sequences.batch_size != batch_size:
             return False
         return self._fingerprint == fingerprint(model) and (not self._fused or self._fused.joins_are_valid(model))
 
@@ -137,15 +156,19 @@ class Decoder:
             self._fused.prepare(model, self._sequences.capacity, max_length)
             self._sequences.forward = partial(self._fused, model)
         else:
-            self._sequences.forward = TransformersPass(model, self._caches, max_length)
+            self._sequences.forward = TransformersPass(model, self._caches, self._absorptions, max_length)
 
-    def _grow(self) -> None:
-        """Doubling keeps the copies and the new recordings few."""
+    def _grow(self, capacity: int) -> None:
         self._step, self._prefills = None, {}
-        capacity = _round_capacity(min(self._max_length, 2 * self._sequences.capacity))
         self._caches.grow(self._sequences.batch_size, capacity)
         self._sequences.grow(capacity)
-        self._begin(self._model, self._max_length)
+
+    def _replay_prefill(self, chunk: Chunk) -> Tensor:
+        tokens = _PROMPT_BUCKET * ceil_div(len(chunk.input_ids), _PROMPT_BUCKET)
+        inputs = [each.to(self._sequences.state.device) for each in chunk.filled_to(tokens)]
+        if tokens not in self._prefills:
+            self._prefills[tokens] = capture(self._sequences.prefill, *inputs)
+        return self._prefills[tokens](*inputs)
 
     def _record(self) -> Callable[[], Tensor]:
         """Recording runs the step, which stores the same keys as the real step will. The state is then restored."""

@@ -77,6 +77,9 @@ def _rope_changes(config: Any, tokens: int) -> bool:
     """Whether a text of this length reaches the point where the RoPE frequencies change."""
     return any(
         ("dynamic" in rope.get("rope_type", "") and tokens >= config.max_position_embeddings)
-        or (rope.get("rope_type") == "longrope" and tokens > rope["original_max_position_embeddings"])
+        or (
+            (rope.get("rope_type") == "longrope" or "long_mscale" in rope)  # PhiMoE switches its scale with any type.
+            and tokens > rope.get("original_max_position_embeddings", tokens)
+        )
         for rope in rope_settings(config)
     )

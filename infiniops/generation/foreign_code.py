@@ -15,6 +15,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _KNOWN = {"torch", "transformers", "huggingface_hub", "kernels", "infiniops", *sys.stdlib_module_names} - {"unittest"}
+_KNOWN |= {"accelerate"}  # Gemma 4's file imports it. Its hooks are still found, as they replace a module's `forward`.
 _INERT_HOOKS = ("transformers.utils.output_capturing", "infiniops.quantization.kv_cache")
 """The hooks of these modules do nothing in our forward pass."""
 

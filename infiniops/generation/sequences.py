@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..models.forward.batch import Batch
 from ..models.forward.layer_caches import PAGE_SIZE
+from .chunks import Chunk
 from .sampling import argmax
 
 
@@ -25,38 +26,26 @@ class Sequences:
         """The rows are the next token, 1 if its logits had a NaN, and the last token's position, length and slot."""
         self.outcome, self._counters = self.state[:2], self.state[2:]
         self._tokens, self._failed = self.outcome.unbind()
-        self._decode_starts = torch.arange(batch_size + 1, dtype=torch.int32, device=device)
         self._assign_pages(capacity)
 
-    def prefill(self, input_ids: Tensor, positions: Tensor, padded: bool) -> Tensor:
-        """Return the logits that follow the prompts. Both tensors are [B, T], and padding has negative positions."""
-        torch.add(self._offsets, positions[:, -1], out=self._counters)
-        slots = (positions + self._offsets[2, :, None]).where(positions >= 0, -1)
-        batch = Batch(
-            input_ids=input_ids.flatten(),
-            positions=positions.clamp(min=0).flatten(),
-            slots=slots.flatten(),
-            query_starts=self._decode_starts * input_ids.shape[1],
-            seq_lens=self._counters[1],
-            block_table=self._block_table,
-            is_prefill=True,
-            padded=padded,
-        )
-        return self._run(batch)
+    def begin(self, lengths: Tensor) -> None:
+        """Decode after prompts of these lengths, [B]."""
+        torch.add(self._offsets, (lengths - 1).to(self.state.device), out=self._counters)
+
+    def prefill(self, *chunk: Tensor) -> Tensor:
+        """Run the tensors of a `Chunk`, and return the logits that follow the prompts that end in it."""
+        return self.forward(Batch(block_table=self._block_table, **Chunk(*chunk)._asdict()))
 
     def decode(self) -> Tensor:
-        """Feed the chosen tokens, and return the logits that follow them."""
+        """Feed the chosen tokens, and return the logits that follow them.
+
+        The greedy choice is part of every step, and a sampler overwrites it. A greedy step is then a single graph
+        launch, and calls that sample share that graph.
+        """
         positions, seq_lens, slots = self._counters.add_(1).unbind()
-        batch = Batch(
-            input_ids=self._tokens,
-            positions=positions,
-            slots=slots,
-            query_starts=self._decode_starts,
-            seq_lens=seq_lens,
-            block_table=self._block_table,
-            is_prefill=False,
-        )
-        return self._run(batch)
+        logits = self.forward(Batch(self._tokens, positions, slots, seq_lens, self._block_table))
+        self.choose(logits)
+        return logits
 
     def choose(self, scores: Tensor, candidates: Tensor | None = None) -> None:
         """Choose each row's token with the highest score. The scores are for the `candidates`, or for all tokens."""
@@ -78,12 +67,3 @@ class Sequences:
         pages = torch.arange(self.batch_size * capacity // PAGE_SIZE, dtype=torch.int32, device=rows.device)
         self._block_table = pages.view(self.batch_size, -1)
         self._offsets = torch.stack([torch.zeros_like(rows), torch.ones_like(rows), capacity * rows])
-
-    def _run(self, batch: Batch) -> Tensor:
-        """The greedy choice is part of every pass, and a sampler overwrites it.
-
-        A greedy step is then a single graph launch, and calls that sample share that graph.
-        """
-        logits = self.forward(batch)
-        self.choose(logits)
-        return logits

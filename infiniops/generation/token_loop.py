@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
 
 from .arguments import new_tokens, prompts_and_mask, setting
+from .chunks import left_aligned
 from .decoder import Decoder
 from .eligibility import check_call, check_prepared, check_prompts
 from .sampling import Sampler, nan_logits
@@ -23,12 +24,12 @@ def through_our_loop(model: Any, inputs: dict[str, Any], generator: torch.Genera
     check_call(model, settings := dict(inputs))
     input_ids, streamer = settings.pop("input_ids"), settings.pop("streamer", None)
     prompts, valid = prompts_and_mask(model, input_ids, settings)
-    positions = (valid.cumsum(dim=1) - 1).where(valid, -1)
-    longest_prompt, new = int(positions.max()) + 1, new_tokens(model, settings, prompts.shape[1])
+    texts = left_aligned(prompts, valid)
+    longest_prompt, new = texts.shape[1], new_tokens(model, settings, prompts.shape[1])
     check_prompts(model, valid, longest_prompt, new)
     with Decoder.borrowed(model, len(prompts), longest_prompt, longest_prompt + new) as decoder:
         # The device works on the prompt while `model.generate` prepares, which takes it milliseconds.
-        loop = _TokenLoop(decoder, prompts, decoder.prefill(prompts, positions), new, streamer, generator)
+        loop = _TokenLoop(decoder, prompts, decoder.prefill(texts), new, streamer, generator)
         output: Tensor = model.generate(input_ids, custom_generate=loop, **settings | _stop_strings(model, settings))
     if streamer is not None:
         streamer.end()
@@ -73,6 +74,7 @@ class _TokenLoop:
             input_ids, self.prompts, stopping_criteria, generation_config, bool(sampler and sampler.reads_text)
         )
         self._stream(self.prompts)
+        outcomes = []
         for count in range(1, self.max_new_tokens + 1):
             if sampler:
                 decoder.choose(*sampler(text.on_device, logits))
@@ -82,6 +84,7 @@ class _TokenLoop:
             if ahead := may_go_on and model.device.type in _RUNS_AHEAD:
                 logits = decoder.decode()
             tokens, failed = outcome.wait()
+            outcomes.append(tokens.clone())  # A sequence that has stopped is still fed these, and not its padding.
             if failed[text.running].any():
                 raise nan_logits(model.dtype)
             self._stream(text.append(tokens, decoder))
@@ -89,6 +92,7 @@ class _TokenLoop:
                 break
             if not ahead:
                 logits = decoder.decode()
+        decoder.finish(torch.stack(outcomes, dim=1))
         return text.on_host.to(model.device)
 
     def _stream(self, tokens: Tensor) -> None:

@@ -8,11 +8,13 @@ from .forward.fused_pass import FusedPass
 
 # Our token loop serves these families through their own forward pass, and they cannot be sharded.
 _TOKEN_LOOP_ONLY = """
-    afmoe apertus arcee beam bitnet cohere cohere2 cohere2_moe ctrl cwm diffllama dots1 ergo ernie4_5 ernie4_5_moe
-    exaone exaone4 exaone_moe flex_olmo flint gemma3 glm glm4 gpt2 gpt_bigcode gpt_neox granite_swa granitemoe
-    granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder
-    jais2 jetmoe kolibri1 laguna llava mellum minicpm5_moe minimax_m2 ministral ministral3 mistral3 nanochat olmo2
-    olmo3 olmoe opt param2moe persimmon phi phi3 phimoe sarvam_moe seed_oss solar_open starcoder2 vaultgemma
+    afmoe apertus arcee axk1 beam bitnet cohere cohere2 cohere2_moe ctrl cwm deepseek_v2 deepseek_v3 diffllama dots1
+    ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo flint gemma3 gemma4 gemma4_text gemma4_unified
+    gemma4_unified_text glm glm4 glm4_moe_lite gpt2 gpt_bigcode gpt_neox granite_swa granitemoe granitemoe_swa
+    granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder jais2 jetmoe
+    kimi_k25 kolibri1 laguna llava mellum minicpm3 minicpm5_moe minimax_m2 ministral ministral3 mistral3 mistral4
+    nanochat olmo2 olmo3 olmoe opt param2moe persimmon phi phi3 phimoe sarvam_moe seed_oss solar_open starcoder2
+    vaultgemma youtu
 """
 
 FAMILIES = {

@@ -31,17 +31,19 @@ def _quantize_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         past = given.self_attention_cache if isinstance(given, caches.EncoderDecoderCache) else given
         if isinstance(past, caches.DynamicCache):
             # A model reads the keys of cross-attention straight from the layer.
-            crossing = getattr(model.config.get_text_config(decoder=True), "cross_attention_layers", None) or ()
+            config = model.config.get_text_config(decoder=True)
+            crossing = getattr(config, "cross_attention_layers", None) or ()
+            one_scale = kv_cache == "fp8" and bool(getattr(config, "kv_lora_rank", None))
             for index, layer in enumerate(past.layers):
                 if (
                     isinstance(layer, caches.DynamicLayer)
                     and not isinstance(layer, _EightBit)
                     and index not in crossing
                 ):
-                    past.layers[index] = _converted(layer, kv_cache)
+                    past.layers[index] = _converted(layer, kv_cache, one_scale)
 
 
-def _converted(layer: Any, kv_cache: str) -> Any:
+def _converted(layer: Any, kv_cache: str, one_scale: bool = False) -> Any:
     """Make the 8-bit form of a cache layer, which keeps its window, its tokens and any recurrent state."""
     if type(layer).update not in (caches.DynamicLayer.update, caches.DynamicSlidingWindowLayer.update):
         raise ValueError(
@@ -49,9 +51,9 @@ def _converted(layer: Any, kv_cache: str) -> Any:
             "leave kv_cache out of the config, or set model.infiniops_kv_cache to None"
         )
     new = _new_layer(type(layer))
-    vars(new).update(vars(layer), kv_cache=QuantizationConfig(kv_cache=kv_cache).kv_cache)
+    vars(new).update(vars(layer), kv_cache=QuantizationConfig(kv_cache=kv_cache).kv_cache, one_scale=one_scale)
     if layer.is_initialized:
-        new.keys, new.values = new.pack(layer.keys), new.pack(layer.values)
+        new.keys, new.values = new.pack(layer.keys, layer.values)
     return new
 
 
@@ -62,21 +64,24 @@ class _EightBit:
     """
 
     kv_cache: str
-    get_seq_length: Any
+    one_scale: bool = False
+    """Latent attention stores a latent and a rotary key, which in fp8 share a scale, as they do in our own loop."""
 
     def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        is_prompt = not self.get_seq_length()
-        keys, values = super().update(self.pack(key), self.pack(value), *args, **kwargs)  # type: ignore[misc]
-        # As in our own loop, a prompt attends to its keys unquantized.
-        return (key, value) if is_prompt else (_unpack(keys, key.dtype), _unpack(values, value.dtype))
+        keys, values = super().update(*self.pack(key, value), *args, **kwargs)  # type: ignore[misc]
+        return _unpack(keys, key.dtype), _unpack(values, value.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The class is made when first needed, so a pickle names the one that it derives from."""
         return _new_layer, (type(self).__bases__[1],), vars(self)
 
-    def pack(self, states: Tensor) -> Tensor:
-        codes, scales = (quantize_fp8 if self.kv_cache == "fp8" else quantize_int8)(states)[:2]
-        return torch.cat([codes, scales.view(codes.dtype)], dim=-1) if states.shape[-1] else codes
+    def pack(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        quantize, packed = quantize_fp8 if self.kv_cache == "fp8" else quantize_int8, []
+        for group in [(key, value)] if self.one_scale else [(key,), (value,)]:
+            codes, scales = quantize(torch.cat(group, dim=-1))[:2]
+            for part in codes.split([each.shape[-1] for each in group], dim=-1):
+                packed.append(torch.cat([part, scales.view(part.dtype)], dim=-1) if part.shape[-1] else part)
+        return packed
 
 
 def _unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:

@@ -26,9 +26,9 @@ from infiniops.generation.sampling import argmax
 def test_short_prompts_share_a_recorded_prefill_and_long_ones_need_none(monkeypatch, device):
     monkeypatch.setitem(generation.decoder._RECORDED_PROMPT_TOKENS, "cpu", 256)
     model = build(device, "mistral", sliding_window=70)
-    for prompts in (PROMPTS, PROMPTS[:, 2:], torch.randint(1, 99, (2, 100)), torch.randint(1, 99, (2, 129))):
+    for prompts in (PROMPTS, PROMPTS[:, 2:], torch.randint(1, 99, (2, 75)), torch.randint(1, 99, (2, 135))):
         assert_generates_as_transformers(model, prompts, 3)
-    assert list(decoder_of(model)._prefills) == [64, 128]
+    assert list(decoder_of(model)._prefills) == [64, 192]
 
 
 @BOTH_PASSES

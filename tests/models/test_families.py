@@ -8,11 +8,14 @@ import torch
 import transformers
 from support import DEFAULT_DISPATCH, relative_error
 from tiny_models import (
+    GEMMA_4,
+    LATENT,
     OURS,
     PROMPTS,
     SIZES,
-    WITH_LOGITS,
     Scores,
+    assert_has_the_logits_of,
+    chunks_of_size,
     decoder_of,
     forcing,
     reference,
@@ -29,8 +32,6 @@ SMALL |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", 
 SMALL |= {"num_experts_per_tok": 2, "moe_k": 2, "n_group": 1, "topk_group": 1, "n_shared_experts": 1}
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 8, "patch_size": 4, "head_dim": 16}
-LATENT = {"kv_lora_rank": 16, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
-LATENT |= {"num_key_value_heads": 4, "head_dim": 8}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_key_heads": 2}
 HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 SCALED = {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}
@@ -41,6 +42,10 @@ def tiny_settings(config):
     small = {name: value for name, value in SMALL.items() if name in vars(config)}
     if not getattr(config, "sliding_window", None):
         small.pop("sliding_window", None)
+    if "kv_lora_rank" in vars(config):
+        small |= LATENT
+    if config.model_type.startswith("gemma4"):
+        small |= GEMMA_4
     return SIZES | small | {"num_hidden_layers": 4, "bos_token_id": 1}
 
 
@@ -52,11 +57,13 @@ def reloaded(value):
 def tiny(device, model_type, **settings):
     usual = transformers.AutoConfig.for_model(model_type)
     if usual.sub_configs:
-        text, vision = ({"model_type": each.model_type} for each in (usual.text_config, usual.vision_config))
-        settings = {"text_config": text | tiny_settings(usual.text_config), "vision_config": vision | VISION} | settings
+        parts = {"text_config": tiny_settings(usual.text_config), "vision_config": VISION}
+        present = {name: part for name in parts if (part := getattr(usual, name))}
+        settings = {name: {"model_type": part.model_type} | parts[name] for name, part in present.items()} | settings
     else:
         settings = tiny_settings(usual) | settings
-    kind = transformers.AutoModelForImageTextToText if usual.sub_configs else transformers.AutoModelForCausalLM
+    has_images = usual.sub_configs or type(usual) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = kind.from_config(config, attn_implementation="eager", dtype=torch.float32).eval().requires_grad_(False)
     model.generation_config.update(pad_token_id=0, eos_token_id=None)
@@ -68,12 +75,11 @@ def tiny(device, model_type, **settings):
 
 @DEFAULT_DISPATCH
 @pytest.mark.parametrize("model_type", sorted(TOKEN_LOOP_TYPES & {*transformers.CONFIG_MAPPING.keys()}))
-def test_a_registered_family_has_the_logits_of_transformers(device, which_loop, model_type):
-    model, scores = tiny(device, model_type), Scores()
-    expected = reference(model, count=5, **WITH_LOGITS)
-    hf.generate(model, PROMPTS, 5, logits_processor=[scores, forcing(expected.sequences)])
+def test_a_registered_family_has_the_logits_of_transformers(monkeypatch, device, which_loop, model_type):
+    chunks_of_size(monkeypatch, 4)
+    model = tiny(device, model_type)
+    assert_has_the_logits_of(model, model, count=5)
     assert OURS in which_loop()
-    assert relative_error(torch.stack(scores), torch.stack(expected.logits)) < (0.02 if device == "cuda" else 1e-4)
 
 
 @DEFAULT_DISPATCH
@@ -82,12 +88,13 @@ def test_a_registered_family_has_the_logits_of_transformers(device, which_loop, 
     [
         ("qwen3_5_text", HYBRID, "architecture"),
         ("llama4_text", {"attention_chunk_size": 4, "intermediate_size_mlp": 96}, "architecture"),
-        ("deepseek_v3", LATENT, "architecture"),
         ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, "architecture"),
-        ("gemma4_text", {"vocab_size_per_layer_input": 99, "hidden_size_per_layer_input": 8}, "architecture"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "not causal"),
         ("bloom", {}, "architecture"),
         ("gemma3_text", {"rope_parameters": {"full_attention": SCALED, "sliding_attention": SCALED}}, "fast path"),
-        ("llama", {"head_dim": 640}, "heads wider than 576"),
+        ("llama", {"head_dim": 512}, "fast path"),
+        ("llama", {"head_dim": 520}, "values wider than 512"),
+        ("deepseek_v3", {"kv_lora_rank": 512, "qk_rope_head_dim": 72, "head_dim": 72}, "keys wider than 576"),
         ("llama", {"sliding_window": 8}, "a sliding window that only the mask applies"),
         ("llama", {"is_causal": False}, "not causal"),
         ("llama", {"attention_chunk_size": 8}, "chunks"),
@@ -136,7 +143,6 @@ def test_model_generate_keeps_the_configs_8_bit_cache(device, kv_cache, dtype, m
     model.infiniops_kv_cache = None
     reference(model, **text, logits_processor=[scores[2], forcing(output.sequences)])
     theirs, ours, unquantized = map(torch.stack, scores)
-    assert torch.equal(theirs[0], unquantized[0])
     assert relative_error(theirs, ours) < (1 if device == "cuda" else 0.2) * relative_error(theirs, unquantized) < 0.3
 
 

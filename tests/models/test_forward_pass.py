@@ -12,8 +12,11 @@ from tiny_models import (
     WITH_LOGITS,
     assert_generates_as_transformers,
     assert_greedy,
+    assert_has_the_logits_of,
     build,
+    chunks_of_size,
     decoder_of,
+    prefill_sizes,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -34,7 +37,7 @@ from infiniops.models.context_length import max_positions
     ],
 )
 def test_windows_soft_caps_and_sinks(monkeypatch, device, model_type, settings):
-    monkeypatch.setattr("infiniops.models.forward.prefill_attention._QUERY_CHUNK", 4)
+    chunks_of_size(monkeypatch, 4)
     model = build(device, model_type, **settings)
     if model_type == "gpt_oss":
         model.set_experts_implementation("batched_mm")
@@ -44,7 +47,8 @@ def test_windows_soft_caps_and_sinks(monkeypatch, device, model_type, settings):
 
 @BOTH_PASSES
 @pytest.mark.parametrize("kind", ["yarn", "linear", "dynamic"])
-def test_a_scaled_rotary_embedding_has_its_scaled_context(device, kind):
+def test_a_scaled_rotary_embedding_has_its_scaled_context(monkeypatch, device, kind):
+    chunks_of_size(monkeypatch, 4)
     model = build(device, rope_parameters={"rope_type": kind, "factor": 3.0}, max_position_embeddings=10)
     reference, prompts = deepcopy(model), PROMPTS.to(device)
     for count in (2, 24, 4, 2):  # A dynamic one keeps the frequencies of its longest text.
@@ -57,35 +61,72 @@ def test_a_scaled_rotary_embedding_has_its_scaled_context(device, kind):
     assert max_positions(model.config) == 30
 
 
-class LargestTensor(TorchDispatchMode):
-    elements = 0
+def test_a_rotary_scale_that_follows_the_whole_prompts_length_is_left_to_transformers(monkeypatch, which_loop):
+    chunks_of_size(monkeypatch, 2)
+    rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4}
+    rope |= {"short_mscale": 1.0, "long_mscale": 2.0}
+    model = build("cpu", "phimoe", rope_parameters=rope, max_position_embeddings=8, num_local_experts=2)
+    assert_has_the_logits_of(model, model)
+    assert "changes with the text's length" in which_loop()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma"])
+@pytest.mark.parametrize("size", [1, 3, 7, 8, 64])
+def test_ragged_prompts_are_cut_anywhere_and_their_padding_is_not_computed(monkeypatch, model_type, size):
+    chunks_of_size(monkeypatch, size)
+    model, prompts = build("cpu", model_type), torch.randint(1, 99, (4, 9))
+    prompts[0, :2] = prompts[1, :8] = prompts[3, 2:6] = 0
+    with prefill_sizes() as sizes:
+        assert_has_the_logits_of(model, model, prompts, 2)
+    assert sizes == [len(chunk) for chunk in torch.empty(22).split(size)]
+
+
+class Results(TorchDispatchMode):
+    """Keeps the sizes of the floating-point tensors that operators make."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        self.elements = max([self.elements, *(each.numel() for each in tree_leaves(result) if torch.is_tensor(each))])
+        if not any(each.alias_info for each in func._schema.returns):
+            self.sizes += [
+                each.numel() for each in tree_leaves(result) if torch.is_tensor(each) and each.is_floating_point()
+            ]
         return result
 
 
 @DEFAULT_DISPATCH
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("padding", "window"), [(0, None), (1, None), (0, 100)])
-def test_a_prompts_memory_is_linear_in_its_length(device, dtype, padding, window):
-    model = build(device, "mistral", dtype=dtype, sliding_window=window, num_hidden_layers=1)
+@pytest.mark.parametrize(("model_type", "padding"), [("mistral", 0), ("gemma2", 1)])
+def test_a_prompts_memory_is_flat_in_its_length(monkeypatch, device, model_type, padding):
+    chunks_of_size(monkeypatch, 128)
+    model = build(device, model_type, sliding_window=100, num_hidden_layers=1)
 
     def memory(length):
-        prompts = torch.randint(1, 99, (1, length * (8 if device == "cuda" else 1)))
+        prompts = torch.randint(1, 99, (1, length))
         prompts[:, :padding] = 0
         if device == "cpu":
-            with LargestTensor() as largest:
+            with Results() as results:
                 hf.generate(model, prompts, 1)
-            return largest.elements
+            return max(results.sizes)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         hf.generate(model, prompts, 1)
         return torch.cuda.max_memory_allocated() - before
 
+    with_the_cache = memory(2048)
+    assert memory(1024) <= 1.1 * memory(256) < 1.1 * with_the_cache
+
+
+@pytest.mark.parametrize(("model_type", "rows"), [("llama", [1, 1]), ("gemma", [1, 1, 1])])
+def test_a_prefill_computes_one_row_of_logits_for_each_prompt_or_chunk(monkeypatch, model_type, rows):
+    chunks_of_size(monkeypatch, 4)
+    model, linear, seen = build("cpu", model_type), torch.nn.Linear.forward, []
+    monkeypatch.setattr(generation.decoder, "foreign_code", lambda model: None)
+    model.lm_head.forward = lambda x: seen.append(x.numel() // 64) or linear(model.lm_head, x)
     hf.generate(model, PROMPTS, 1)
-    assert memory(1024) * 2.5 > memory(2048)
+    assert seen == rows
 
 
 @BOTH_PASSES
@@ -98,17 +139,17 @@ def test_a_layer_that_the_model_holds_twice_has_a_cache_in_each_place(device):
     assert_greedy(model, tokens, PROMPTS[:1])
 
 
-@BOTH_PASSES
-def test_a_batch_describes_each_sequences_tokens(device):
-    model, batches, positions = build(device), [], ((PROMPTS != 0).cumsum(dim=1) - 1).to(device)
+def test_a_batch_describes_each_sequences_tokens(monkeypatch):
+    chunks_of_size(monkeypatch, 7)
+    model, batches = build("cpu"), []
     with generation.decoder.Decoder.borrowed(model, 2, 6, 8) as decoder, torch.inference_mode():
         sequences, forward = decoder._sequences, decoder._sequences.forward
         sequences.forward = lambda batch: batches.append(deepcopy(batch)) or forward(batch)
-        chosen = sequences.prefill(PROMPTS.to(device), positions, True).argmax(dim=1)
+        chosen = decoder.prefill(generation.chunks.left_aligned(PROMPTS, PROMPTS != 0)).argmax(dim=1)
         sequences.decode()
-    prefill, decode = batches
-    assert (prefill.query_starts.tolist(), decode.query_starts.tolist()) == ([0, 6, 12], [0, 1, 2])
-    assert (prefill.seq_lens.tolist(), decode.seq_lens.tolist()) == ([6, 3], [7, 4])
-    assert (prefill.slots.tolist(), decode.slots.tolist()) == ([*range(6), -1, -1, -1, 256, 257, 258], [6, 259])
-    assert prefill.last_of_each(prefill.input_ids).tolist() == [9, 30]
-    assert torch.equal(decode.last_of_each(decode.input_ids), chosen)
+    assert [each.input_ids.tolist() for each in batches] == [[5, 17, 80, 3, 44, 9, 61], [2, 30], chosen.tolist()]
+    assert [each.positions.tolist() for each in batches] == [[*range(6), 0], [1, 2], [6, 3]]
+    assert [each.slots.tolist() for each in batches] == [[*range(6), 256], [257, 258], [6, 259]]
+    assert [each.seq_lens.tolist() for each in batches] == [[6, 1], [6, 3], [7, 4]]
+    assert [each.query_starts.tolist() for each in batches[:2]] == [[0, 6, 7], [0, 0, 2]]
+    assert [each.logit_indices.tolist() for each in batches[:2]] == [[5], [1]]

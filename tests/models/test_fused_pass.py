@@ -29,7 +29,7 @@ from infiniops.nn import LinearW4, join_projections_
 def prefilled(model, prompts):
     batch, length = prompts.shape
     with generation.decoder.Decoder.borrowed(model, batch, length, length + 2) as decoder:
-        decoder.prefill(prompts, torch.arange(length).expand(batch, -1))
+        decoder.prefill(prompts)
         yield decoder
 
 

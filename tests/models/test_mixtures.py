@@ -153,7 +153,7 @@ def test_asking_for_the_router_logits_changes_no_token(device, which_loop):
     [
         ("glm4_moe", {"n_group": 3, "topk_group": 2}, OURS),
         ("olmoe", {}, OURS),
-        ("deepseek_v3", LATENT | {"first_k_dense_replace": 1}, "architecture"),
+        ("deepseek_v3", LATENT | {"first_k_dense_replace": 1}, OURS),
         ("qwen3_5_moe_text", HYBRID | {"num_hidden_layers": 4}, "architecture"),
     ],
     ids=["glm", "olmoe", "deepseek", "qwen3.5"],

@@ -21,7 +21,7 @@ import transformers
 from cli.test_cli import run
 from packers import checkpoint, float_model
 from support import relative_error
-from tiny_models import PROMPTS, WITH_LOGITS, Scores, assert_greedy, forcing, reference
+from tiny_models import PROMPTS, WITH_LOGITS, Scores, assert_greedy, forcing, prefill_sizes, reference
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from infiniops import QuantizationConfig, hf, quantize_, use_backend
@@ -206,6 +206,21 @@ def check_memory_and_joins(mesh, folder):
 @TWO_RANKS
 def test_a_rank_holds_an_ordinary_model_of_its_slices(on_each_rank, tmp_path):
     on_each_rank(check_memory_and_joins, saved(tmp_path, num_key_value_heads=4))
+
+
+def chat(mesh, folder):
+    model, text, counts = hf.load(folder, mesh=mesh), PROMPTS[:1], []
+    for factor in (1, 1, 1 + mesh.get_rank()):
+        model.model.layers[0].self_attn.v_proj.weight.data.mul_(factor)
+        with prefill_sizes() as sizes:
+            text = hf.generate(model, text, 3)
+        counts += sizes
+    return counts
+
+
+@TWO_RANKS
+def test_ranks_reuse_a_text_only_if_none_has_changed_its_weights(on_each_rank, tmp_path):
+    assert on_each_rank(chat, saved(tmp_path)) == [[6, 1, 12]] * 2
 
 
 def sample(mesh, folder):

@@ -7,10 +7,11 @@ from transformers.activations import SiLUActivation
 
 from ...nn.functional import silu_mul
 from ...nn.join import GATE_AND_UP, QKV
-from ...ops.attention_decode import LARGEST_HEAD_DIM
+from ...ops.kv_cache.attention import LARGEST_VALUE_DIM
 from ..family import Family, ShardingPlan
 from ..forward.batch import Batch
 from ..forward.fused_pass import FusedPass, Projections, is_linear
+from ..forward.layer_caches import LayerAttention
 from ..sliding_window import window_of
 
 
@@ -23,7 +24,7 @@ class LlamaPass(FusedPass):
             cls.is_stock("Attention", attention)
             and all(map(is_linear, (*_children(attention, QKV), attention.o_proj)))
             and attention.is_causal
-            and attention.head_dim <= LARGEST_HEAD_DIM
+            and attention.head_dim <= LARGEST_VALUE_DIM
             and not (attention.training and attention.attention_dropout)
             and cls.window_in_attention(attention) == window_of(attention.config, attention.layer_idx)
         )
@@ -50,9 +51,10 @@ class LlamaPass(FusedPass):
     def run_attention(self, attention: Any, x: Tensor, cos: Tensor, sin: Tensor, batch: Batch) -> Tensor:
         projected = self.project(_children(attention, QKV), x)
         query, key, value = (each.view(len(x), -1, attention.head_dim) for each in projected)
-        window = window_of(attention.config, attention.layer_idx)
-        options = {"scale": attention.scaling, "sinks": self.sinks(attention)}
-        layer = self.caches.attention_for(attention.layer_idx, key, batch, window=window, **options)
+        if (layer := self.caches.layers.get(index := attention.layer_idx)) is None:
+            cache, window = self.caches.allocate(key, attention.head_dim, batch), window_of(attention.config, index)
+            layer = LayerAttention(cache, window, scale=attention.scaling, sinks=self.sinks(attention))
+            self.caches.layers[index] = layer
         attended = self.rotate_and_attend(layer, query, key, value, cos, sin, batch, **self.qk_norm(attention))
         output: Tensor = attention.o_proj(attended.view(len(x), -1))
         return output

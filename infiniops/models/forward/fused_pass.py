@@ -14,13 +14,12 @@ from torch import Tensor, nn
 
 from ...backend import CACHE_SCALES, EIGHT_BIT_CACHE, NO_OPTIONS
 from ...device import describe_device
-from ...nn import DecodeAttention
 from ...nn.functional import add_rms_norm, rotate_and_cache
 from ...nn.join import find_joined, take_the_same_input
 from ...runtime.discovery import load_backends
 from ...runtime.dispatch import forced_backend
-from .batch import Batch
-from .layer_caches import LayerCaches
+from .batch import Batch, chunk_tokens
+from .layer_caches import LayerAttention, LayerCaches
 
 Projections = tuple[nn.Module, ...]
 """Linear layers that take the same input."""
@@ -106,25 +105,31 @@ class FusedPass(ABC):
         """Fill the rotary table. Call this when the caches grow, and for each text, whose length it may depend on."""
         if len(self._cos_sin) != capacity:
             self._cos_sin = self._cos_sin.new_zeros(capacity, *self._cos_sin.shape[1:])
-        positions = torch.arange(min(capacity, max_length), device=self._cos_sin.device)
-        self._cos_sin[: len(positions)] = self.rotary_table(model.model.rotary_emb, positions)
+        device, length = self._cos_sin.device, min(capacity, max_length)
+        for start in range(0, length, size := chunk_tokens(device)):
+            positions = torch.arange(start, min(start + size, length), device=device)
+            self._cos_sin[start : start + len(positions)] = self.rotary_table(model.model.rotary_emb, positions)
 
     def rotary_table(self, rotary: Any, positions: Tensor) -> Tensor:
         """The cosines and sines of these positions, [positions, 2, D]."""
         return torch.stack(rotary(self._cos_sin, positions[None]), dim=2)[0]
 
     def __call__(self, model: Any, batch: Batch) -> Tensor:
-        """The logits of each sequence's next token, [B, vocabulary]."""
-        body = model.model
+        """The logits of the tokens that need them, [count, vocabulary]. If none does, the result has no rows."""
+        body, needed = model.model, batch.logit_indices
         cos, sin = self._cos_sin.index_select(0, batch.positions).unbind(dim=1)
-        residual, update = body.embed_tokens(batch.input_ids), None
-        for layer in body.layers:
+        residual: Tensor = body.embed_tokens(batch.input_ids)
+        update = None
+        for count, layer in enumerate(body.layers, start=1):
             x, residual = _add_and_norm(layer.input_layernorm, residual, update)
             update = self.run_attention(layer.self_attn, x, cos, sin, batch)
+            if needed is not None and count == len(body.layers):  # No key depends on the rest of the last layer.
+                if not len(needed):
+                    return residual.new_empty(0)
+                residual, update = residual.index_select(0, needed), update.index_select(0, needed)
             x, residual = _add_and_norm(layer.post_attention_layernorm, residual, update)
             update = self.run_mlp(layer.mlp, x)
-        last = (batch.last_of_each(each) for each in (residual, update) if each is not None)
-        logits: Tensor = model.lm_head(_add_and_norm(body.norm, *last)[0])
+        logits: Tensor = model.lm_head(_add_and_norm(body.norm, residual, update)[0])
         return logits
 
     def project(self, layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
@@ -136,7 +141,7 @@ class FusedPass(ABC):
 
     @staticmethod
     def rotate_and_attend(
-        layer: DecodeAttention,
+        layer: LayerAttention,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -147,17 +152,9 @@ class FusedPass(ABC):
     ) -> Tensor:
         """Apply the rotary embedding, write to the layer's cache, and attend. The inputs are [tokens, heads, D]."""
         cache = layer.cache
-        if not batch.is_prefill:
-            options: dict[str, Any] = qk_norm | {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
-            query = rotate_and_cache(query, key, value, cos, sin, cache.keys, cache.values, batch.slots, **options)
-            attended: Tensor = layer(query, batch.seq_lens, batch.block_table)
-            return attended
-        # A prompt attends to its keys in order and unquantized, so they first go to a scratch cache of one-token pages.
-        keys, values = key.new_empty(2, len(key), 1, *key.shape[1:]).unbind()
-        query = rotate_and_cache(query, key, value, cos, sin, keys, values, batch.token_indices, **qk_norm)
-        cache.write(keys[:, 0], value, batch.slots)
-        heads = (batch.by_sequence(each).transpose(1, 2) for each in (query, keys[:, 0], values[:, 0]))
-        return batch.prefill_attention(layer, *heads)
+        options: dict[str, Any] = qk_norm | {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
+        query = rotate_and_cache(query, key, value, cos, sin, cache.keys, cache.values, batch.slots, **options)
+        return layer(query, batch)
 
     def _all_projections(self, model: Any) -> list[Projections]:
         return [group for layer in model.model.layers for group in self.joinable_projections(layer)]
