@@ -8,19 +8,18 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-_SUMS = 509
+_SUMS = 2039
 """A tensor's 64-bit words are dealt to this many sums. It is prime, so rows that trade places change the sums."""
 _ROW_BYTES = 8 * _SUMS
 
 
 def checksum(tensors: Iterable[Tensor]) -> Tensor:
-    """Read each tensor once, with no wait for the device. The result has at most 8 KB for each."""
+    """Read each tensor once, with no wait for the device. The result has at most 32 KB for each."""
     parts = []
     for data in map(_bytes_of, filter(Tensor.numel, tensors)):
-        rows, rest = data.tensor_split([len(data) - len(data) % _ROW_BYTES])
-        if len(rows):
-            parts.append(rows.view(torch.int64).view(-1, _SUMS).sum(dim=0).view(torch.uint8))
-        parts.append(rest)
+        if whole_rows := data.numel() // _ROW_BYTES * _ROW_BYTES:
+            parts.append(data[:whole_rows].view(torch.int64).view(-1, _SUMS).sum(dim=0).view(torch.uint8))
+        parts.append(data[whole_rows:])
     return torch.cat(parts)
 
 

@@ -63,6 +63,14 @@ def test_a_long_text_is_reused_until_a_weight_changes(device):
     assert reused == [263, 0, 277]
 
 
+def test_one_recorded_prefill_serves_the_turns_after_texts_of_any_length(monkeypatch):
+    monkeypatch.setitem(generation.decoder._RECORDED_PROMPT_TOKENS, "cpu", 64)
+    model, text = build("cpu"), torch.randint(1, 99, (2, 40))
+    for count in (1, 20, 7):
+        text = continued(assert_has_the_logits_of(model, model, text), count)
+    assert list(decoder_of(model)._prefills) == [64] and decoder_of(model)._text._reused.tolist() == [48, 48]
+
+
 def test_each_sequence_keeps_its_own_common_prefix():
     model = build("cpu")
     text = hf.generate(model, torch.randint(1, 99, (4, 8)), 4)
@@ -116,6 +124,13 @@ def test_nothing_is_reused_after_a_change_to(change):
     text = hf.generate(model, PROMPTS[:1], 4)
     CHANGES[change](model)
     assert computed_for(model, continued(text)) == 13
+
+
+def test_the_embedding_of_a_generated_token_is_watched_too():
+    model, text = build("cpu"), torch.tensor([[5, 17, 80, 70, 71, 72]])
+    hf.generate(model, text[:, :3], 3, logits_processor=[forcing(text)])
+    model.model.embed_tokens.weight.data[70, 0] += 1
+    assert computed_for(model, continued(text)) == 9
 
 
 def test_a_quantized_model_is_reused_until_its_scales_change():
@@ -200,7 +215,7 @@ def test_threads_that_chat_with_one_model_get_the_serial_results():
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
 def test_a_checksum_sees_each_element_of_any_view(dtype):
-    whole = torch.ones(70, 131, dtype=dtype)
+    whole = torch.ones(270, 131, dtype=dtype)
     for view in (whole, whole.T, whole[1:, 1:], whole[3, 5], whole[2].expand(4, -1), whole[::2, ::3]):
         for corner in (0, -1):
             before = checksum([whole[:0], view])
