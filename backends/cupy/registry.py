@@ -15,6 +15,7 @@ from infiniops.backend import (
     INT8_ACTIVATIONS,
     PLAIN,
     TUNED,
+    WIDE_HEADS,
     ZERO_POINTS,
     Call,
     Gemm,
@@ -25,7 +26,8 @@ from infiniops.backend import (
 )
 from infiniops.formats.schemes import FORMATS
 
-from .attention.decode import attention_decode
+from .attention.decode import attention_decode, declines_decode
+from .attention.hopper.flash_attention import declines_flash_attention, flash_attention
 from .elementwise.add_rms_norm import add_rms_norm
 from .elementwise.quantize import quantize
 from .elementwise.rotate_and_cache import rotate_and_cache
@@ -79,7 +81,12 @@ REGISTRY = Registry(
             layouts=(FRAGMENTS.name, PLAIN),
             options=ACT_ORDER | scheme_options(*FORMATS),
         ),
-        "attention_decode": _tuned(plan=attention_decode, options=ATTENTION_OPTIONS),
+        "attention_decode": _tuned(
+            plan=attention_decode, declines=declines_decode, options=ATTENTION_OPTIONS | WIDE_HEADS
+        ),
+        "attention_prefill": _tuned(
+            plan=flash_attention, declines=declines_flash_attention, options=ATTENTION_OPTIONS | WIDE_HEADS
+        ),
         "write_kv_cache": _tuned(plan=write_kv_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),
         "rotate_and_cache": _tuned(plan=rotate_and_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),
         "add_rms_norm": _tuned(plan=add_rms_norm, declines=needs_a_block_a_row),

@@ -4,19 +4,18 @@ import torch
 
 from ...jit.compiler import Macro
 
-# Each dtype has the instruction's K and types, and its trailing immediates: the operands' signs, and whether B is
-# transposed.
+# Each dtype has the instruction's K and types, and the immediates that give the operands' signs.
 _FORMATS = {
     torch.int8: ("k32.s32.s8.s8", ""),
     torch.float8_e4m3fn: ("k32.f32.e4m3.e4m3", ", 1, 1"),
-    torch.float16: ("k16.f32.f16.f16", ", 1, 1, 0"),
-    torch.bfloat16: ("k16.f32.bf16.bf16", ", 1, 1, 0"),
+    torch.float16: ("k16.f32.f16.f16", ", 1, 1"),
+    torch.bfloat16: ("k16.f32.bf16.bf16", ", 1, 1"),
 }
 
 
-def wgmma(dtype: torch.dtype, columns: int, a_in_registers: bool = False) -> Macro:
-    """Return the macro `WGMMA(acc, a, b, accumulate)` for ptx/wgmma.cuh. 16-bit types need `a` in registers."""
-    return Macro(f"(acc, a, b, accumulate) {_instruction(dtype, columns, a_in_registers)}")
+def wgmma(dtype: torch.dtype, columns: int, a_in_registers: bool = False, transposes_b: bool = False) -> Macro:
+    """Return the macro `WGMMA(acc, a, b, accumulate)` for ptx/wgmma.cuh. Only 16-bit types can be transposed."""
+    return Macro(f"(acc, a, b, accumulate) {_instruction(dtype, columns, a_in_registers, transposes_b)}")
 
 
 def wgmma_of_any_width(dtype: torch.dtype, most_columns: int, a_in_registers: bool) -> Macro:
@@ -28,8 +27,10 @@ def wgmma_of_any_width(dtype: torch.dtype, most_columns: int, a_in_registers: bo
     return Macro(f"(acc, a, b, accumulate) {'; else '.join(cases)}")
 
 
-def _instruction(dtype: torch.dtype, columns: int, a_in_registers: bool) -> str:
+def _instruction(dtype: torch.dtype, columns: int, a_in_registers: bool, transposes_b: bool = False) -> str:
     (types, tail), count = _FORMATS[dtype], columns // 2
+    if dtype.itemsize == 2:  # Each operand in shared memory has an immediate that transposes it.
+        tail += ", 0" * (not a_in_registers) + f", {transposes_b:d}"
     acc = [f'"+{"r" if dtype == torch.int8 else "f"}"(acc[{i}])' for i in range(count)]
     a = [f'"r"(a.at[{i}].bits)' for i in range(4)] if a_in_registers else ['"l"(a)']
     names = [f"%{i}" for i in range(count + 2 + len(a))]

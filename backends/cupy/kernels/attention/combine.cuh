@@ -5,19 +5,8 @@
 // same order, so the result is deterministic. It then goes on to the next level under the first child's index.
 #pragma once
 #include "attention/arrival_counter.cuh"
+#include "attention/base2.cuh"
 #include "attention/kv_split.cuh"
-
-constexpr float LOG2_E = 1.44269504089f, LN_2 = 0.69314718056f;
-
-// This is the maximum of no logits. It is finite, so that subtracting it from itself makes no NaN.
-constexpr float LOWEST = -3e38f;
-
-__device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
-
-__device__ inline float exp2_approx(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 class Combiner {
  public:

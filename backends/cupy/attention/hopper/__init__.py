@@ -1,0 +1,1 @@
+"""The launcher of the attention kernels that need Hopper."""
