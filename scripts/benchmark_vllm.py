@@ -1,11 +1,13 @@
 """Times vLLM with the plug-in and without it, on well-known models' shapes with random weights.
 
-    python scripts/benchmark_vllm.py [w4a16] [fp8] [qwen3-30b-a3b] [gpt-oss-20b]
+    python scripts/benchmark_vllm.py [--attention] [w4a16] [fp8] [qwen3-30b-a3b] [gpt-oss-20b]
 
 The first two are Llama-3-8B's shape, and the default. Qwen3-30B-A3B has 4-bit weights, and gpt-oss-20b MXFP4 experts.
-Each model has two engines on one GPU of 80 GB, and as many models as fit make a round. A round is timed once all its
-engines have started. A model's engines take turns, so that a change in the card's clocks costs both alike. A rate is
-new tokens over the time of the whole call, the prompt included.
+`--attention` adds an engine that has the plug-in and vLLM's attention.
+
+All the engines share one GPU, and as many models as fit make a round. A round is timed once all its engines have
+started. A model's engines take turns, so that a change in the card's clocks costs all alike. A rate is new tokens over
+the time of the whole call, the prompt included. A step's time on the GPU leaves out the waits for the host.
 """
 
 import os
@@ -14,6 +16,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import suppress
 from multiprocessing import get_context
@@ -62,8 +65,10 @@ MODELS: dict[str, tuple[str, Any, dict[str, Any]]] = {
     ),
 }
 """Each is an architecture, its config and its quantization settings."""
-GIGABYTES, ROUND_GIGABYTES = {"w4a16": 20, "fp8": 26, "qwen3-30b-a3b": 42, "gpt-oss-20b": 38}, 66
-"""A model's two engines need about this much. The rest of the card is for repacking, and for the waiting engines."""
+GIGABYTES, SPARE_GIGABYTES = {"w4a16": 10, "fp8": 13, "qwen3-30b-a3b": 21, "gpt-oss-20b": 19}, 18
+"""An engine needs about this much. The spare memory is for repacking, and for the waiting engines."""
+ENGINES = {"vLLM": (False, None), "the plug-in": (True, None), "with vLLM's attention": (True, "FLASH_ATTN")}
+"""Each has whether the plug-in is on, and the attention backend that it asks for."""
 CASES = ((1, 128, 128), (16, 128, 128), (64, 128, 128), (1, 128, 1), (1, 4096, 1))
 """Each is a batch, a prompt's length and a number of new tokens."""
 
@@ -78,7 +83,7 @@ def write_config(model: str, folder: Path) -> None:
     (folder / "wait").touch()
 
 
-def start(folder: Path, plug_in: bool) -> None:
+def start(folder: Path, plug_in: bool, attention: str | None) -> None:
     """Start this process's engine, and build every kernel that the cases need."""
     global _engine
     os.environ.update(ENVIRONMENT, INFINIOPS_VLLM=str(int(plug_in)))
@@ -89,7 +94,8 @@ def start(folder: Path, plug_in: bool) -> None:
         dtype="bfloat16",
         load_format="dummy",
         skip_tokenizer_init=True,
-        worker_extension_cls="vllm_random_weights.Extension",
+        worker_extension_cls="vllm_worker.Extension",
+        attention_backend=attention,
         enable_prefix_caching=False,
         max_model_len=4352,
         max_num_seqs=64,
@@ -112,42 +118,61 @@ def time_call(batch: int, length: int, new_tokens: int) -> float:
     return time.perf_counter() - before
 
 
+def time_step_on_gpu(batch: int, length: int, steps: int = 32) -> float:
+    seconds = []
+    for new_tokens in (1, 1 + steps):
+        _engine.collective_rpc("start_tracing")
+        time_call(batch, length, new_tokens)
+        seconds += _engine.collective_rpc("gpu_seconds")
+    return (seconds[1] - seconds[0]) / steps
+
+
 def stop() -> None:
     if _engine is not None:
         _engine.llm_engine.engine_core.shutdown()
 
 
-def report(model: str, without: ProcessPoolExecutor, with_plug_in: ProcessPoolExecutor) -> None:
+def report(model: str, engines: dict[str, ProcessPoolExecutor]) -> None:
+    def run(function: Callable[..., float], *arguments: int) -> list[float]:
+        return [engine.submit(function, *arguments).result() for engine in engines.values()]
+
+    def show(title: str, seconds: list[float], figure: Callable[[float], str]) -> None:
+        columns = zip(engines, seconds, strict=True)
+        figures = (f"{name} {figure(each)} ({seconds[0] / each:.3f}x)" for name, each in columns)
+        print(f"{model}, {title}: {', '.join(figures)}", flush=True)
+
     for batch, length, new_tokens in CASES:
-        turns = [
-            [engine.submit(time_call, batch, length, new_tokens).result() for engine in (without, with_plug_in)]
-            for _ in range(12 if new_tokens == 1 else 4)
-        ]
-        theirs, ours = map(statistics.median, zip(*turns[1:], strict=True))
+        turns = [run(time_call, batch, length, new_tokens) for _ in range(12 if new_tokens == 1 else 4)]
+        medians = [*map(statistics.median, zip(*turns[1:], strict=True))]
         if new_tokens == 1:
-            figures = f"first token after {length}: {1e3 * theirs:.1f} ms, with the plug-in {1e3 * ours:.1f}"
+            show(f"ms to the first token after {length}", medians, lambda each: f"{1e3 * each:.1f}")
         else:
-            tokens = batch * new_tokens
-            figures = f"batch {batch}: {tokens / theirs:.0f} tokens/s, with the plug-in {tokens / ours:.0f}"
-        print(f"{model}, {figures} ({theirs / ours:.3f}x)", flush=True)
+            per_token = [each / (batch * new_tokens) for each in medians]
+            show(f"tokens/s at batch {batch}", per_token, lambda each: f"{1 / each:.0f}")
+    # Tracing comes last, as it slows every later launch.
+    for batch, length, _ in CASES[:3]:
+        show(f"GPU ms a step at batch {batch}", run(time_step_on_gpu, batch, length), lambda each: f"{1e3 * each:.3f}")
 
 
-def rounds(models: list[str]) -> list[list[str]]:
+def rounds(models: list[str], engines: int) -> list[list[str]]:
     """Put each model, from the largest down, in the first round that has room."""
+    room = (torch.cuda.get_device_properties(0).total_memory / 1e9 - SPARE_GIGABYTES) / engines
     found: list[list[str]] = [[] for _ in models]
     for model in sorted(models, key=GIGABYTES.__getitem__, reverse=True):
-        next(each for each in found if sum(GIGABYTES[name] for name in (*each, model)) <= ROUND_GIGABYTES).append(model)
+        next(each for each in found if not each or sum(map(GIGABYTES.__getitem__, [*each, model])) <= room).append(
+            model
+        )
     return [each for each in found if each]
 
 
-def main(models: list[str], root: Path) -> list[str]:
-    """Return the models that failed."""
+def main(models: list[str], names: list[str], root: Path) -> list[str]:
+    """Time the models on the engines of these names, and return the models that failed."""
     engines, starts, failed = {}, {}, []
     for model in models:
         write_config(model, root / model)
-        engines[model] = [ProcessPoolExecutor(1, get_context("spawn")) for _ in range(2)]
-        starts[model] = [engines[model][plug_in].submit(start, root / model, plug_in) for plug_in in (False, True)]
-    for together in rounds(models):
+        engines[model] = {name: ProcessPoolExecutor(1, get_context("spawn")) for name in names}
+        starts[model] = [engines[model][name].submit(start, root / model, *ENGINES[name]) for name in names]
+    for together in rounds(models, len(names)):
         for model in together:
             (root / model / "wait").unlink()
         wait(started for model in together for started in starts[model])
@@ -155,11 +180,11 @@ def main(models: list[str], root: Path) -> list[str]:
             try:
                 for started in starts[model]:
                     started.result()
-                report(model, *engines[model])
+                report(model, engines[model])
             except Exception:  # The other models go on.
                 print(f"{model} failed:\n{traceback.format_exc()}", flush=True)
                 failed.append(model)
-        finished = [engine for model in together for engine in engines[model]]
+        finished = [engine for model in together for engine in engines[model].values()]
         for engine in finished:
             with suppress(BrokenExecutor):
                 engine.submit(stop)
@@ -169,8 +194,9 @@ def main(models: list[str], root: Path) -> list[str]:
 
 
 if __name__ == "__main__":
-    if set(sys.argv[1:]) - MODELS.keys():
+    if set(sys.argv[1:]) - {*MODELS, "--attention"}:
         sys.exit(__doc__)
+    chosen = [name for name in MODELS if name in sys.argv] or ["w4a16", "fp8"]
     with tempfile.TemporaryDirectory() as temporary:
-        if failures := main(list(dict.fromkeys(sys.argv[1:])) or ["w4a16", "fp8"], Path(temporary)):
+        if failures := main(chosen, [*ENGINES][: 3 if "--attention" in sys.argv else 2], Path(temporary)):
             sys.exit(f"These failed: {', '.join(failures)}")

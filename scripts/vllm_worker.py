@@ -1,4 +1,4 @@
-"""The weights of `benchmark_vllm.py`. Importing this module replaces vLLM's loader of dummy weights."""
+"""What `benchmark_vllm.py` runs inside vLLM's worker. Importing this module replaces the loader of dummy weights."""
 
 import time
 from pathlib import Path
@@ -10,7 +10,23 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 
 class Extension:
-    """vLLM's worker imports this module if this class is named as its extension."""
+    """vLLM's worker imports this module, and gains these methods, if this class is named as its extension."""
+
+    def start_tracing(self) -> None:
+        self.tracer = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self.tracer.start()
+
+    def gpu_seconds(self) -> float:
+        """Stop tracing, and return how long the GPU was busy. A gap of 10 µs or more is a wait for the host."""
+        torch.cuda.synchronize()
+        self.tracer.stop()
+        events = self.tracer.profiler.kineto_results.events()
+        spans = sorted((each.start_ns(), each.end_ns()) for each in events if each.device_type().name == "CUDA")
+        busy, reached = 0, 0
+        for start, end in spans:
+            busy += max(end - (reached if start - reached < 10_000 else start), 0)
+            reached = max(reached, end)
+        return busy / 1e9
 
 
 @register_model_loader("dummy")
