@@ -13,6 +13,7 @@ from infiniops.backend import (
     CACHE_OPTIONS,
     GENERAL,
     INT8_ACTIVATIONS,
+    WIDE_HEADS,
     ZERO_POINTS,
     Call,
     Gemm,
@@ -24,7 +25,7 @@ from infiniops.backend import (
 )
 from infiniops.ops.linear_8bit import Linear8Bit
 
-from .attention.decode import attention_decode
+from .attention.attend import attention
 from .attention.write_kv_cache import write_kv_cache
 from .gemm.scaled_mm import scaled_mm
 from .gemm.weight_gemm import linear, linear_w4
@@ -62,7 +63,8 @@ REGISTRY = Registry(
         "route": _tiled(plan=route.route, declines=route.declines),
         "linear_route": _tiled(plan=route.linear_route, declines=route.declines),
         "moe": _tiled(plan=experts.moe, declines=experts.declines, options=ACT_ORDER | scheme_options(*SCHEMES)),
-        "attention_decode": _by_row(plan=attention_decode, options=ATTENTION_OPTIONS),
+        "attention_decode": _by_row(plan=attention, options=ATTENTION_OPTIONS | WIDE_HEADS),
+        "attention_prefill": _by_row(plan=attention, options=ATTENTION_OPTIONS | WIDE_HEADS),
         "write_kv_cache": _by_row(plan=write_kv_cache, options=CACHE_OPTIONS),
     }
 )

@@ -17,7 +17,7 @@ SOURCES = {path.relative_to(CUDA).with_suffix("").as_posix() for path in CUDA.rg
 KERNELS = {
     "cupy": SOURCES,
     "nvidia": {
-        *("_attention_decode on tensor cores", "_weight_gemm on tensor cores", "_scaled_mm on tensor cores"),
+        *("_attention on tensor cores", "_weight_gemm on tensor cores", "_scaled_mm on tensor cores"),
         *("_gather_columns", "_combine_splits", "_quantize", "_write_kv_cache", "_route", "_sort_pairs", "_sum_pairs"),
     },
 }
@@ -47,6 +47,14 @@ def test_kernels_build(backend, target):
 def test_experts_build_in_every_weight_format(backend, target):
     """sm_86 stands for the GPUs with no fp8, as it has the least shared memory of them."""
     command = [sys.executable, "-c", f"import build_kernels; build_kernels.all_formats({backend!r}, {target!r})"]
+    built = subprocess.run(command, cwd=ROOT / "tests", env=OFFLINE, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+
+
+@pytest.mark.other_gpus
+@pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
+def test_tritons_attention_builds_for_every_width(target):
+    command = [sys.executable, "-c", f"import build_kernels; build_kernels.all_heads('nvidia', {target!r})"]
     built = subprocess.run(command, cwd=ROOT / "tests", env=OFFLINE, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
 

@@ -21,13 +21,16 @@ def suits_the_interpreter(operator, seed):
     """Whether Triton's interpreter can run a case. It gets a sample of those, and a GPU runs every case.
 
     It has no bfloat16 arithmetic, and takes minutes over the thousands of programs that block-quantize a large batch.
-    A mixture of experts launches as many for a few dozen tokens.
+    A mixture of experts launches as many for a few dozen tokens, and attention is as slow on a long context.
     """
     description = make_case(operator, seed, "cpu").description
     blocked = (operator.endswith("fp8") and "blocks" in description) or "scheme=fp8_block" in description
     many_blocks = blocked and re.search(r"\bM=\d\d", description)
     many_tokens = operator in ("moe", "route", "linear_route") and re.search(r"\bT=\d\d", description)
-    return "bfloat16" not in description and not many_blocks and not many_tokens
+    many_keys = operator.startswith("attention") and re.search(
+        r"\b(B=\d\d|(longest|context)=([3-9]|\d\d)\d\d)", description
+    )
+    return "bfloat16" not in description and not many_blocks and not many_tokens and not many_keys
 
 
 @pytest.mark.parametrize("part", range(SLICES))
@@ -47,7 +50,8 @@ def check_slice(operator, where, part):
     backend, device = where
     seeds = NEAR_SEEDS[part::SLICES]
     if where == ("nvidia", "cpu"):
-        count = {"linear": 1, "linear_w4": 3, "route": 1, "linear_route": 1, "moe": 3 if part else 1}.get(operator, 5)
+        counts = {"linear": 1, "linear_w4": 3, "route": 1, "linear_route": 1, "moe": 3 if part else 1}
+        count = 3 if operator.startswith("attention") else counts.get(operator, 5)
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
     assert seeds
     for seed in seeds:

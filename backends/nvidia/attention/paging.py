@@ -3,9 +3,53 @@
 import triton
 import triton.language as tl
 
+from ..codes import widen
+
 
 @triton.jit
 def locate(tensor: tl.tensor, stride: tl.tuple, slots: tl.tuple) -> tl.tensor:
     """Return the pointers to the heads at `slots`, which is `(page, offset, kv_head)`."""
     page, offset, kv_head = slots
     return tensor + page * stride[0] + offset * stride[1] + kv_head * stride[2]
+
+
+@triton.jit
+def find_slots(
+    table: tl.tensor,
+    stride: tl.tensor,
+    sequence: tl.tensor,
+    positions: tl.tensor,
+    valid: tl.tensor,
+    kv_head: tl.tensor,
+    pages: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+) -> tl.tuple:
+    """Return the slots of a sequence's positions. `table` points to its row of the block table, or is None."""
+    if table is None:
+        page, offset = sequence, positions
+    else:
+        unsigned = positions.to(tl.uint32) if positions.dtype == tl.int32 else positions  # These divide faster.
+        page = tl.load(table + (unsigned // PAGE_SIZE).to(tl.int64) * stride, mask=valid, other=0)
+        page, offset = tl.minimum(tl.maximum(page, 0), pages - 1), unsigned % PAGE_SIZE
+    return page.to(tl.int64), offset.to(tl.int64), kv_head
+
+
+@triton.jit
+def load_columns(
+    rows: tl.tensor,
+    stride: tl.tensor,
+    valid: tl.tensor,
+    FIRST: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    width: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Load some columns of the `valid` rows, given a pointer to each row. All else is zero."""
+    d = FIRST + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
+    return widen(tl.load(rows[:, None] + d * stride, mask=valid[:, None] & (d < width), other=0.0), DTYPE)
+
+
+@triton.jit
+def load_scales(scales: tl.tensor, stride: tl.tuple, slots: tl.tuple, valid: tl.tensor) -> tl.tensor:
+    """Load the scales of the `valid` slots, as a float32 row."""
+    return tl.load(locate(scales, stride, slots), mask=valid, other=0.0).to(tl.float32)[None, :]

@@ -1,0 +1,218 @@
+"""Flash attention over a paged KV cache, for decoding and for ragged prefill.
+
+A program takes one KV split of one sequence, for a tile of (token, head) pairs that share a KV head (GQA packing). It
+reads only the keys that those tokens see. ragged.py finds a prefill's tiles, and split_kv.py combines the splits.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infiniops.backend import Attention, Call, Plan
+from infiniops.ops.attention_decode import AttentionDecode
+from infiniops.ops.attention_prefill import AttentionPrefill
+from infiniops.utils.arithmetic import ceil_div, strides
+
+from ..codes import loadable
+from ..kernel import Kernel
+from .paging import find_slots, load_columns, load_scales, locate
+from .ragged import find_tile, most_tiles, tokens_of
+from .softmax import LOG2_E, LOWEST, add_sink, advance, tanh
+from .split_kv import combine_splits, plan_splits, store_partial, store_result
+from .tiling import choose_tiling
+
+
+def attention(
+    plan: Plan,
+    call: Call[Attention],
+    operands: AttentionDecode | AttentionPrefill,
+    out: Tensor,
+    lse: Tensor | None = None,
+) -> None:
+    (heads, kv_heads, head_dim), (pages, page_size) = call.problem, operands.key_cache.shape[:2]
+    tiling, batch, ratio = choose_tiling(call, operands, out.itemsize), len(operands.seq_lens), heads // kv_heads
+    if isinstance(operands, AttentionDecode):
+        starts, tokens, query_stride = None, operands.tokens, operands.queries.stride()
+        tiles = batch * ceil_div(tokens * ratio, tiling.rows)
+    else:
+        starts, tokens, query_stride = operands.query_starts, len(out), (0, *operands.query.stride())
+        tiles = most_tiles(tokens * ratio, batch, tiling.rows)
+    value_parts = ceil_div(operands.value_dim, tiling.value_dim)
+    programs = tiles * value_parts * kv_heads
+    partials = plan_splits(plan, out, tiling.programs_per_sm * call.device.sm_count // programs)
+    tensors = [loadable(each, call.device) for each in (operands.query, operands.key_cache, operands.value_cache)]
+    scales = operands.k_scale, operands.v_scale
+    vectors = operands.seq_lens, starts, operands.sinks, operands.alibi_slopes
+    table, capacity, num_splits = operands.block_table, operands.capacity, partials.shape[1]
+    _attention.plan(
+        plan,
+        programs * num_splits,
+        *(*tensors, *scales, *vectors, table, out, lse, partials),
+        *(query_stride, operands.key_cache.stride(), operands.value_cache.stride()),
+        *(None if each is None else strides(each, 3) for each in scales),
+        *(0 if each is None else each.stride(0) for each in vectors),
+        *((0, 0) if table is None else table.stride()),
+        *(num_splits, batch, tokens, kv_heads, ratio, head_dim, operands.value_dim, pages, capacity),
+        *(min(operands.window or capacity, capacity), operands.scale, operands.softcap, operands.v_factor),
+        PAGE_SIZE=None if table is None else page_size or 1,
+        ROWS=tiling.rows,
+        KEYS=tiling.keys,
+        HEAD_DIM=tiling.head_dim,
+        EXTRA_DIM=tiling.extra_dim,
+        VALUE_DIM=tiling.value_dim,
+        VALUE_PARTS=value_parts,
+        LATENT=operands.latent and tiling.head_dim == tiling.value_dim >= operands.value_dim,
+        PRECISION=tiling.precision,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    combine_splits(plan, partials, out, lse, operands.v_factor)
+
+
+@Kernel
+@triton.jit(
+    do_not_specialize=[
+        *("length_stride", "start_stride", "sink_stride", "slope_stride", "table_row_stride", "table_column_stride"),
+        *("num_splits", "batch", "tokens", "kv_heads", "gqa_ratio", "pages", "capacity", "window"),
+    ],
+    do_not_specialize_on_alignment=["k_scales", "v_scales", "lengths", "starts", "sinks", "slopes", "table", "lse"],
+)
+def _attention(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    k_scales: tl.tensor,
+    v_scales: tl.tensor,
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    sinks: tl.tensor,
+    slopes: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    partials: tl.tensor,
+    query_stride: tl.tuple,
+    key_stride: tl.tuple,
+    value_stride: tl.tuple,
+    k_scale_stride: tl.tuple,
+    v_scale_stride: tl.tuple,
+    length_stride: tl.tensor,
+    start_stride: tl.tensor,
+    sink_stride: tl.tensor,
+    slope_stride: tl.tensor,
+    table_row_stride: tl.tensor,
+    table_column_stride: tl.tensor,
+    num_splits: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    kv_heads: tl.tensor,
+    gqa_ratio: tl.tensor,
+    head_dim: tl.tensor,
+    value_dim: tl.tensor,
+    pages: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    v_factor: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    EXTRA_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_PARTS: tl.constexpr,
+    LATENT: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """`tokens` counts the whole query's if there are `starts`, and otherwise each sequence's."""
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    # The programs go backwards, so that a prompt's last tiles, which have the most keys, start first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head, rest = (program % kv_heads).to(tl.int64), program // kv_heads
+    column, rest = rest % VALUE_PARTS * VALUE_DIM, rest // VALUE_PARTS
+    split, tile = rest % num_splits, rest // num_splits
+    if starts is None:
+        tiles = tl.cdiv(tokens * gqa_ratio, ROWS)
+        sequence, tile, count = (tile // tiles).to(tl.int64), tile % tiles, tokens
+        first_token = sequence * tokens
+        query += sequence * query_stride[0]
+    else:
+        sequence, tile = find_tile(tile, (starts, start_stride, batch, tokens), gqa_ratio, ROWS)
+        first_token, count = tokens_of(sequence, (starts, start_stride, batch, tokens))
+        sequence, first_token = sequence.to(tl.int64), first_token.to(tl.int64)
+        query += first_token * query_stride[1]
+    if tile * ROWS >= count * gqa_ratio:
+        return
+    pairs = tile * ROWS + tl.arange(0, ROWS)
+    token, head = pairs // gqa_ratio, kv_head * gqa_ratio + pairs % gqa_ratio
+    query += token.to(tl.int64) * query_stride[1] + head * query_stride[2]
+    q = load_columns(query, query_stride[3], token < count, 0, HEAD_DIM, head_dim, DTYPE)
+    if EXTRA_DIM:
+        q_extra = load_columns(query, query_stride[3], token < count, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE)
+    if slopes is not None:
+        slope = tl.load(slopes + head * slope_stride).to(tl.float32)[:, None] * LOG2_E
+
+    is_sequence = (sequence >= 0) & (sequence < batch)
+    length = tl.load(lengths + sequence * length_stride, mask=is_sequence, other=0)
+    cached = tl.minimum(tl.maximum(length, 0), capacity).to(capacity.dtype) - count
+    oldest = cached + tile * ROWS // gqa_ratio  # These are the positions of the tile's first and last tokens.
+    newest = cached + tl.minimum((tile * ROWS + ROWS - 1) // gqa_ratio, count - 1)
+    first = tl.maximum(oldest + 1, window) - window
+    split_length = tl.cdiv(tl.maximum(newest + 1 - first, 0), num_splits * KEYS) * KEYS
+    first += split * split_length
+    end = tl.minimum(newest + 1, first + split_length)
+    # Every row sees the keys from `whole_first` on, for `whole` keys. A prefill has a loop with no masks for them.
+    whole_first = first + tl.cdiv(tl.maximum(tl.maximum(newest + 1, window) - window - first, 0), KEYS) * KEYS
+    whole = 0 if starts is None else tl.maximum(tl.minimum(oldest + 1, end) - whole_first, 0) // KEYS * KEYS
+    if table is not None:
+        table += sequence * table_row_stride
+    values += column.to(tl.int64) * value_stride[3]
+
+    acc, acc_unit = tl.zeros((ROWS, VALUE_DIM), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    row_max, row_sum = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    for MASKED in tl.static_range(1 if starts is None else 0, 2):
+        for step in range(first if MASKED else whole_first, end - whole if MASKED else whole_first + whole, KEYS):
+            positions, valid = step + tl.arange(0, KEYS), tl.full((KEYS,), True, tl.int1)
+            if MASKED:
+                positions += tl.where(step < whole_first, 0, whole)
+                valid = positions < end  # Later slots may hold NaN, which a weight of zero would not hide.
+            slots = find_slots(table, table_column_stride, sequence, positions, valid, kv_head, pages, PAGE_SIZE)
+            key_rows = locate(keys, key_stride, slots)
+            k = load_columns(key_rows, key_stride[3], valid, 0, HEAD_DIM, head_dim, DTYPE)
+            logits = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+            if EXTRA_DIM:
+                k_extra = load_columns(key_rows, key_stride[3], valid, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE)
+                logits = tl.dot(q_extra, tl.trans(k_extra), logits, input_precision=PRECISION)
+            if k_scales is not None:
+                logits *= load_scales(k_scales, k_scale_stride, slots, valid)
+            logits = logits * (scale * LOG2_E) if softcap is None else softcap * LOG2_E * tanh(logits * scale / softcap)
+            distance = (cached + token)[:, None] - positions[None, :]
+            if slopes is not None:
+                logits -= slope * distance.to(tl.float32)
+            if MASKED:
+                logits = tl.where((distance >= 0) & (distance < window), logits, float("-inf"))
+
+            weights, decay, row_max, row_sum = advance(logits, row_max, row_sum, DTYPE)
+            if v_scales is not None:
+                # `acc` counts in units of the largest scaled weight so far, so that float16 can hold any scales.
+                weights *= load_scales(v_scales, v_scale_stride, slots, valid)
+                decay *= acc_unit
+                acc_unit = tl.maximum(tl.maximum(decay, tl.max(tl.abs(weights), 1, keep_dims=True)), 2.0**-126)
+                weights, decay = weights * (1 / acc_unit), decay / acc_unit
+            if LATENT:
+                v = k
+            else:
+                value_rows = locate(values, value_stride, slots)
+                v = load_columns(value_rows, value_stride[3], valid, 0, VALUE_DIM, value_dim - column, DTYPE)
+            acc = tl.dot(weights.to(DTYPE), v, acc * decay, input_precision=PRECISION)
+
+    state = (acc if v_scales is None else acc * acc_unit, row_max, row_sum)
+    if sinks is not None:
+        sink = tl.load(sinks + head * sink_stride).to(tl.float32)[:, None] * LOG2_E
+        state = add_sink(state, tl.where(is_sequence & (split == 0), sink, float("-inf")))
+    rows, row_mask = ((first_token + token) * kv_heads * gqa_ratio + head)[:, None], (token < count)[:, None]
+    if num_splits == 1:
+        store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)
+    else:
+        store_partial(partials + (rows * num_splits + split) * (value_dim + 2), state, row_mask, column, value_dim)

@@ -1,0 +1,58 @@
+"""The tiles of the attention kernel. A row is one head of one query token."""
+
+from typing import NamedTuple
+
+from infiniops.backend import Attention, Call
+from infiniops.ops.attention_decode import AttentionDecode, CacheAttention
+from infiniops.utils.arithmetic import next_power_of_two
+
+from ..gemm.tiles import float32_precision
+
+_SMALLEST_DIM = 32
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    head_dim: int
+    extra_dim: int
+    """Triton's sizes are powers of two, so wide keys come in two parts, such as 512 and 64. Otherwise it is 0."""
+    value_dim: int
+    """A program computes this many of the result's columns. Where that is not all, each computes the logits again."""
+    precision: str
+    warps: int = 4
+    stages: int = 1
+    programs_per_sm: int = 1
+    """How many programs fill an SM."""
+
+
+def choose_tiling(call: Call[Attention], operands: CacheAttention, itemsize: int) -> Tiling:
+    """`itemsize` is that of the MMA's operands."""
+    device, width, value_dim = call.device, call.problem.head_dim, _padded(operands.value_dim)
+    head_dim, extra_dim = _padded(width), 0
+    if width > 128 and 4 * width <= 3 * head_dim:
+        head_dim, extra_dim = head_dim // 2, _padded(width - head_dim // 2)
+    widest, precision = max(head_dim + extra_dim, value_dim), float32_precision(device)
+    if widest > 256 and itemsize == 4:  # The two tf32 parts of such a query would not fit in shared memory.
+        precision = "bf16x3" if device.vendor == "nvidia" else precision
+        return Tiling(16, 16, head_dim, extra_dim, min(value_dim, 128), precision)
+
+    keys = min(16384 // (max(head_dim, value_dim) * itemsize), 64)  # A tile's keys and values take about 32 KB.
+    if widest > 256 and device.shared_memory >= 160 * 1024:
+        keys *= 2
+    tiling = Tiling(16, keys, head_dim, extra_dim, value_dim, precision)
+    if isinstance(operands, AttentionDecode):
+        return tiling._replace(stages=2, programs_per_sm=4)
+    if itemsize == 4 or device.vendor != "nvidia":
+        return tiling._replace(rows=64 if widest <= 128 else 32)
+    tiling = tiling._replace(stages=3)  # Fewer make no pipeline, since a tile's page ids are loaded before its keys.
+    if widest > 256:
+        return tiling._replace(rows=32, warps=8)
+    if device.has_wgmma and not extra_dim:
+        return tiling._replace(rows=128, warps=8, keys=keys * operands.key_cache.itemsize)
+    # Each warp keeps its own rows as long as the tile of results is no wider than it is tall.
+    return tiling._replace(rows=128, warps=8, value_dim=min(value_dim, 128))
+
+
+def _padded(width: int) -> int:
+    return max(next_power_of_two(width), _SMALLEST_DIM)
