@@ -88,7 +88,7 @@ def _instruction_set() -> str:
     """On x86 it is no wider than PyTorch's own, which the variable ATEN_CPU_CAPABILITY can lower."""
     has, widest = torch.cpu.get_capabilities().get, torch.backends.cpu.get_cpu_capability()
     if widest == "AVX512" and has("avx512_vnni"):
-        return "amx" if has("amx_int8") and sys.platform == "linux" else "avx512_vnni"
+        return "amx" if has("amx_int8") and has("amx_bf16") and sys.platform == "linux" else "avx512_vnni"
     if widest in ("AVX512", "AVX2") and has("f16c"):
         return "avx_vnni" if has("avx_vnni") else "avx2"
     return "neon_dot" if has("dot") else ""

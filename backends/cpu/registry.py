@@ -17,7 +17,7 @@ from infiniops.backend import (
     scheme_options,
 )
 
-from .attention import attention_decode
+from .attention.attend import attention
 from .elementwise import add_rms_norm, silu_mul
 from .experts import moe
 from .gemm.operators import grouped_scaled_mm, linear, linear_8bit, linear_w4, scaled_mm
@@ -25,7 +25,7 @@ from .gemm.panel_layout import PANELS
 from .jit.plan_cache import cached
 from .kv_cache import rotate_and_cache, write_kv_cache
 from .quantize import quantize
-from .reference import attention_prefill, linear_route, route
+from .reference import linear_route, route
 
 _LAYOUTS = (PANELS.name, PLAIN)
 _WEIGHT_ONLY = scheme_options("w8a16", "fp8a16", "mxfp4", "nvfp4")
@@ -49,8 +49,8 @@ REGISTRY = Registry(
         "route": Implementation(route),
         "linear_route": Implementation(linear_route),
         "moe": _planned(moe, layouts=_LAYOUTS, options=ACT_ORDER | _ALL_SCHEMES),
-        "attention_decode": _planned(attention_decode, options=ATTENTION_OPTIONS | WIDE_HEADS),
-        "attention_prefill": Implementation(attention_prefill, options=ATTENTION_OPTIONS | WIDE_HEADS),
+        "attention_decode": _planned(attention, options=ATTENTION_OPTIONS | WIDE_HEADS),
+        "attention_prefill": _planned(attention, options=ATTENTION_OPTIONS | WIDE_HEADS),
         "write_kv_cache": _planned(write_kv_cache, options=CACHE_OPTIONS),
         "add_rms_norm": _planned(add_rms_norm),
         "silu_mul": _planned(silu_mul),

@@ -7,7 +7,7 @@ from functools import cache
 
 from llvmlite import ir
 
-from .vectors import I8, Pointer, as_value, call, constant, stack_array
+from .vectors import I8, Operand, Pointer, as_value, call, constant, stack_array
 
 ROWS, ROW_BYTES = 16, 64
 _TILES = 8
@@ -35,7 +35,7 @@ def clear(tile: int) -> None:
     call("llvm.x86.tilezero", ir.VoidType(), constant(tile, I8))
 
 
-def load(tile: int, words: Pointer, pitch: int) -> None:
+def load(tile: int, words: Pointer, pitch: Operand) -> None:
     """The rows are `pitch` 32-bit words apart, as they are for `store`."""
     call("llvm.x86.tileloadd64", ir.VoidType(), constant(tile, I8), words.view(I8), as_value(4 * pitch))
 
@@ -47,3 +47,8 @@ def store(tile: int, words: Pointer, pitch: int) -> None:
 def dot(sums: int, a: int, b: int) -> None:
     """Add the product of two tiles of int8 to a tile of int32. Each row of `b` has 4 inputs of 16 outputs."""
     call("llvm.x86.tdpbssd", ir.VoidType(), *(constant(each, I8) for each in (sums, a, b)))
+
+
+def dot_bfloat16(sums: int, a: int, b: int) -> None:
+    """Likewise for tiles of bfloat16, with 2 inputs in a row of `b`, and sums of float32. Subnormals count as zero."""
+    call("llvm.x86.tdpbf16ps", ir.VoidType(), *(constant(each, I8) for each in (sums, a, b)))

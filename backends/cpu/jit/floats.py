@@ -15,9 +15,16 @@ STORAGE = {torch.float32: F32, torch.bfloat16: I16, torch.float16: I16, FP8: I8,
 E4M3_AS_HALF = 2.0**-8
 """The ratio of `e4m3_as_half`'s result to the true value."""
 
+LOWEST = torch.finfo(torch.float32).min
+
 _ROUNDER = 1.5 * 2**23
 """Adding this to a number below 2^22 rounds it half to even, and leaves the integer in the sum's low bits."""
 _SIGN = -(2**31)
+_EXP2 = {
+    3: [1, 0.693282928, 0.24221096, 0.0550089286],
+    5: [1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151266, 0.00132647269],
+}
+"""Minimax polynomials for 2^x from -0.5 to 0.5, by their degree. Their relative errors are 1e-4 and 1e-7."""
 
 
 def widen(stored: Value, dtype: torch.dtype) -> Value:
@@ -109,6 +116,13 @@ def exp(x: Value) -> Value:
     r = multiply_add(n, coarse - log(2), multiply_add(n, -coarse, bounded))
     half_power = ((to_integer(n) + 126) << 23).view(F32)
     return where(x < -86, 0, _polynomial(r, [2 / factorial(k) for k in range(8)]) * half_power)
+
+
+def exp2(x: Value, degree: int = 5) -> Value:
+    """2^x for an x of at most 0, in fewer steps than `exp`. It is exactly 1 at 0, and 0 below -126.5."""
+    bounded = maximum(x, -127)
+    biased = bounded + (_ROUNDER + 127)
+    return _polynomial(bounded - (biased - (_ROUNDER + 127)), _EXP2[degree]) * (biased.view(I32) << 23).view(F32)
 
 
 def sigmoid(x: Value) -> Value:

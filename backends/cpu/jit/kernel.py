@@ -39,6 +39,10 @@ class Task:
     def share(self, units: Operand) -> Iterator[Value]:
         return loop(*self.bounds(units))
 
+    def takes(self, unit: Value) -> Value:
+        """Whether a unit is this task's, where the tasks take turns. That suits units of uneven sizes."""
+        return (unit % self._count).equals(self._index)
+
     def buffer(self) -> Pointer:
         """Scratch memory for the launch's `buffer` floats, rounded up to whole vectors."""
         self.buffers += 1

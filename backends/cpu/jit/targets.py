@@ -21,7 +21,7 @@ class Target:
 _AVX2 = "+avx2,+fma,+f16c"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
 TARGETS = {
-    "amx": Target(16, 32, "x86", f"{_AVX512},+amx-tile,+amx-int8", True, True),
+    "amx": Target(16, 32, "x86", f"{_AVX512},+amx-tile,+amx-int8,+amx-bf16", True, True),
     "avx512_vnni": Target(16, 32, "x86", _AVX512, True),
     "avx_vnni": Target(8, 16, "x86", f"{_AVX2},+avxvnni", True),
     "avx2": Target(8, 16, "x86", _AVX2),

@@ -7,7 +7,7 @@ are done. No thread waits for one that has not started, so the result is the sam
 import os
 import sys
 from contextlib import suppress
-from ctypes import CFUNCTYPE, addressof, c_char, c_int64
+from ctypes import CFUNCTYPE, addressof, c_char, c_int64, memset
 from functools import cache
 from threading import Lock
 from typing import Any
@@ -38,8 +38,9 @@ def run(worker: int, table: int, steps: int, scratch_bytes: int, parallel: bool)
     """Run the steps of the table at an address. Each thread gets `scratch_bytes`, which is a multiple of 64."""
     threads = torch.get_num_threads() if parallel and not _threads_are_lost else 1
     counter_bytes = 8 * _LINE * steps
-    memory = c_char.from_buffer(bytearray(64 + counter_bytes + threads * scratch_bytes))
+    memory = c_char.from_buffer(np.empty(64 + counter_bytes + threads * scratch_bytes, np.uint8).data)
     counters = (addressof(memory) + 63) & -64
+    memset(counters, 0, counter_bytes)
     if threads == 1:
         _WORKER(worker)(table, steps, counters, counters + counter_bytes)
         return

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .compiler import load
 from .floats import STORAGE, narrow, widen
+from .instructions import prefetch
 from .targets import Target
 from .vectors import (
     F32,
@@ -70,6 +71,11 @@ class View:
     def write(self, row: Pointer, count: Operand, *indices: Operand) -> None:
         """Round `count` floats of `row` into the elements from `indices` on."""
         call_address(self._writer, row.address, self.pointer(I8, *indices).address, self.strides[-1], count)
+
+    def prefetch(self, *indices: Operand) -> None:
+        """Start to bring a row into the cache, if it is contiguous. The indices need not be valid."""
+        for offset in loop(0, self.shape[-1] * self._itemsize, 64):
+            prefetch(self.pointer(I8, *indices, 0) + offset)
 
     def number(self, *indices: Operand, absent: Operand = 0.0) -> Value:
         """One element as a float, or `absent` if the tensor is None."""
