@@ -8,7 +8,7 @@ from torch import nn
 
 import infiniops
 from infiniops import QuantizationConfig
-from infiniops.nn import DecodeAttention, PagedKVCache
+from infiniops.nn import DecodeAttention, LatentKVCache, PagedKVCache
 
 
 @DEFAULT_DISPATCH
@@ -61,3 +61,13 @@ def test_a_cast_rounds_no_slope_or_sink_and_widens_no_fp8_cache():
     assert torch.equal(attention.sinks, numbers) and torch.equal(attention.alibi_slopes, numbers)
     assert attention.cache.keys.dtype == torch.bfloat16
     assert PagedKVCache(2, 8, 2, 16, dtype=FP8).half().keys.dtype == FP8
+
+
+def test_a_latent_cache_stays_one_tensor_through_casts_and_copies():
+    cache = LatentKVCache(2, 8, 1, 24, value_dim=16)
+    for other in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache)), cache.half()):
+        other.write(torch.arange(24).to(other.keys.dtype).view(1, 1, 24), None, torch.tensor([9]))
+        assert other.values[1, 1, 0].tolist() == list(range(16))
+        assert [name for name, _ in other.named_buffers()] == ["keys"]
+    with pytest.raises(ValueError, match="value_dim must be from 1 to 24, got 25"):
+        LatentKVCache(2, 8, 1, 24, value_dim=25)
