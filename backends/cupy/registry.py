@@ -26,8 +26,7 @@ from infiniops.backend import (
 )
 from infiniops.formats.schemes import FORMATS
 
-from .attention.decode import attention_decode, declines_decode
-from .attention.hopper.flash_attention import declines_flash_attention, flash_attention
+from .attention.selection import attention, declines_attention, rank_attention
 from .elementwise.add_rms_norm import add_rms_norm
 from .elementwise.quantize import quantize
 from .elementwise.rotate_and_cache import rotate_and_cache
@@ -52,6 +51,9 @@ def _declines_gemm(call: Call[Gemm]) -> str | None:
 
 _tuned = partial(Implementation, rank=lambda call: TUNED)
 _gemm_8bit = partial(Implementation, rank=_rank_8bit, declines=_declines_gemm)
+_attention = Implementation(
+    plan=attention, rank=rank_attention, declines=declines_attention, options=ATTENTION_OPTIONS | WIDE_HEADS
+)
 
 REGISTRY = Registry(
     {
@@ -81,12 +83,8 @@ REGISTRY = Registry(
             layouts=(FRAGMENTS.name, PLAIN),
             options=ACT_ORDER | scheme_options(*FORMATS),
         ),
-        "attention_decode": _tuned(
-            plan=attention_decode, declines=declines_decode, options=ATTENTION_OPTIONS | WIDE_HEADS
-        ),
-        "attention_prefill": _tuned(
-            plan=flash_attention, declines=declines_flash_attention, options=ATTENTION_OPTIONS | WIDE_HEADS
-        ),
+        "attention_decode": _attention,
+        "attention_prefill": _attention,
         "write_kv_cache": _tuned(plan=write_kv_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),
         "rotate_and_cache": _tuned(plan=rotate_and_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),
         "add_rms_norm": _tuned(plan=add_rms_norm, declines=needs_a_block_a_row),

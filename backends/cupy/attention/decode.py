@@ -3,28 +3,20 @@
 import torch
 from torch import Tensor
 
-from infiniops.backend import WIDE_HEADS, Attention, Call, Plan
+from infiniops.backend import Attention, Call, Plan
 from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.utils.arithmetic import ceil_div
 
 from ..jit.arguments import copy_bytes, dtype_of, view
 from ..jit.kernel import Kernel, cached_kernel
-from .hopper.flash_attention import declines_flash_attention, flash_attention
 from .tiling import STAGES, Tiling, choose_tiling
 
 _NO_WINDOW = 2**31
 
 
-def declines_decode(call: Call[Attention]) -> str | None:
-    return declines_flash_attention(call) if call.options >= WIDE_HEADS else None
-
-
 def attention_decode(
     plan: Plan, call: Call[Attention], operands: AttentionDecode, out: Tensor, lse: Tensor | None = None
 ) -> None:
-    if call.options >= WIDE_HEADS:
-        flash_attention(plan, call, operands, out, lse)
-        return
     keys, batch = operands.key_cache, operands.query.shape[0]
     tiling = choose_tiling(call, operands.tokens, keys.itemsize)
     query_tiles = tiling.workers * tiling.tiles_per_worker

@@ -3,6 +3,7 @@
 // A row is one head of one query token. A query tile packs up to ROWS rows that share a KV head (GQA packing), so that
 // they read its keys once. The schedule does not name KV heads: each of its entries stands for all of them.
 #pragma once
+#include "attention/query_starts.cuh"
 #include "common/warp.cuh"
 
 struct alignas(16) QueryTile {
@@ -45,14 +46,4 @@ struct Partials {
   float* out;  // [partials, kv_heads, rows, a multiple of 4 columns]
   float* lse;  // [partials, kv_heads, rows]
   i64 rows;
-};
-
-// Returns the first query token of a sequence. Without `query_starts`, every sequence has the same number.
-struct QueryStarts {
-  View<const Start, 1> starts;
-  i64 batch, tokens;
-
-  __device__ int at(int sequence) const {
-    return starts.data ? clamp<i64>(starts.at(sequence), 0, tokens) : sequence * (u32(tokens) / u32(batch));
-  }
 };
