@@ -19,6 +19,8 @@ from ..jit.vectors import (
 )
 from ..jit.views import View
 
+_KEYS_AHEAD = 4
+
 
 class Arguments(NamedTuple):
     """A prefill's query, result and lse have no dimension for the sequence, so they broadcast over that index."""
@@ -67,6 +69,7 @@ class CacheReader:
     def read(self, key: Pointer, value: Pointer) -> tuple[Value, Value]:
         """Convert the next key and value to floats, and return their scales."""
         a = self._arguments
+        self._prefetch()
         page = a.table.integer(self._sequence, self._column.value, absent=self._sequence)
         place = clamp(page, 0, a.key_cache.shape[0] - 1), self._offset.value, self._kv_head
         a.key_cache.read(key, a.key_cache.shape[3], *place, 0)
@@ -76,9 +79,9 @@ class CacheReader:
             self._column.value, self._offset.value = self._column.value + 1, self._offset.value * 0
         return a.k_scale.number(*place, absent=1.0), a.v_scale.number(*place, absent=1.0)
 
-    def prefetch(self, ahead: int) -> None:
-        """Start to read the key and the value that are this many positions ahead, if they are within a page."""
-        a, offset = self._arguments, self._offset.value + ahead
+    def _prefetch(self) -> None:
+        """Start to read a later key and value. One head's lie too far apart for the processor to foresee them."""
+        a, offset = self._arguments, self._offset.value + _KEYS_AHEAD
         crosses = offset >= self._page_size
         column = minimum(self._column.value + where(crosses, 1, 0), a.table.shape[3] - 1)
         page = a.table.integer(self._sequence, column, absent=self._sequence)

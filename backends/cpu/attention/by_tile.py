@@ -151,7 +151,6 @@ class _Tile:
             for key in loop(first, first + products.step):
                 staged, seen = products.staged(key), (key >= begin) & (key < end)
                 with when(seen):
-                    cache.prefetch(_ROWS_AHEAD // 2)
                     key_scale, value_scale = cache.read(*staged)
                     self._key_scales[key], self._value_scales[key] = key_scale * a.scale * _LOG2_E, value_scale
                 with when(~seen):
