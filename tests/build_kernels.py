@@ -153,9 +153,10 @@ def main(backend, target, cases=0):
         if backend == "cupy":
             run_weight_only_gemms()
             run_irregular_experts()
-        # The GEMMs of `moe`, and Triton's `linear`, take seconds for each format. `all_formats` builds the others.
+        # The GEMMs of `moe`, and Triton's `linear`, take seconds for each format. `all_formats` builds the others,
+        # and `all_heads` builds Triton's prefill.
         run_experts(["mxfp4"], [1, 64] if backend == "cupy" else [1], [torch.bfloat16])
-        slow = ["moe", "route", "linear_route", *["linear"] * (backend != "cupy")]
+        slow = ["moe", "route", "linear_route", *["linear", "attention_prefill"] * (backend != "cupy")]
         operators = [name for name in operators if name not in slow]
         run_attention()
         if "rotate_and_cache" in operators:

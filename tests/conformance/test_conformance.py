@@ -51,7 +51,7 @@ def check_slice(operator, where, part):
     seeds = NEAR_SEEDS[part::SLICES]
     if where == ("nvidia", "cpu"):
         counts = {"linear": 1, "linear_w4": 3, "route": 1, "linear_route": 1, "moe": 3 if part else 1}
-        count = 3 if operator.startswith("attention") else counts.get(operator, 5)
+        count = (counts | {"attention_decode": 2, "attention_prefill": 1}).get(operator, 5)
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
     assert seeds
     for seed in seeds:

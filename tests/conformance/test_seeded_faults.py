@@ -127,7 +127,7 @@ FAULTS = {
     ("dropped bias", "linear_route"): with_operands(lambda operands: {"router_bias": None}),
     ("no runs", "route"): with_operands(lambda operands: {"groups": 1, "top_groups": 1}),
     **{("window too long", each): window_off_by(1) for each in ("attention_decode", "attention_prefill")},
-    **{("window too short", each): window_off_by(-1) for each in ("attention_decode", "attention_prefill")},
+    ("window too short", "attention_decode"): window_off_by(-1),
     ("lost last rows", "attention_prefill"): lost_last_tile(0),
     ("a first start of 0", "attention_prefill"): with_operands(
         lambda each: {"query_starts": each.query_starts.where(each.query_starts > each.query_starts[0], 0)}

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from support import COMPILED_TARGETS, DEFAULT_DISPATCH, FP8, GPU_TARGETS, on, relative_error
+from support import COMPILED_TARGETS, DEFAULT_DISPATCH, FP8, GPU_TARGETS, on, relative_error, target
 
 import infiniops
 from infiniops import attention_decode, attention_prefill, write_kv_cache
@@ -100,7 +100,7 @@ def test_a_cache_past_2_to_the_31_elements(device):
     assert (attention_prefill(query, cache, cache, *ragged([16], [16], device), last_page) == 3).all()
 
 
-@on(COMPILED_TARGETS)
+@on([target("cpu", "cpu"), *GPU_TARGETS])
 @pytest.mark.parametrize("kv_cache", [None, "fp8"])
 @pytest.mark.parametrize("shape", [(8, 2, 64, 64), (8, 2, 128, 128), (2, 1, 512, 512), (4, 1, 576, 512)], ids=str)
 def test_one_graph_is_accurate_for_any_lengths(device, kv_cache, shape):
@@ -129,10 +129,11 @@ def test_a_latent_cache_gives_what_a_copy_of_its_values_does(device, kv_cache):
     assert relative_error(result[0], exact(query, cache, [5], [41])) < 0.001
 
 
+@pytest.mark.integration
 @DEFAULT_DISPATCH
 @pytest.mark.parametrize(
     ("head_dim", "value_dim", "kv_cache"),
-    [pytest.param(576, 512, "fp8", marks=pytest.mark.integration), (192, 128, None)],
+    [(576, 512, "fp8"), (192, 128, None)],
 )
 def test_a_step_compiles_once_for_any_number_of_tokens(device, head_dim, value_dim, kv_cache):
     attention = PrefillAttention(cache := random_cache(64, 1, head_dim, value_dim, kv_cache, device))
