@@ -11,7 +11,7 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
@@ -163,8 +163,7 @@ def main(backend, target, cases=0):
             run_fused()
         for operator in operators:
             for seed in range(int(cases)):
-                with suppress(infiniops.BackendError):  # Not every backend has wide heads.
-                    make_case(operator, seed, "cpu").run()
+                make_case(operator, seed, "cpu").run()
     print(json.dumps({name: max(sizes) for name, sizes in built.items()}))
 
 

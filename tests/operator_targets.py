@@ -30,10 +30,9 @@ def operators_on(targets, operators=OPERATORS):
 
 
 def check_if_served(operator, seed, backend, device):
-    """Check a case. A backend may decline only a scheme, or wide heads, for which it has no kernel."""
+    """Check a case. The only one that a backend may decline is a scheme for which it has no kernel."""
     try:
         check_case(operator, seed, backend, device)
     except BackendError as refusal:
-        lacking = "" if operator in ("linear", "moe") else "wide or unequal heads"
-        if f"does not implement {lacking}" not in str(refusal):
+        if operator not in ("linear", "moe") or "does not implement" not in str(refusal):
             raise

@@ -4,7 +4,6 @@ import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from contextvars import copy_context
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -296,7 +295,7 @@ def test_cached_plans_of_the_cuda_launchers_point_where_the_slow_path_does(alloc
 
     def launches_of(case):
         launches.clear()
-        with infiniops.use_backend("cupy"), suppress(infiniops.BackendError):  # It declines wide heads.
+        with infiniops.use_backend("cupy"):
             case.run()
         return [launch[:-1] for launch in launches], [address for launch in launches for address in launch[-1]]
 
