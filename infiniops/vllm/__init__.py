@@ -1,1 +1,1 @@
-"""The vLLM plug-in: kernels for linear layers and experts. Only `infiniops_vllm` imports it."""
+"""The vLLM plug-in: kernels for linear layers, experts and attention. Only `infiniops_vllm` imports it."""

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..backend import NO_OPTIONS, PLAIN, Call, Gemm, Mixture, Routing
+from ..backend import NO_OPTIONS, PLAIN, Call, Gemm
+from ..backend.call import Problem
 from ..device import Device, describe_device, resolve_device
 from ..runtime.dispatch import forced_backend, survey
 from . import record
@@ -90,7 +91,7 @@ def fp4_declines() -> str | None:
 
 
 def backends_decline(
-    operator: str, dtype: torch.dtype, problem: Gemm | Mixture | Routing, options: frozenset[str] = NO_OPTIONS
+    operator: str, dtype: torch.dtype, problem: Problem, options: frozenset[str] = NO_OPTIONS
 ) -> str | None:
     accepted, reasons = survey(Call(operator, current_device(), dtype, 1, problem, PLAIN, options))
     if forced := forced_backend():

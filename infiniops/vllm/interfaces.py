@@ -13,6 +13,8 @@ import vllm
 
 _LINEAR = "vllm.model_executor.kernels.linear"
 _MOE = "vllm.model_executor.layers.fused_moe"
+_ATTENTION = "vllm.v1.attention"
+_MLA = "vllm.model_executor.layers.attention.mla_attention"
 _EIGHT_BIT_CLASSES = {
     "0.26": (
         "scaled_mm.cutlass:CutlassInt8ScaledMMLinearKernel",
@@ -87,6 +89,18 @@ _find(f"{_MOE}.routed_experts:RoutedExperts._get_quant_method")
 MoERunner = _find(f"{_MOE}.runner.moe_runner:MoERunner")
 FusedTopKRouter = _find(f"{_MOE}.router.fused_topk_router:FusedTopKRouter")
 UnquantizedMoEMethod = _find(f"{_MOE}.unquantized_fused_moe_method:UnquantizedFusedMoEMethod")
+AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionCGSupport, MultipleOf = (
+    _find(f"{_ATTENTION}.backend:{name}")
+    for name in ("AttentionBackend", "AttentionImpl", "AttentionMetadataBuilder", "AttentionCGSupport", "MultipleOf")
+)
+MLAAttention, MLACommonBackend, MLACommonImpl, MLACommonMetadataBuilder, QueryLenSupport = (
+    _find(f"{_MLA}:{name}")
+    for name in ("MLAAttention", "MLACommonBackend", "MLACommonImpl", "MLACommonMetadataBuilder", "QueryLenSupport")
+)
+AttentionLayer = _find("vllm.model_executor.layers.attention.attention:Attention")
+CUSTOM_ATTENTION = _find(f"{_ATTENTION}.backends.registry:AttentionBackendEnum.CUSTOM")
+register_attention_backend = _find(f"{_ATTENTION}.backends.registry:register_backend")
+choose_attention_backend = _find(f"{_ATTENTION}.selector:_cached_get_attn_backend")
 BaseModelLoader = _find("vllm.model_executor.model_loader.base_loader:BaseModelLoader")
 LinearBase = _find("vllm.model_executor.layers.linear:LinearBase")
 current_config = _find("vllm.config:get_current_vllm_config_or_none")
@@ -138,6 +152,32 @@ def has_chosen_nvfp4_backend() -> bool:
     """vLLM 0.36 takes a linear backend for each scheme."""
     config = current_config()
     return "nvfp4_w4a16" in ((config and getattr(config.kernel_config, "linear_backend_per_quant", None)) or ())
+
+
+class PackedKVCache:
+    """Asks vLLM 0.26 for the cache that 0.36 gives every backend, and that 0.26 gives its FlashAttention.
+
+    Its shape is [pages, Hkv, page_size, 2 D], with each value after its key. In memory, a slot's heads are adjacent.
+    """
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
+    ) -> tuple[int, ...]:
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        return (1, 0, 3, 2, 4) if include_num_layers_dimension else (0, 2, 1, 3)
+
+
+def has_ragged_graphs(config: Any) -> bool:
+    """Whether a CUDA graph that holds attention is replayed on sequences with any numbers of new tokens.
+
+    So it is with `cudagraph_mode=FULL`, and with the adaptive verification of vLLM 0.36.
+    """
+    adaptive = getattr(config.speculative_config, "enable_adaptive_verification", False)
+    return bool(adaptive or config.compilation_config.cudagraph_mode.mixed_mode().has_full_cudagraphs())
 
 
 def replace_function(function: Callable[..., Any], replacement: Callable[..., Any]) -> None:

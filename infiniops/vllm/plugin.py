@@ -10,13 +10,17 @@ from typing import Any
 from torch import nn
 
 from . import interfaces, record
+from .attention.capabilities import Capabilities
+from .attention.selection import offer_attention
 from .eight_bit import InfiniOpsFP8BlockLinearKernel, InfiniOpsFP8LinearKernel, InfiniOpsInt8LinearKernel
 from .eligibility import Kernel
 from .experts.hooks import offering_experts, use_our_router
 from .integer import InfiniOpsW4LinearKernel, InfiniOpsW8LinearKernel
 from .interfaces import (
+    AttentionLayer,
     BaseModelLoader,
     LinearBase,
+    MLAAttention,
     MoERunner,
     RoutedExperts,
     choose_nvfp4_kernel,
@@ -56,6 +60,7 @@ def install() -> None:
             by_platform.setdefault(current_platform._enum, []).insert(0, kernel)
         interfaces.replace_function(choose_nvfp4_kernel, offering_weight_only_nvfp4(choose_nvfp4_kernel))
         RoutedExperts._get_quant_method = offering_experts(RoutedExperts._get_quant_method)
+        offer_attention()
     # vLLM hashes these getters' results when it compiles, which is after loading. Ray also copies the variable.
     envs.environment_variables["INFINIOPS_VLLM"] = record.cache_key
     BaseModelLoader.load_model = _with_our_last_steps(BaseModelLoader.load_model)
@@ -82,7 +87,9 @@ def _with_our_last_steps(load_model: Callable[..., nn.Module]) -> Callable[..., 
         for runner in model.modules():
             if isinstance(runner, MoERunner) and runner.routed_experts in ours:
                 use_our_router(runner)
-        _logger.log(logging.INFO if ours else logging.WARNING, "%s", _describe(layers))
+        backends = [each.attn_backend for each in model.modules() if isinstance(each, AttentionLayer | MLAAttention)]
+        any_is_ours = ours or any(issubclass(backend, Capabilities) for backend in backends)
+        _logger.log(logging.INFO if any_is_ours else logging.WARNING, "%s", _describe(layers, backends))
         # The CPU's kernels serve every batch, and an offloaded weight may be on the GPU only during a forward pass.
         warm_up([layer for layer in ours if all(each.is_cuda for each in layer.parameters())], vllm_config)
         return model
@@ -90,7 +97,7 @@ def _with_our_last_steps(load_model: Callable[..., nn.Module]) -> Callable[..., 
     return load
 
 
-def _describe(layers: list[nn.Module]) -> str:
+def _describe(layers: list[nn.Module], attention_backends: list[type]) -> str:
     ours, theirs = Counter[str](), Counter[str]()
     for layer in layers:
         name = type(kernel := kernel_of(layer)).__name__
@@ -99,7 +106,9 @@ def _describe(layers: list[nn.Module]) -> str:
         elif isinstance(layer, LinearBase | RoutedExperts):
             theirs[name] += 1
     because = f": {'; '.join(sorted(record.reasons))}" if record.reasons else ""
-    return f"InfiniOps runs {_count(ours)}, and vLLM runs {_count(theirs)}{because}"
+    backends = Counter(backend.__name__ for backend in attention_backends)
+    attention = f"; attention has {_count(backends)}" if backends else ""
+    return f"InfiniOps runs {_count(ours)}, and vLLM runs {_count(theirs)}{attention}{because}"
 
 
 def _count(kernels: Counter[str]) -> str:

@@ -17,14 +17,14 @@ def warm_up(layers: Iterable[Any], config: Any) -> None:
     if config.model_config.enforce_eager:
         return
     limits, captured = config.scheduler_config, config.compilation_config.max_cudagraph_capture_size or 0
-    uncaptured = [batch for batch in _range_tops(limits.max_num_batched_tokens) if batch > captured]
+    uncaptured = [batch for batch in range_tops(limits.max_num_batched_tokens) if batch > captured]
     for layer in {_kind(layer): layer for layer in layers}.values():
         if isinstance(layer, LinearBase):
             width, batches = getattr(layer, "input_size_per_partition", layer.input_size), uncaptured
         elif isinstance(layer, RoutedExperts):
             width, batches = layer.hidden_size, uncaptured
         else:  # The head runs outside the graphs, on a token of each sequence.
-            width, batches = layer.embedding_dim, _range_tops(limits.max_num_seqs)
+            width, batches = layer.embedding_dim, range_tops(limits.max_num_seqs)
         for batch in batches:
             x = torch.zeros(batch, width, dtype=layer.params_dtype, device=config.device_config.device)
             if isinstance(layer, RoutedExperts):
@@ -41,7 +41,7 @@ def _run_experts(layer: Any, x: torch.Tensor) -> None:
     method.kernel.apply(layer, x, torch.zeros_like(ids, dtype=torch.float32), ids)
 
 
-def _range_tops(most: int) -> list[int]:
+def range_tops(most: int) -> list[int]:
     return [2**power for power in range(next_power_of_two(most).bit_length())]
 
 

@@ -17,6 +17,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 import torch
 import transformers
+import vllm_long_prompts
 from tokenizers import Tokenizer, models
 from vllm_checkpoints import OLD, SAVED, write_checkpoint, write_saved
 from vllm_engines import ARGUMENTS, ENVIRONMENT, FORCED, PROMPTS, STEPS, kill, pool, run_engine
@@ -199,3 +200,28 @@ def test_vllm_serve_answers_a_request(server):
 @pytest.mark.parametrize("name", [*MORE, *MADE, *MIXTURES])
 def test_log_probabilities_are_vllms_when_compiled(engines, name):
     assert_within_the_schemes_error(engines, name, compiled=True)
+
+
+@pytest.fixture(scope="module")
+def long_runs(request, tmp_path_factory):
+    """The selected engines start together, each in a process of its own."""
+    root, runs = tmp_path_factory.mktemp("long"), {}
+    items = [item for item in request.session.items if "long_runs" in item.fixturenames]
+    workers = pool(len(items), True, root / "cache")
+    for name in (item.callspec.params["name"] for item in items):
+        model, log = vllm_long_prompts.write(root / name, name), root / f"{name}.log"
+        runs[name] = workers.submit(vllm_long_prompts.run_engine, root / name, name, log), model, log
+    yield runs
+    processes = list(workers._processes)
+    workers.shutdown(wait=False, cancel_futures=True)
+    kill(processes)
+
+
+@pytest.mark.parametrize("name", vllm_long_prompts.ENGINES)
+def test_our_attention_gives_the_exact_log_probabilities_of_long_prompts(long_runs, name):
+    run, model, log = long_runs[name]
+    try:
+        outcome = run.result(PATIENCE)
+    except Exception as error:
+        pytest.fail(f"{error}\nThe log ends:\n{log.read_text()[-2000:]}", pytrace=False)
+    vllm_long_prompts.assert_right(name, model, outcome, log.read_text())

@@ -1,7 +1,6 @@
 """The plug-in's kernel classes inside vLLM's layers, on CPU tensors, against float64 on the dequantized weights."""
 
 import dataclasses
-import logging
 import os
 import runpy
 import subprocess
@@ -42,14 +41,6 @@ def assert_right(model, floats, format, batches=(1, 19)):
         for name, result in zip(LAYERS, model(x), strict=True):
             assert result.dtype == x.dtype
             assert_rows_close(result.double(), exact(floats, name, kept))
-
-
-@pytest.fixture
-def log(caplog):
-    """vLLM's loggers do not propagate to the root, where pytest listens."""
-    (logger := logging.getLogger("vllm.infiniops")).addHandler(caplog.handler)
-    yield lambda: {each.getMessage() for each in caplog.records if each.name == logger.name}
-    logger.removeHandler(caplog.handler)
 
 
 @pytest.mark.parametrize("format", ON_CPU)

@@ -51,11 +51,15 @@ def kill(process_ids):
                     process.kill()
 
 
-def run_engine(folder, compiled, log):
-    """Return the log-probabilities [prompt and step, token], and the names of our operators that a prefill ran."""
+def print_to(log):
     with Path(log).open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+
+
+def run_engine(folder, compiled, log):
+    """Return the log-probabilities [prompt and step, token], and the names of our operators that a prefill ran."""
+    print_to(log)
     from vllm.distributed import cleanup_dist_env_and_memory
 
     try:

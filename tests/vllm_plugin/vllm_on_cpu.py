@@ -120,8 +120,8 @@ def checkpoint(folder, format, **options):
 
 
 @contextmanager
-def loaded(folder, rank=0, **arguments):
-    """Yield the model and vLLM's config."""
+def configured(folder, rank=0, **arguments):
+    """Yield vLLM's config, in which layers can be constructed."""
     defaults = {"skip_tokenizer_init": True, "enforce_eager": True, "distributed_executor_backend": "mp"}
     config = EngineArgs(str(folder), **defaults | arguments).create_engine_config()
     ranks = config.parallel_config.tensor_parallel_size
@@ -129,6 +129,13 @@ def loaded(folder, rank=0, **arguments):
         if not torch.distributed.is_initialized():
             init_distributed_environment(ranks, rank, f"file://{folder}/rendezvous", rank, "gloo")
         ensure_model_parallel_initialized(ranks, 1)
+        yield config
+
+
+@contextmanager
+def loaded(folder, rank=0, **arguments):
+    """Yield the model and vLLM's config."""
+    with configured(folder, rank, **arguments) as config:
         model = get_model(vllm_config=config)
         with set_forward_context(None, config):
             yield model, config

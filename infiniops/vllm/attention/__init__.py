@@ -1,0 +1,1 @@
+"""Attention backends for vLLM, and the choice between them and its own."""
