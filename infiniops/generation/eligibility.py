@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from ..backend import Registry
+from ..device import describe_device
 from ..models.context_length import has_learned_positions, max_positions, rope_settings
 from ..models.registry import TOKEN_LOOP_TYPES
 from ..models.sliding_window import layer_types, window_of
 from ..models.unsupported import Unsupported, decline_any
+from ..runtime.discovery import load_backend
+from ..runtime.dispatch import forced_backend
 from ..utils.checks import ACTIVATIONS
 from .arguments import setting
 from .foreign_code import has_foreign_attention
@@ -18,6 +22,7 @@ from .foreign_code import has_foreign_attention
 _KEYWORDS = {name for name in vars(GenerationConfig()) if not name.startswith("_")}
 _KEYWORDS |= {"attention_mask", "generation_config", "logits_processor", "prefix_allowed_tokens_fn"}
 _KEYWORDS |= {"input_ids", "stopping_criteria", "streamer", "tokenizer"}
+_CACHE_OPERATORS = ("write_kv_cache", "attention_prefill", "attention_decode")
 
 
 def check_call(model: Any, settings: Mapping[str, Any]) -> None:
@@ -28,6 +33,7 @@ def check_call(model: Any, settings: Mapping[str, Any]) -> None:
     others = [name for name, value in settings.items() if value is not None and name not in _KEYWORDS]
     others += [name for name in ("return_dict_in_generate", "token_healing") if setting(model, settings, name)]
     cache = setting(model, settings, "cache_implementation")
+    missing = _missing_operators(model.device)
     decline_any(
         {
             f"the argument {', '.join(others)}": others,
@@ -37,6 +43,7 @@ def check_call(model: Any, settings: Mapping[str, Any]) -> None:
             "an attention function from elsewhere": has_foreign_attention(config),
             f"the dtype {model.dtype}": model.dtype not in ACTIVATIONS,
             "a generate method of the model's own": "generate" in vars(model),
+            f"a forced backend without {', '.join(missing)}": missing,
             "autocast": torch.is_autocast_enabled(model.device.type),
             "layers other than attention": {*layer_types(config)} - {"full_attention", "sliding_attention"},
         }
@@ -71,6 +78,14 @@ def check_prepared(generation_config: Any, criteria: Any, max_length: int) -> No
             "a stopping criterion that raises the length": criteria.max_length > max_length,
         }
     )
+
+
+def _missing_operators(device: torch.device) -> list[str]:
+    """The loop's operators that a forced backend lacks. One that cannot run on the device raises at its first call."""
+    registry = load_backend(name, describe_device(device)) if (name := forced_backend()) else None
+    if not isinstance(registry, Registry):
+        return []
+    return [operator for operator in _CACHE_OPERATORS if operator not in registry.implementations]
 
 
 def _rope_changes(config: Any, tokens: int) -> bool:

@@ -9,7 +9,9 @@ import transformers
 from support import DEFAULT_DISPATCH
 from tiny_models import OURS, PROMPTS, build, reference
 
-from infiniops import generation, hf
+from infiniops import generation, hf, use_backend
+from infiniops.runtime import dispatch
+from infiniops_backends.cpu.registry import REGISTRY
 
 
 class EndsIn(transformers.StoppingCriteria):
@@ -168,6 +170,16 @@ def test_other_calls_go_through_transformers(device, which_loop, settings, why):
     moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in settings.items()}
     assert torch.equal(hf.generate(model, prompts, 12, **settings), reference(model, prompts, **moved))
     assert which_loop().endswith(f"model.generate, because of {why}")
+
+
+@pytest.mark.parametrize("operator", ["write_kv_cache", "attention_prefill", "attention_decode"])
+def test_a_forced_backend_that_lacks_an_operator_of_the_loop_still_generates(monkeypatch, which_loop, operator):
+    model = build("cpu", config="w4a16")
+    monkeypatch.delitem(REGISTRY.implementations, operator)
+    dispatch.choose.cache_clear()
+    with use_backend("cpu"):
+        assert torch.equal(hf.generate(model, PROMPTS, 12), reference(model))
+    assert which_loop().endswith(f"because of a forced backend without {operator}")
 
 
 def test_a_call_that_is_handed_over_in_the_prefill_streams_each_token_once():
