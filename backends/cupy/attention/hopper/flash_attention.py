@@ -32,7 +32,7 @@ def flash_attention(
     (heads, kv_heads, head_dim), device, batch = call.problem, call.device, ragged_batch(operands)
     keys, value_dim, gqa_ratio = operands.key_cache, operands.value_dim, heads // kv_heads
     copies_async = _cache_aligned(operands) and keys.itemsize == 2
-    tiling = choose_tiling(head_dim, value_dim, operands.latent, copies_async)
+    tiling = choose_tiling(head_dim, value_dim, operands.latent, copies_async, _has_slot_scales(operands))
 
     most_partials = _PARTIALS_PER_SM * device.sm_count // kv_heads
     most_works = batch.tokens * gqa_ratio // tiling.rows + len(operands.seq_lens) + most_partials
@@ -91,7 +91,7 @@ def _kernel(
     plain_logits = key_scales == _NO_SCALES and operands.softcap is None and operands.alibi_slopes is None
     return cached_kernel(
         *("attention/hopper/flash_attention", call.device, 128 * (1 + tiling.consumers)),
-        tiling.shared_bytes(_SLOT_SCALES in (key_scales, value_scales)),
+        tiling.shared_bytes(_has_slot_scales(operands)),
         **settings,
         KEY_SCALES=key_scales,
         VALUE_SCALES=value_scales,
@@ -121,6 +121,10 @@ def _kernel(
 
 def _scale_form(scale: Tensor | None) -> int:
     return _NO_SCALES if scale is None else _SLOT_SCALES if scale.ndim == 3 else _HEAD_SCALES
+
+
+def _has_slot_scales(operands: CacheAttention) -> bool:
+    return _SLOT_SCALES in map(_scale_form, (operands.k_scale, operands.v_scale))
 
 
 def _cache_aligned(operands: CacheAttention) -> bool:

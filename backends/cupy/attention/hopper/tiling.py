@@ -39,18 +39,23 @@ class Tiling(NamedTuple):
 
 
 @cache
-def choose_tiling(head_dim: int, value_dim: int, latent: bool, copies_async: bool) -> Tiling:
+def choose_tiling(head_dim: int, value_dim: int, latent: bool, copies_async: bool, slot_scales: bool) -> Tiling:
     """Unless it `copies_async`, the producer holds a KV tile in registers, which leaves the consumers fewer."""
     key_width, value_width = 64 * ceil_div(head_dim, 64), 64 * ceil_div(value_dim, 64)
-    registers = 56 if copies_async else 104
     if max(key_width, value_width) > _WIDEST_OUTPUT:
         half_width = 64 * ceil_div(value_dim, 128)
         keys = 64 if latent or key_width + 2 * half_width <= 576 else 32
-        return Tiling(key_width, half_width, True, latent, 2, keys, 2, 1, registers)
-    keys = 128 if key_width + value_width <= 256 and value_width <= 128 else 64
+        return Tiling(key_width, half_width, True, latent, 2, keys, 2, 1, 56 if copies_async else 104)
+    # The scores must fit in registers beside the output, and beside any scales of their keys.
+    keys = 128 if key_width + value_width <= 256 and value_width <= 128 and not slot_scales else 64
+    if value_width == _WIDEST_OUTPUT and not copies_async:
+        keys = 32
+    registers = 56 if copies_async else 72 if keys * (key_width + value_width) <= 64 * 256 else 104
     tiling = Tiling(key_width, value_width, False, False, 2, keys, 2, 2 if key_width <= 192 else 1, registers)
-    if copies_async and key_width == value_width == 64:  # The exponentials are the limit, and a third warpgroup helps.
+    if not copies_async or slot_scales:
+        return tiling
+    if key_width == value_width == 64:  # The exponentials are the limit, and a third warpgroup helps.
         return tiling._replace(consumers=3, stages=4, producer_registers=32)
-    if copies_async and key_width == value_width == 128:
+    if key_width == value_width == 128:
         return tiling._replace(stages=3, query_stages=1, query_in_registers=True)
     return tiling
