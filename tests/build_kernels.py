@@ -177,12 +177,13 @@ def all_formats(backend, target):
 
 
 def all_heads(backend, target):
-    """Build both attention operators for the widest keys and values of each tiling."""
+    """Build both attention operators for the widest keys and values of each tiling, paged and dense."""
     widths, index = [(128, 128), (256, 256), (576, 512)], torch.zeros(1, 2, dtype=torch.int32)
     with building(backend, TARGETS[target]) as built:
         for dtype, (head_dim, value_dim) in product([torch.bfloat16, torch.float32], widths):
             keys, values = (torch.empty(1, 16, 1, each, dtype=dtype) for each in (head_dim, value_dim))
-            infiniops.attention_prefill(keys[0], keys, values, index[0, :1], index[0], index)
+            for table in (index, None):
+                infiniops.attention_prefill(keys[0], keys, values, index[0, :1], index[0], table)
             if head_dim > 256:
                 infiniops.attention_decode(keys, keys, values, index[0, :1], index)
     assert "_attention" not in built, "attention is not on tensor cores"

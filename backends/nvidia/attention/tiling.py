@@ -45,7 +45,8 @@ def choose_tiling(call: Call[Attention], operands: CacheAttention, itemsize: int
         return tiling._replace(stages=2, programs_per_sm=4)
     if itemsize == 4 or device.vendor != "nvidia":
         return tiling._replace(rows=64 if widest <= 128 else 32)
-    tiling = tiling._replace(stages=3)  # Fewer make no pipeline, since a tile's page ids are loaded before its keys.
+    # The keys are double-buffered. A block table takes a stage of its own, since page ids are loaded before their keys.
+    tiling = tiling._replace(stages=2 if operands.block_table is None else 3)
     if widest > 256:
         return tiling._replace(rows=32, warps=8)
     if device.has_wgmma and not extra_dim:
