@@ -184,10 +184,16 @@ def test_a_long_context_takes_no_more_scratch_and_gives_the_same_bits_every_time
 
 
 @on(GPU_TARGETS)
-@pytest.mark.parametrize("starts", [[-5, 2, 2**40, 2**40], [0, 4, 2, 6]], ids=["outside", "falling"])
-def test_indices_out_of_range_stay_inside_the_tensors(device, starts):
+@pytest.mark.parametrize(
+    ("starts", "defined"),
+    [([-5, 2, 2**40, 2**40], [0, 1, 2, 3, 4, 5]), ([0, 4, 2, 6], [0, 1, 4, 5])],
+    ids=["outside", "falling"],
+)
+def test_indices_out_of_range_stay_inside_the_tensors(device, starts, defined):
+    """NaN surrounds the caches. A token that two sequences claim has no defined result, but must not read that."""
     room = torch.full((2, 6, 16, 2, 64), math.nan, device=device).half()
     room[:, 2:4] = 1
     lengths, table = [33, 2**40, 20], [[0, 1], [2, -1], [2**40, -(2**40)]]
     batch = (torch.tensor(each, device=device) for each in (lengths, starts, table))
-    assert (attention_prefill(torch.ones(6, 2, 64, device=device).half(), *room[:, 2:4], *batch) == 1).all()
+    out = attention_prefill(torch.ones(6, 2, 64, device=device).half(), *room[:, 2:4], *batch)
+    assert out.isfinite().all() and (out[defined] == 1).all()
