@@ -32,7 +32,8 @@ SPECULATING = {"speculative_config": {"method": "ngram", "num_speculative_tokens
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    model = packers.float_model(max_position_embeddings=128, dtype="bfloat16", architectures=["LlamaForCausalLM"])
+    settings = {"head_dim": WIDTH, "max_position_embeddings": 128, "architectures": ["LlamaForCausalLM"]}
+    model = packers.float_model(**settings, dtype="bfloat16")
     return packers.write(tmp_path_factory.mktemp("llama"), model, model.state_dict(), None)
 
 
@@ -207,6 +208,14 @@ def stays_on_vllm(config, reason, **keywords):
     record.reasons.clear()
     assert not attention(config, **keywords).attn_backend.__name__.endswith(OURS)
     assert reason in "".join(record.reasons)
+
+
+def test_heads_of_a_size_that_was_not_measured_faster_stay_on_vllm_by_default(llama, hopper):
+    from infiniops.vllm.attention import selection
+
+    with configured(llama):
+        settings = SimpleNamespace(use_mla=False, kv_cache_dtype="auto", head_size=96)
+        assert "heads of 64 or 128" in selection.default_declines(settings)
 
 
 def set_setting(config, path, value):

@@ -35,6 +35,8 @@ GPT_OSS = {"num_hidden_layers": 2, "sliding_window": 128, "num_attention_heads":
 SEQUENCES = [prompt + [FORCED] * (STEPS - 1) for prompt in PROMPTS]
 SERVED, PATIENCE = "ct-int4", 900
 
+GEMMS = {f"infiniops::{op}" for op in ("linear", "linear_w4", "linear_w8a8i8", "linear_fp8", "scaled_mm")}
+
 
 def more_checkpoints():
     """vLLM itself refuses GPTQ with zero points."""
@@ -162,12 +164,13 @@ def assert_within_the_schemes_error(engines, name, compiled):
     print(f"\nerrors of {name}, {compiled=}: ours {our_error:.4f}, vLLM's {their_error:.4f}, apart {apart:.4f}")
     log = engines.log(name, compiled, True).read_text()
     if name == "saved-w4a8-symmetric" and torch.cuda.get_device_capability() == (9, 0):
-        assert not ran and "(4 on CutlassW4A8LinearKernel)" in log  # vLLM takes it for its scheme with fp8 activations.
+        # vLLM takes it for its scheme with fp8 activations.
+        assert not ran & GEMMS and "(4 on CutlassW4A8LinearKernel)" in log
     elif name in MIXTURES:
         assert {"infiniops::route", "infiniops::moe"} <= ran
         assert f"{2 if 'gpt-oss' in name else 1} on InfiniOpsMoEKernel" in log
     else:
-        assert ran & {f"infiniops::{op}" for op in ("linear", "linear_w4", "linear_w8a8i8", "linear_fp8", "scaled_mm")}
+        assert ran & GEMMS
         assert "and vLLM runs 0 layers" in log
     assert not ran_without
     assert their_error < 0.2, f"by prompt and step: {(theirs - exact).norm(dim=1) / spread * len(exact) ** 0.5}"

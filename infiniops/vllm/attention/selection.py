@@ -42,6 +42,8 @@ def default_declines(settings: Any) -> str | None:
         return "our attention is not the default for an fp8 cache"
     if has_ragged_graphs(config):
         return "our attention is not the default with CUDA graphs of mixed batches"
+    if settings.head_size not in (64, 128):
+        return "our attention is the default only for heads of 64 or 128"
     return backends_decline("attention_prefill", settings.dtype, Attention(1, 1, settings.head_size))
 
 
