@@ -72,6 +72,7 @@ def run_attention_variants() -> None:
         lengths, scale = torch.zeros(batch, dtype=torch.int32), ONE.half() if stored == torch.int8 else None
         table = torch.zeros(batch, 256, dtype=torch.int32) if stored else None
         infiniops.attention_decode(query, cache, cache, lengths, table, k_scale=scale, v_scale=scale)
+        infiniops.attention_prefill(query[0], cache, cache, lengths, lengths.new_zeros(batch + 1), table)
 
 
 def build(name: str) -> dict[str, str]:
