@@ -23,16 +23,17 @@ KERNELS = {
 }
 OFFLINE = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
 ACCEPTED = [
-    pytest.param(name, target, marks=[pytest.mark.other_gpus] * (target != "sm_90"))
+    pytest.param(name, target, "2", marks=[pytest.mark.other_gpus] * (target != "sm_90"))
     for target, gpu in TARGETS.items()
     for name in KERNELS
     if not BACKENDS[name].declines(gpu)
 ]
+MORE_CASES = [pytest.param(name, "sm_90", "10", marks=pytest.mark.integration) for name in KERNELS]
 
 
-@pytest.mark.parametrize(("backend", "target"), ACCEPTED)
-def test_kernels_build(backend, target):
-    gpu, cases = TARGETS[target], "10" if target == "sm_90" else "2"
+@pytest.mark.parametrize(("backend", "target", "cases"), ACCEPTED + MORE_CASES)
+def test_kernels_build(backend, target, cases):
+    gpu = TARGETS[target]
     command = [sys.executable, ROOT / "tests/build_kernels.py", backend, target, cases]
     built = subprocess.run(command, env=OFFLINE, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
