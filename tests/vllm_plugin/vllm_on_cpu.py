@@ -31,7 +31,7 @@ torch.cpu._is_amx_tile_supported = lambda: False  # vLLM would repack float weig
 from vllm import ModelRegistry  # noqa: E402
 from vllm.compilation.decorators import support_torch_compile  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment  # noqa: E402
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment, parallel_state  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.layers.linear import (  # noqa: E402
@@ -128,6 +128,8 @@ def configured(folder, rank=0, **arguments):
     with set_current_vllm_config(config), torch.no_grad():
         if not torch.distributed.is_initialized():
             init_distributed_environment(ranks, rank, f"file://{folder}/rendezvous", rank, "gloo")
+        if config.model_config.is_moe and parallel_state._EP is None:  # A dense model's groups lack the experts' one.
+            parallel_state.destroy_model_parallel()
         ensure_model_parallel_initialized(ranks, 1)
         yield config
 
