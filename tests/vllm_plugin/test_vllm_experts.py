@@ -1,6 +1,8 @@
 """Our experts inside vLLM's own models, on CPU tensors, against transformers' block on the dequantized weights."""
 
 import dataclasses
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -34,6 +36,12 @@ def is_ours(model):
     return type(kernel_of(experts_of(model))).__name__ == "InfiniOpsMoEKernel"
 
 
+def round_logits(dtype, router, inputs, outputs):
+    """vLLM's router rounds its logits. Where they are large, that alone moves a token's result by over 1%."""
+    logits, _, chosen = outputs
+    return logits, logits.to(dtype).float().gather(1, chosen).softmax(1), chosen
+
+
 def assert_right(model, floats, format):
     """Tokens with a near tie among the router's scores are left out. gpt-oss's are large enough to reach its limit."""
     assert is_ours(model)
@@ -42,7 +50,8 @@ def assert_right(model, floats, format):
     x = (torch.randn(40, 256) * (12 if format == "gpt-oss" else 1)).to(dtype)
     scores = router(x.float())[0].sort(descending=True).values
     x = x[scores[:, 1] - scores[:, 2] > 0.05 * scores.std()]
-    exact = exact_block(x.float()[None])
+    with router.register_forward_hook(partial(round_logits, dtype)) if format == "gpt-oss" else nullcontext():
+        exact = exact_block(x.float()[None])
     exact = (exact[0] if isinstance(exact, tuple) else exact)[0]
     scheme = FORMATS[format][0] if format in FORMATS else format
     tolerance = {"w8a8": 0.03, "fp8": 0.07, "fp8_block": 0.07}.get(scheme, 0.01)  # These round their activations.
