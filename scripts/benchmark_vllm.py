@@ -159,9 +159,8 @@ def rounds(models: list[str], engines: int) -> list[list[str]]:
     room = (torch.cuda.get_device_properties(0).total_memory / 1e9 - SPARE_GIGABYTES) / engines
     found: list[list[str]] = [[] for _ in models]
     for model in sorted(models, key=GIGABYTES.__getitem__, reverse=True):
-        next(each for each in found if not each or sum(map(GIGABYTES.__getitem__, [*each, model])) <= room).append(
-            model
-        )
+        with_room = (each for each in found if not each or sum(GIGABYTES[name] for name in (*each, model)) <= room)
+        next(with_room).append(model)
     return [each for each in found if each]
 
 
