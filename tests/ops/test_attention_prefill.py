@@ -114,6 +114,22 @@ def test_one_graph_is_accurate_for_any_lengths(device, kv_cache, shape):
         assert torch.equal(result, attention(*inputs))
 
 
+@on([target("cpu", "cpu"), *GPU_TARGETS])
+@pytest.mark.parametrize("page_size", [48, 528])
+@pytest.mark.parametrize("shape", [(8, 2, 128, 128), (4, 1, 576, 512)], ids=str)
+def test_pages_that_neither_divide_a_tile_of_keys_nor_hold_whole_ones(device, page_size, shape):
+    """vLLM gives hybrid models such pages. Here they lie in memory in reverse order."""
+    cache = random_cache(1056, *shape[1:], None, device)
+    keys, values = (each.reshape(-1, page_size, *each.shape[2:]).flip(0) for each in (cache.keys, cache.values))
+    values = keys[..., :512] if isinstance(cache, LatentKVCache) else values
+    table = torch.arange(len(keys), dtype=torch.int32, device=device).flip(0).repeat(3, 1)
+    query, lengths = torch.randn(200, shape[0], shape[2], device=device).bfloat16(), [1056, 700, 49]
+    prefilled = attention_prefill(query, keys, values, *ragged([150, 1, 49], lengths, device), table)
+    assert relative_error(prefilled, exact(query, cache, [150, 1, 49], lengths)) < 0.006
+    decoded = attention_decode(query[:3], keys, values, ragged([1] * 3, lengths, device)[0], table)
+    assert relative_error(decoded, exact(query[:3], cache, [1] * 3, lengths)) < 0.006
+
+
 @pytest.mark.parametrize("kv_cache", [None, "fp8"])
 def test_a_latent_cache_gives_what_a_copy_of_its_values_does(device, kv_cache):
     """The values of another tensor, with the same strides, must not be taken for the keys' columns."""

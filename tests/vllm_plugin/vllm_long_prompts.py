@@ -13,8 +13,12 @@ ENGINES = {
     "llama": ({}, 0.04),
     "gpt-oss": ({}, 0.04),
     "llama-fp8-drafts": ({"kv_cache_dtype": "fp8", "speculative_config": _DRAFTS}, 0.14),
+    "deepseek": ({}, 0.04),
+    "deepseek-fp8-drafts": ({"kv_cache_dtype": "fp8", "speculative_config": _DRAFTS}, 0.14),
 }
-"""The arguments of each, and the limit of any step's error. vLLM 0.26 gives only the first its newer model runner."""
+"""The arguments of each, and the limit of any step's error. vLLM 0.26 gives the first its newer model runner."""
+_LLAMA = {"hidden_size": 256, "head_dim": 128}
+_DEEPSEEK = {"hidden_size": 256, "num_key_value_heads": 8, "q_lora_rank": None, "first_k_dense_replace": 2}
 
 _LONGEST = 2048
 _tokens = torch.randint(1, 96, (3000,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -40,8 +44,9 @@ def write(folder, name):
     if name == "gpt-oss":
         model = write_mixture(folder, name, **sizes, num_key_value_heads=1, sliding_window=128)
     else:
-        model = packers.float_model(**sizes, hidden_size=256, head_dim=128).bfloat16().float()
-        model.config.architectures, model.config.dtype = ["LlamaForCausalLM"], "bfloat16"
+        family, own = ("deepseek_v3", _DEEPSEEK) if "deepseek" in name else ("llama", _LLAMA)
+        model = packers.float_model(family, **sizes, **own).bfloat16().float()
+        model.config.architectures, model.config.dtype = [type(model).__name__], "bfloat16"
         packers.write(folder, model, {key: each.bfloat16() for key, each in model.state_dict().items()}, None)
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # Its frequencies were rounded too.
     changed = {}
@@ -75,7 +80,7 @@ def measure(folder, name, **overrides):
     arguments = ARGUMENTS | {"max_model_len": _LONGEST, "enable_prefix_caching": True, "skip_tokenizer_init": True}
     # A sequence with drafts has three tokens. The graphs around attention also take short prompts.
     arguments |= {"compilation_config": {"cudagraph_capture_sizes": [1, 3, 4, 12, 48]}, "max_logprobs": -1}
-    if "fp8" in name or torch.cuda.get_device_capability() != (9, 0):
+    if name not in ("llama", "gpt-oss") or torch.cuda.get_device_capability() != (9, 0):
         arguments["attention_backend"] = "CUSTOM"
     llm = LLM(str(folder), **arguments | ENGINES[name][0] | overrides)
     vocabulary = llm.model_config.get_vocab_size()
@@ -110,7 +115,10 @@ def assert_right(name, model, outcome, log):
     errors = errors_of(model, sequences)
     print(f"\nerrors of {name}: mean {errors.mean():.4f}, worst of each sequence {errors.amax(1).numpy().round(3)}")
     assert errors.max() < ENGINES[name][1]
-    assert "attention has 2 layers (2 on InfiniOpsAttentionBackend)" in log
-    assert {"infiniops::attention_prefill", "infiniops::write_kv_cache"} <= operators
+    if "deepseek" in name:  # Only its decoding is ours, which a CUDA graph hides from the profiler.
+        assert "attention has 2 layers (2 on InfiniOpsMLABackend)" in log
+    else:
+        assert "attention has 2 layers (2 on InfiniOpsAttentionBackend)" in log
+        assert {"infiniops::attention_prefill", "infiniops::write_kv_cache"} <= operators
     assert sequences[-2][2] > 1000, "the prefix was not reused"
     assert not built_late, "the results are right, but kernels were built while serving"
