@@ -32,14 +32,20 @@ class Consumer {
         ldmatrix_x4<false>(to[0].bits, to[1].bits, to[2].bits, to[3].bits, from);
       }
       fence_operand(queries);
-      __syncwarp();
-      shared.query_pipeline.consumer_release(query_state);
+      shared.query_pipeline.empty[query_state.index].arrive();
     }
   }
 
   __device__ void release_queries() {
     if (!QUERY_IN_REGISTERS) shared.query_pipeline.consumer_release(query_state);
     query_state.advance();
+  }
+
+  __device__ void release_keys(KvState stage) {
+    if (ANY_SLOT_SCALES)
+      shared.key_pipeline.empty[stage.index].arrive();
+    else
+      shared.key_pipeline.consumer_release(stage);
   }
 
   __device__ auto query_operand(int step) const {
@@ -71,7 +77,10 @@ class Consumer {
   __device__ __forceinline__ void finish_pv(Output& output, Probs& probs, KvState stage) {
     wgmma_wait<0>();
     fence_operand(output), fence_operand(probs);
-    shared.pipeline_of_values().consumer_release(stage);
+    if (LATENT)
+      release_keys(stage);
+    else
+      shared.value_pipeline.consumer_release(stage);
   }
 
   __device__ __forceinline__ void multiply_values(Output& output, Probs& probs, int first_column, bool outermost) {
@@ -84,10 +93,10 @@ class Consumer {
   // The keys' stage also holds the scales, so with those it is released after the softmax.
   __device__ __forceinline__ void take_softmax(OnlineSoftmax& softmax, Scores& scores) {
     fence_operand(scores);
-    if (!LATENT && !ANY_SLOT_SCALES) shared.key_pipeline.consumer_release(state);
+    if (!LATENT && !ANY_SLOT_SCALES) release_keys(state);
     softmax.update(scores, shared.scales[state.index]);
     fence_operand(scores);
-    if (!LATENT && ANY_SLOT_SCALES) __syncwarp(), shared.key_pipeline.consumer_release(state);
+    if (!LATENT && ANY_SLOT_SCALES) release_keys(state);
   }
 
   // The shuffle tells the compiler that the count is uniform.

@@ -63,10 +63,12 @@ struct SharedStorage {
   Pipeline<1> handoff_pipeline;
 
   // One warp calls this. A producer thread arrives a second time on the keys' barrier when it has stored the scales.
+  // Where lanes read a stage themselves, and not only through wgmma, each of them releases it.
   __device__ void init() {
+    constexpr int KEY_WARPS = LATENT ? 4 * CONSUMERS : SOFTMAX_WARPS;
     task_pipeline.init(1, THREADS);
-    query_pipeline.init(PRODUCER_THREADS, SOFTMAX_WARPS);
-    key_pipeline.init(PRODUCER_THREADS * (1 + ANY_SLOT_SCALES), LATENT ? 4 * CONSUMERS : SOFTMAX_WARPS);
+    query_pipeline.init(PRODUCER_THREADS, SOFTMAX_WARPS * (QUERY_IN_REGISTERS ? 32 : 1));
+    key_pipeline.init(PRODUCER_THREADS * (1 + ANY_SLOT_SCALES), KEY_WARPS * (ANY_SLOT_SCALES ? 32 : 1));
     value_pipeline.init(PRODUCER_THREADS, 4 * CONSUMERS);
     handoff_pipeline.init(128, 128);
   }
