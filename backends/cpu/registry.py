@@ -45,7 +45,7 @@ REGISTRY = Registry(
         "linear_w8a8i8": _planned(linear_8bit),
         "linear_fp8": _planned(linear_8bit, options=BLOCK_SCALES),
         "linear_w4": _planned(linear_w4, layouts=_LAYOUTS, options=ACT_ORDER | INT8_ACTIVATIONS),
-        "linear": _planned(linear, layouts=_LAYOUTS, options=ACT_ORDER | _WEIGHT_ONLY),
+        "linear": _planned(linear, layouts=_LAYOUTS, options=ACT_ORDER | _WEIGHT_ONLY | scheme_options("16-bit")),
         "route": Implementation(route),
         "linear_route": Implementation(linear_route),
         "moe": _planned(moe, layouts=_LAYOUTS, options=ACT_ORDER | _ALL_SCHEMES),

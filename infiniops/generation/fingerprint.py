@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ..nn.narrow_parameter import as_stored
 from ..runtime.dispatch import forced_backend
 from .foreign_code import functions_of, hooks_of
 
@@ -59,7 +60,8 @@ def _snapshot(value: Any, configs: dict[int, Any]) -> Any:
 
 def _layouts(tensors: list[Tensor]) -> list[list[Any]]:
     facts: tuple[Any, ...] = (type, Tensor.data_ptr, attrgetter("dtype"), Tensor.numel, Tensor.stride)
-    return [list(map(fact, tensors)) for fact in facts]
+    stored = list(map(as_stored, tensors))
+    return [list(map(fact, stored)) for fact in facts]
 
 
 def _modules_of(model: nn.Module) -> list[nn.Module]:

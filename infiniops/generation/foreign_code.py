@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..nn.narrow_parameter import NarrowParameter
+
 _KNOWN = {"torch", "transformers", "huggingface_hub", "kernels", "infiniops", *sys.stdlib_module_names} - {"unittest"}
 _KNOWN |= {"accelerate"}  # Gemma 4's file imports it. Its hooks are still found, as they replace a module's `forward`.
 _INERT_HOOKS = ("transformers.utils.output_capturing", "infiniops.quantization.kv_cache")
@@ -34,7 +36,8 @@ def foreign_code(model: Any) -> str | None:
         if not _is_known(code):
             return f"code from elsewhere, in {getattr(code, '__qualname__', code)}"
     weights = {type(weight) for each in modules for weight in each._parameters.values() if weight is not None}
-    return next((f"weights of the type {kind.__name__}" for kind in weights - {Tensor, nn.Parameter}), None)
+    foreign = weights - {Tensor, nn.Parameter, NarrowParameter}
+    return next((f"weights of the type {kind.__name__}" for kind in foreign), None)
 
 
 def has_foreign_attention(config: Any) -> bool:

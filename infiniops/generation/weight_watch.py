@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..models.checksum import checksum
 from ..models.forward.batch import chunk_tokens
+from ..nn.narrow_parameter import as_stored
 from ..runtime.capture import capture
 
 
@@ -55,7 +56,7 @@ def _checksum_of_layers(reference: Callable[[], Any]) -> Tensor:
     modules = (each for each in model.modules() if each is not head)
     tables = (table for each in modules for table in (each._parameters, each._buffers, vars(each)))
     tensors = (value for table in tables for value in table.values() if isinstance(value, Tensor))
-    return checksum(each for each in tensors if each is not embedding and each.device == device)
+    return checksum(as_stored(each) for each in tensors if each is not embedding and each.device == device)
 
 
 def _embedding_table(model: Any) -> Tensor | None:
@@ -66,4 +67,4 @@ def _embedding_table(model: Any) -> Tensor | None:
 
 def _checksum_of_rows(table: Tensor, ids: Tensor) -> Tensor:
     parts = ids.to(table.device, non_blocking=table.is_cuda).split(chunk_tokens(table.device))
-    return torch.cat([checksum([table.index_select(0, part)]) for part in parts])
+    return torch.cat([checksum([as_stored(table).index_select(0, part)]) for part in parts])

@@ -15,6 +15,7 @@ from infiniops.conformance import OPERATORS, check_case, make_case
 from infiniops.device import describe_device
 from infiniops.formats.schemes import FORMATS
 from infiniops.formats.w8 import W8Weight
+from infiniops.nn.linear_16bit import linear_16bit
 from infiniops_backends.cpu.jit import compiler, kernel, threads, views
 from infiniops_backends.cpu.jit.kernel import Kernel
 from infiniops_backends.cpu.jit.targets import TARGETS
@@ -71,6 +72,8 @@ def test_every_kernel_builds_for_arm(monkeypatch):
     for scheme in FORMATS:
         for rows in (1, 6):
             infiniops.linear(torch.ones(rows, 64), infiniops.quantize_weight(torch.ones(16, 64), scheme).prepack())
+    for dtype in (torch.bfloat16, torch.float16):
+        linear_16bit(torch.ones(1, 64), torch.ones(16, 64, dtype=dtype), None)
     assert any("neon.sdot" in each for each in sources)
 
 
@@ -111,6 +114,17 @@ def test_the_largest_codes_neither_saturate_nor_overflow(processor, rows):
         assert relative_error(infiniops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T) < 2e-6
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [1, *(pytest.param(each, marks=pytest.mark.integration) for each in (3, 150))])
+def test_a_16bit_weight_keeps_float32s_precision(processor, dtype, rows):
+    for n, k in ((37, 203), (5, 1), (130, 576)):
+        x, weight, bias = torch.randn(k, rows).T, torch.randn(n, k).to(dtype), torch.randn(n)
+        assert relative_error(linear_16bit(x, weight, bias), x.double() @ weight.double().T + bias) < 1e-6
+    every_value = torch.arange(2**16).to(torch.int16).view(dtype)[:, None]
+    result = linear_16bit(torch.ones(rows, 1), every_value, None)
+    torch.testing.assert_close(result, every_value.float().T.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("rows", BATCHES)
 def test_tokens_with_a_mean_or_of_any_size_keep_float32s_precision(rows):
     weight = infiniops.quantize_weight(torch.randn(48, 400), "w4a16").prepack()
@@ -133,6 +147,8 @@ def test_no_load_leaves_a_tensor(scheme, rows):
     for weight in (plain, plain.prepack()):
         guarded = at_the_end_of_memory(x), weight.map_tensors(at_the_end_of_memory)
         assert torch.equal(infiniops.linear(*guarded), infiniops.linear(x, plain))
+    half = plain.dequantize(torch.bfloat16)
+    assert torch.equal(linear_16bit(x, at_the_end_of_memory(half), None), linear_16bit(x, half, None))
 
 
 @pytest.mark.parametrize("rows", BATCHES)

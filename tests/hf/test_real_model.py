@@ -58,4 +58,6 @@ def test_the_command_line_names_the_capital_of_france():
     command = [sys.executable, "-m", "infiniops", "generate", MODEL, "--config", "w8a8", "--device", "cpu"]
     ran = subprocess.run([*command, "--prompt", "What is the capital of France?"], capture_output=True, text=True)
     assert "Paris" in ran.stdout, ran.stderr
-    assert re.search(r"\d+ tokens at [\d.]+ tokens/s on cpu; weights 538\.1 MB before, 220\.\d MB after\n$", ran.stdout)
+    assert re.search(
+        r"\d+ tokens at [\d.]+ tokens/s on cpu; weights 538\.1 MB before, 16[34]\.\d MB after\n$", ran.stdout
+    )

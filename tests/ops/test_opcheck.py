@@ -71,7 +71,7 @@ def test_opcheck(device, name):
 
 
 def test_every_internal_overload_has_a_test_below():
-    tested = {"_write_to_new_page", "_checked_slots", "all_reduce_"}
+    tested = {"_write_to_new_page", "_checked_slots", "all_reduce_", "_linear_16bit", "_linear_16bit.out"}
     assert set(OVERLOADS) - set(PUBLIC_OVERLOADS) == tested | {"_refuse_backward"}  # That one can only raise.
 
 
@@ -84,6 +84,12 @@ def test_opcheck_of_the_compiled_cache_write(device):
 
 def test_opcheck_of_the_slot_check():
     torch.library.opcheck(find_overload("_checked_slots"), (torch.tensor([5, -1, 63]), 64))
+
+
+def test_opcheck_of_the_16bit_linear():
+    arguments = torch.randn(3, 40), torch.randn(20, 40).bfloat16(), torch.randn(20)
+    torch.library.opcheck(find_overload("_linear_16bit"), arguments)
+    torch.library.opcheck(find_overload("_linear_16bit.out"), (*arguments, torch.zeros(3, 20)))
 
 
 def test_opcheck_of_the_all_reduce():

@@ -135,6 +135,24 @@ class BlockE4M3(E4M3):
         return group.scales(F32) * super().scale(group)
 
 
+class BFloat16(Format):
+    """An unquantized weight. A bfloat16 is the high half of its float32."""
+
+    code_bits = 16
+
+    @classmethod
+    def multiplies_as_bytes(cls, target: Target) -> bool:
+        return False
+
+    def decode(self, words: Value) -> list[Value]:
+        return [(words << 16).view(F32), (words & -(2**16)).view(F32)]
+
+
+class Float16(BFloat16):
+    def decode(self, words: Value) -> list[Value]:
+        return [widen(each, torch.float16) for each in unzip(words)]
+
+
 class MXFP4(Format):
     """Twice an E2M1 value is an integer from -12 to 12, so a table gives that plus 12."""
 

@@ -11,7 +11,7 @@ from infiniops.formats.block_scales import BLOCK
 from infiniops.formats.eight_bit import EightBitWeight
 from infiniops.formats.integer import IntegerWeight
 
-from .formats import E4M3, MXFP4, NVFP4, BlockE4M3, Format, Int8, Unsigned4, Unsigned8
+from .formats import E4M3, MXFP4, NVFP4, BFloat16, BlockE4M3, Float16, Format, Int8, Unsigned4, Unsigned8
 
 
 class Weight(NamedTuple):
@@ -41,7 +41,9 @@ def eight_bit_weight(codes: Tensor, scales: Tensor) -> Weight:
 
 
 def describe_weight(weight: Any) -> Weight:
-    """Describe a `QuantizedWeight` of any built-in scheme."""
+    """Describe a `QuantizedWeight` of any built-in scheme, or a contiguous tensor of 16-bit floats."""
+    if isinstance(weight, Tensor):
+        return Weight({torch.bfloat16: BFloat16, torch.float16: Float16}[weight.dtype], weight.shape[-1], weight)
     if isinstance(weight, EightBitWeight):
         return eight_bit_weight(weight.packed, weight.scale)
     k, in_panels = weight.stored.shape[-1], weight.layout != PLAIN

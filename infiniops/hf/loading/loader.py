@@ -1,13 +1,17 @@
 """The steps of one load, before and after `transformers` reads the tensors that are not ours."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import nn
 
 from ...config import QuantizationConfig
 from ...config.checkpoint_settings import INLINE_KEYS, KV_CACHE_KEY
 from ...models.sharding import Parallelism
 from ...nn import QuantizedLinear
+from ...nn.narrow_parameter import narrow_
 from ...quantization.calibration.originals import Originals
 from ...quantization.convert import Progress, mark_quantized, set_kv_cache
 from ..architecture.meta_model import MetaModel
@@ -58,6 +62,8 @@ class Loader:
         self.is_running, files = True, self.files
         self._checkpoint.check_loaded(self._report)
         model.name_or_path = model.config.name_or_path = files.source if files.commit else str(files.folder)
+        if self.placement.is_cpu:  # Both forms exist for a moment, which is best before the layers take their memory.
+            _narrow_weight(_embedding_of(model))
         is_quantized = self.layers.load(self.placement, self.parallelism, self.progress, self.originals, self.caller)
         if isinstance(model.get_output_embeddings(), QuantizedLinear):
             untie_embeddings(model.config)
@@ -68,9 +74,23 @@ class Loader:
         if self.parallelism is None:
             keep_passthrough(model, files, self._checkpoint.unused if self.keeps_unused else {})
         self.placement.move(model.requires_grad_(False))
+        if self.placement.is_cpu:
+            _narrow_weight(_embedding_of(model))
+            _narrow_weight(model.get_output_embeddings())
         self.is_running = False
         return is_quantized
 
     def _receive(self, report: LoadingReport) -> None:
         self._checkpoint.drop_known(report)
         self._report = report
+
+
+def _narrow_weight(module: nn.Module | None) -> None:
+    """The values decide, and not the file's dtype, because `hf.save` writes a float32 model's tensors in float32."""
+    if isinstance(module, nn.Linear | nn.Embedding):
+        narrow_(module.weight.requires_grad_(False))
+
+
+def _embedding_of(model: Any) -> Any:
+    with suppress(NotImplementedError):  # A model of images or sound may have none.
+        return model.get_input_embeddings()

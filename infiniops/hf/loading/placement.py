@@ -23,6 +23,10 @@ class Placement:
                 "InfiniOps' layers do not support. Give it more GPU memory or a smaller scheme, or use device_map='cpu'"
             )
 
+    @property
+    def is_cpu(self) -> bool:
+        return all(device.type == "cpu" for device in self._devices.values())
+
     def device_of(self, name: str) -> torch.device:
         """Return the device of the innermost module that holds `name`."""
         holders = [each for each in self._devices if not each or f"{name}.".startswith(f"{each}.")]

@@ -231,7 +231,7 @@ def _check_shapes(meta: MetaModel, state: dict[str, Tensor], schemes: dict[str, 
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format).detach()
 
 
 def _revert_conversions(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
