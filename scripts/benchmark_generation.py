@@ -3,7 +3,8 @@
     python scripts/benchmark_generation.py cpu [SCHEME ...]    SmolLM2-135M beside float32 `transformers`
     python scripts/benchmark_generation.py gpu [NAME ...]      large models' shapes with random weights
 
-A NAME is a scheme for Llama-3-8B, `qwen3-30b-a3b` (w4a16), or `gpt-oss-20b` (MXFP4 experts, and the rest in bfloat16).
+A NAME is a scheme for Llama-3-8B, or two such as `w4a16+w8a16`, of which the second is the head's. It may also be
+`qwen3-30b-a3b` (w4a16), or `gpt-oss-20b` (MXFP4 experts, and the rest in bfloat16).
 
 A rate is new tokens over the time of the whole call, the prompt included. Times are medians after one warm-up call.
 On a GPU it also gives the time to the first token after a long prompt, and after a chat's next turn on that text.
@@ -16,6 +17,7 @@ import sys
 import time
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +25,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GptOssConfig, LlamaConfig, Qwen3MoeConfig
 
-from infiniops import hf, quantize_, quantize_weight
+from infiniops import QuantizationConfig, hf, quantize_, quantize_weight
 from infiniops.nn import Experts, join_projections_
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -153,12 +155,14 @@ def random_model(name: str) -> Any:
         model = random_mixture(GPT_OSS_20B, "intermediate_size", "mxfp4", gating="gpt_oss", bias=True)
         join_projections_(model)
         return model
-    return quantize_(random_float(LLAMA_3_8B), name)
+    scheme, _, head = name.partition("+")
+    config = replace(QuantizationConfig.load(scheme), ignore=(), overrides={"lm_head": head}) if head else scheme
+    return quantize_(random_float(LLAMA_3_8B), config)
 
 
 def on_gpu(names: list[str]) -> None:
     print(f"128 tokens after 128, {torch.cuda.get_device_name()}")
-    for name in names or ("w4a16", "w8a8", "fp8", "qwen3-30b-a3b", "gpt-oss-20b"):
+    for name in names or ("w4a16", "w4a16+w8a16", "w8a8", "fp8", "qwen3-30b-a3b", "gpt-oss-20b"):
         start = time.perf_counter()
         model = never_stopping(random_model(name))
         seconds = time.perf_counter() - start

@@ -60,7 +60,9 @@ def compile_cuda_launches(gpu, built):
 
     def compile_only(self, *args, **more):
         assert self.cubin.read_bytes().startswith(b"\x7fELF")
-        if "/hopper/" in self.name:  # A mainloop that is not unrolled spills its fragments, and is ten times slower.
+        if (
+            "/hopper/" in self.name or "gemv" in self.name
+        ):  # A mainloop that is not unrolled spills its fragments, and is ten times slower.
             usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", self.cubin], text=True)
             assert int(re.search(r"STACK:(\d+)", usage)[1]) < 128, f"{self.name} keeps an array in local memory"
         built[self.name].append(self.shared_bytes)
@@ -95,6 +97,16 @@ def run_weight_only_gemms():
         weight = infiniops.quantize_weight(torch.zeros(64, 128), scheme).prepack()
         for m in (1, 64):
             infiniops.linear(x[:m], weight)
+
+
+def run_gemvs():
+    """Build the most tokens and the longest rows that each form takes, and the groups with the most scales."""
+    for scheme, m, k in [("w4a16", 2, 8192), ("w8a8", 4, 4096), ("fp8", 1, 16384), (None, 1, 16384)]:
+        x, floats = torch.empty(m, k, dtype=torch.bfloat16), torch.zeros(32, k, dtype=torch.bfloat16)
+        weight = infiniops.quantize_weight(floats, scheme).prepack() if scheme else floats
+        infiniops.add_rms_norm_linear(x, x, x[0], weight, gated=True)
+    weight = infiniops.W4Weight.quantize(torch.zeros(1600, 14336), 16).prepack()
+    infiniops.linear_w4(torch.empty(2, 14336).half(), weight)
 
 
 def run_experts(schemes, batches, dtypes):
@@ -153,10 +165,18 @@ def main(backend, target, cases=0):
         if backend == "cupy":
             run_weight_only_gemms()
             run_irregular_experts()
+        if backend == "cupy" and TARGETS[target].has_wgmma:
+            run_gemvs()
         # The GEMMs of `moe`, and Triton's `linear`, take seconds for each format. `all_formats` builds the others,
         # and `all_heads` builds Triton's prefill.
         run_experts(["mxfp4"], [1, 64] if backend == "cupy" else [1], [torch.bfloat16])
-        slow = ["moe", "route", "linear_route", *["linear", "attention_prefill"] * (backend != "cupy")]
+        slow = [
+            "moe",
+            "route",
+            "linear_route",
+            "add_rms_norm_linear",
+            *["linear", "attention_prefill"] * (backend != "cupy"),
+        ]
         operators = [name for name in operators if name not in slow]
         run_attention()
         if "rotate_and_cache" in operators:

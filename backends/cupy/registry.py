@@ -36,6 +36,7 @@ from .gemm.fragment_layout import FRAGMENTS
 from .gemm.linear_8bit import linear_8bit
 from .gemm.mixed_input import linear, linear_w4
 from .gemm.scaled_mm import scaled_mm
+from .gemv import add_rms_norm_linear as fused
 from .moe.moe import declines_moe, moe
 from .moe.route import declines_route, linear_route, route
 
@@ -88,6 +89,12 @@ REGISTRY = Registry(
         "write_kv_cache": _tuned(plan=write_kv_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),
         "rotate_and_cache": _tuned(plan=rotate_and_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),
         "add_rms_norm": _tuned(plan=add_rms_norm, declines=needs_a_block_a_row),
+        "add_rms_norm_linear": _tuned(
+            plan=fused.add_rms_norm_linear,
+            declines=fused.declines,
+            layouts=(FRAGMENTS.name, PLAIN),
+            options=fused.OPTIONS,
+        ),
         "silu_mul": _tuned(plan=silu_mul),
     },
     layouts=(FRAGMENTS,),

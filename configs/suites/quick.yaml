@@ -15,6 +15,12 @@
   n: 2048
   k: 1024
 
+- workloads: add_rms_norm_linear
+  scheme: w4a16
+  m: 1
+  n: 2048
+  k: 1024
+
 - workloads: grouped_fp8
   groups: 4
   m: [4, 32]

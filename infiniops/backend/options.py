@@ -6,6 +6,8 @@ BLOCK_SCALES = frozenset({"block scales"})
 ZERO_POINTS = frozenset({"activation zero points"})
 ACT_ORDER = frozenset({"act-order"})
 INT8_ACTIVATIONS = frozenset({"int8 activations"})
+FLOAT_WEIGHTS = frozenset({"floating-point weights"})
+SILU_GATE = frozenset({"the SiLU gate"})
 
 EIGHT_BIT_CACHE = frozenset({"8-bit caches"})
 CACHE_SCALES = frozenset({"cache scales"})

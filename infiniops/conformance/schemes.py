@@ -17,7 +17,9 @@ def linear_call(scheme: str) -> Call:
 
 
 def reached_operators(operator: str) -> set[str]:
-    """Return the operators that backends are asked for when `operator` is called. Only `linear` reaches others."""
+    """Return the operators that backends are asked for when `operator` is called. Most reach only themselves."""
+    if operator == "add_rms_norm_linear":  # Unfused, it begins with the norm.
+        return {operator, "add_rms_norm"}
     return {linear_call(scheme).operator for scheme in FORMATS} if operator == "linear" else {operator}
 
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..ops.add_rms_norm import add_rms_norm as add_rms_norm
+from ..ops.add_rms_norm_linear import add_rms_norm_linear as add_rms_norm_linear
 from ..ops.attention_decode import attention_decode as attention_decode
 from ..ops.attention_prefill import attention_prefill as attention_prefill
 from ..ops.grouped_scaled_mm import grouped_scaled_mm as grouped_scaled_mm

@@ -28,6 +28,11 @@ class _Linear8Bit(QuantizedLinear):
     def scheme(self) -> str:  # type: ignore[override]
         return "fp8_block" if self.weight_scale.ndim == 2 and "fp8_block" in self.schemes else self.schemes[0]
 
+    @property
+    def is_plain_linear(self) -> bool:
+        scale = self.weight_scale  # A user may have set it to any form that the operator takes.
+        return self.input_scale is None and scale.shape == (self.out_features,) and scale.dtype == torch.float32
+
     @classmethod
     def from_codes(
         cls, codes: Tensor, scale: Tensor, bias: Tensor | None = None, *, input_scale: Tensor | None = None, **more: Any
@@ -103,6 +108,10 @@ class LinearW8A8(_Linear8Bit):
             layer.input_zero_point = own(check.vector("input_zero_point", input_zero_point, INTEGERS, torch.int32, 1))
         return layer
 
+    @property
+    def is_plain_linear(self) -> bool:
+        return super().is_plain_linear and self.symmetric_input
+
     def forward(self, input: Tensor) -> Tensor:
         weight, weight_scale, scale = self.weight_packed, self.weight_scale, self.input_scale
         if self.symmetric_input:
@@ -149,6 +158,10 @@ class LinearFP8(_Linear8Bit):
             raise ValueError(check.wrong("input_limit", "positive", input_limit))
         super().__init__(nn.Linear(in_features, out_features, bias, device, dtype), config)
         self.input_scale, self.input_limit = self.weight_scale.new_ones(1) if static_input else None, input_limit
+
+    @property
+    def is_plain_linear(self) -> bool:
+        return super().is_plain_linear and self.input_limit is None
 
     def forward(self, input: Tensor) -> Tensor:
         if self.input_limit is not None:

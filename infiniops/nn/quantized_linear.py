@@ -85,6 +85,11 @@ class QuantizedLinear(WeightModule):
         layer._copy_bias(check, bias)
         return layer
 
+    @property
+    def is_plain_linear(self) -> bool:
+        """Whether `forward` is `linear` on the `quantized_weight` and the bias, with no option of the layer's own."""
+        return True
+
     def forward(self, input: Tensor) -> Tensor:
         return quantized_linear(input, self.quantized_weight, self.bias)
 

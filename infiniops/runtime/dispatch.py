@@ -72,6 +72,11 @@ def choose(call: Call, forced: str | None) -> Candidate:
     return accepted[0]
 
 
+def is_served(call: Call, forced: str | None) -> bool:
+    """Whether `choose` would find an implementation."""
+    return any(not isinstance(_consider(name, call), str) for name in ([forced] if forced else installed_backends()))
+
+
 def choose_layout(call: Call, forced: str | None, scheme: str) -> Layout | None:
     """Return the layout for a scheme that is preferred by the backend that would serve `call` with a plain weight."""
     for name in [forced] if forced else [candidate.backend for candidate in survey(call)[0][:1]]:

@@ -33,3 +33,11 @@ class Operands:
     def without_kernels(self) -> Callable[[], None] | None:
         """For operands that no backend is asked to take, the call in plain PyTorch."""
         return None
+
+
+class FusedOperands(Operands):
+    """The operands of an operator that is defined as a sequence of others. No backend has to implement it."""
+
+    def run_unfused(self) -> tuple[Tensor, ...]:
+        """Call those operators, and return the outputs. This serves every call that no backend accepts."""
+        raise NotImplementedError

@@ -14,9 +14,9 @@ from ..device import describe_device
 from ..utils.arithmetic import next_power_of_two
 from ..utils.torch_internals import current_gpu
 from .catalog import OPERATORS as OPERATORS
-from .dispatch import choose, forced_backend
+from .dispatch import choose, forced_backend, is_served
 from .library import define, forbid_backward
-from .operands import Operands
+from .operands import FusedOperands, Operands
 from .plan_cache import Parameters, Result, with_plan_cache
 from .planner import Uncacheable, plan_in_progress
 
@@ -79,6 +79,8 @@ class Operator:
 
     def _run(self, *args: Any) -> Any:
         operands = self._operands(*args)
+        if unfused := self._unfused(operands):
+            return _as_returned(unfused())
         outputs = operands.allocate()
         self._launch(operands, outputs)
         return _as_returned(outputs)
@@ -103,6 +105,12 @@ class Operator:
         else:
             launch()
 
+    def _unfused(self, operands: Operands) -> Callable[[], tuple[Tensor, ...]] | None:
+        """What runs in place of a fused operator that no backend serves."""
+        if isinstance(operands, FusedOperands) and not is_served(self._describe(operands)[1], forced_backend()):
+            return operands.run_unfused
+        return None
+
     def _describe(self, operands: Operands) -> tuple[Tensor, Call]:
         first, problem, layout = operands.describe()
         rows = next_power_of_two(first.shape[0])
@@ -116,6 +124,8 @@ def bind_call(overload: Any, args: Sequence[Any], outputs: tuple[Tensor, ...]) -
     if (operator := _operators.get(overload)) is None:
         return None
     operands = operator._operands(*args)
+    if unfused := operator._unfused(operands):
+        return partial(_copy_results, unfused, outputs)
     first, call = operator._describe(operands)
     return _bind(call, first, operands, outputs)
 
@@ -162,6 +172,11 @@ def _bind(call: Call, first: Tensor, operands: Operands, outputs: tuple[Tensor, 
     if _needs_plain_copy(call, implementation):
         return lambda: run(call, operands.unpacked(), *outputs)
     return operands.without_kernels() or partial(run, call, operands, *outputs)
+
+
+def _copy_results(run: Callable[[], tuple[Tensor, ...]], outputs: tuple[Tensor, ...]) -> None:
+    for output, result in zip(outputs, run(), strict=True):
+        output.copy_(result)
 
 
 def _plan_and_launch(implementation: Implementation, *args: Any) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from itertools import product
@@ -38,7 +39,7 @@ def test_kernels_build(backend, target, cases):
     built = subprocess.run(command, env=OFFLINE, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
     shared_bytes = json.loads(built.stdout)
-    expected = {name for name in KERNELS[backend] if gpu.has_wgmma or "/hopper/" not in name}
+    expected = {name for name in KERNELS[backend] if gpu.has_wgmma or not re.search("/hopper/|gemv/", name)}
     assert set(shared_bytes) == expected - (set() if gpu.has_clusters else {"moe/linear_route"})
     assert max(shared_bytes.values()) <= gpu.shared_memory, shared_bytes
 

@@ -51,8 +51,10 @@ def check_slice(operator, where, part):
     seeds = NEAR_SEEDS[part::SLICES]
     if where == ("nvidia", "cpu"):
         counts = {"linear": 1, "linear_w4": 3, "route": 1, "linear_route": 1, "moe": 3 if part else 1}
-        count = (counts | {"attention_decode": 2, "attention_prefill": 1}).get(operator, 5)
+        count = (counts | {"attention_decode": 2, "attention_prefill": 1, "add_rms_norm_linear": 1}).get(operator, 5)
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
+    if operator == "add_rms_norm_linear" and backend not in ("cupy", "reference"):
+        seeds = seeds[:1]  # These backends run it as three operators, which have cases of their own.
     assert seeds
     for seed in seeds:
         check_if_served(operator, seed, backend, device)

@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from contextlib import contextmanager
 from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +23,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 from infiniops import QuantizationConfig, W4Weight, capture, generation, hf, quantize_
-from infiniops.nn import LinearW4, join_projections_
+from infiniops.models.forward.block_input import BlockInput
+from infiniops.nn import LinearW4, QuantizedLinear, join_projections_
 
 
 @contextmanager
@@ -77,13 +79,33 @@ class Kernels(TorchDispatchMode):
         ("qwen3", QuantizationConfig("fp8"), "linear_fp8"),
     ],
 )
-def test_a_step_runs_nine_operators_for_each_layer_and_ten_more(device, model_type, config, gemm):
+def test_a_step_runs_six_operators_for_each_layer_and_ten_more(device, model_type, config, gemm):
     model = build(device, model_type, config, torch.bfloat16)
     with prefilled(model, PROMPTS[:1].repeat(2, 1)) as decoder, torch.inference_mode(), Kernels() as kernels:
         decoder._sequences.decode()
-    layer = {"add_rms_norm": 2, gemm: 4, "rotate_and_cache": 1, "attention_decode": 1, "silu_mul": 1}
-    rest = ["add_", "index_select", "embedding", "add_rms_norm", "mm", "max", "max", "gather", "add", "ne"]
-    assert +kernels.counts == Counter(layer) + Counter(layer) + Counter(rest)
+    layer = Counter({"add_rms_norm_linear": 2, gemm: 2, "rotate_and_cache": 1, "attention_decode": 1})
+    # The first norm has nothing to add, so it and its GEMM stay apart. The last one is fused with the head.
+    rest = ["add_", "index_select", "embedding", "add_rms_norm", gemm, "max", "max", "gather", "add", "ne"]
+    assert +kernels.counts == layer + layer + Counter(rest)
+
+
+@FUSED
+@pytest.mark.parametrize(
+    ("scheme", "change"),
+    [
+        ("w8a8", lambda layer: setattr(layer, "symmetric_input", False)),
+        ("w8a8", lambda layer: setattr(layer, "input_scale", layer.weight_scale.new_full((1,), 0.5))),
+        ("fp8", lambda layer: setattr(layer, "input_limit", 0.1)),
+        ("fp8", lambda layer: setattr(layer, "weight_scale", layer.weight_scale[:1])),
+    ],
+)
+def test_a_layer_with_an_option_of_its_own_is_not_fused_with_the_norm(device, scheme, change):
+    layer = QuantizedLinear.from_float(torch.nn.Linear(128, 32, device=device).half(), scheme)
+    change(layer)
+    norm = SimpleNamespace(weight=torch.ones(128, device=device), variance_epsilon=1e-6)
+    residual, update = torch.randn(2, 1, 128, device=device).half()
+    expected = layer(BlockInput(norm, residual, update).normed)
+    assert torch.equal(BlockInput(norm, residual, update).through(layer), expected)
 
 
 @FUSED

@@ -81,16 +81,18 @@ def test_one_recorded_step_serves_any_routing(device, model_type):
 
 @FUSED
 @pytest.mark.parametrize(
-    ("model_type", "config", "gemms"),
-    [("qwen3_moe", W4, {"linear_w4": 2}), ("gpt_oss", EXPERTS_ALONE, {"addmm": 2})],
+    ("model_type", "config", "gemm"),
+    [("qwen3_moe", W4, "linear_w4"), ("gpt_oss", EXPERTS_ALONE, "addmm")],
     ids=["w4", "fp4"],
 )
-def test_a_step_runs_eight_operators_for_each_sparse_layer(device, model_type, config, gemms):
+def test_a_step_runs_seven_operators_for_each_sparse_layer(device, model_type, config, gemm):
     model = mixture(device, model_type, config, torch.bfloat16)
     with prefilled(model, PROMPTS[:1].repeat(2, 1)) as decoder, torch.inference_mode(), Kernels() as kernels:
         decoder._sequences.decode()
-    layer = Counter(gemms, add_rms_norm=2, rotate_and_cache=1, attention_decode=1, linear_route=1, moe=1)
-    rest = ["add_", "index_select", "embedding", "add_rms_norm", "mm", "max", "max", "gather", "add", "ne"]
+    layer = Counter(
+        ["add_rms_norm_linear", "rotate_and_cache", "attention_decode", gemm, "add_rms_norm", "linear_route", "moe"]
+    )
+    rest = ["add_", "index_select", "embedding", "add_rms_norm", gemm, "max", "max", "gather", "add", "ne"]
     assert +kernels.counts == layer + layer + Counter(rest)
 
 

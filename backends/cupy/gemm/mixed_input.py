@@ -1,6 +1,6 @@
 """The launchers of `linear_w4` and of `linear` for weight-only formats, which are both mixed-input GEMMs.
 
-They choose between Hopper's wgmma kernel and the multistage kernel. The second, gemm/mixed_input.cu, accepts any
+They choose among Hopper's wgmma kernel, its GEMV, and the multistage kernel. The last, gemm/mixed_input.cu, accepts any
 operands and is launched from here.
 """
 
@@ -16,6 +16,8 @@ from infiniops.ops.quantize import Quantize
 
 from ..elementwise.gather_columns import gather_columns
 from ..elementwise.quantize import quantize
+from ..gemv.gemv import int4_weights, plan_gemv
+from ..gemv.tiling import GemvTiling
 from ..jit.arguments import copy_bytes, tile_bytes, view
 from .hopper import mixed_input as hopper
 from .mixed_input_tilings import choose_tilings, multistage_tiling
@@ -40,8 +42,11 @@ def linear(plan: Plan, call: Call[Gemm], operands: Linear | LinearW4A16, out: Te
     tilings = choose_tilings(call, len(out), order is not None, weight.scheme)
     if isinstance(tiling := tilings[0], Tiling):
         _plan_multistage(plan, call.device, gemm, order, out, tiling)
-    elif hopper.supports(tokens, weight, out):
-        hopper.plan_gemm(plan, call.device, gemm, out, [each for each in tilings if not isinstance(each, Tiling)])
+    elif isinstance(tiling, GemvTiling) and copy_bytes(tokens) == 16:
+        plan_gemv(plan, call, tokens, int4_weights(weight, tiling), operands.bias, out, norm=None)
+    elif isinstance(tiling, hopper.WgmmaTiling) and hopper.supports(tokens, weight, out):
+        wgmma = [each for each in tilings if isinstance(each, hopper.WgmmaTiling)]
+        hopper.plan_gemm(plan, call.device, gemm, out, wgmma)
     else:
         _plan_multistage(plan, call.device, gemm, order, out, multistage_tiling(call, kernel_format(weight).bits))
 

@@ -1,4 +1,4 @@
-"""The candidate tilings of the multistage and wgmma mixed-input GEMMs, with the heuristic's choice first."""
+"""The tilings of the multistage, wgmma and GEMV mixed-input kernels, with the heuristic's choice first."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,12 @@ import torch
 from infiniops.backend import INT8_ACTIVATIONS, PLAIN, Call, Device, Gemm, Tunable
 from infiniops.utils.arithmetic import ceil_div
 
+from ..gemv.tiling import MOST_ELEMENTS, MOST_INT4_TOKENS, GemvTiling, int4_tiling, misfit
 from .hopper.mixed_input import WgmmaTiling, ranked_tilings
 from .multistage import Tiling, tiles_per_sm, variations
 from .weight_formats import KERNEL_FORMATS
+
+AnyTiling = Tiling | WgmmaTiling | GemvTiling
 
 
 class Form(NamedTuple):
@@ -32,7 +35,7 @@ class Form(NamedTuple):
         return name + "_act_order" * self.gathering + "_plain" * self.plain + "_float32" * self.float32
 
 
-def choose_tilings(call: Call[Gemm], rows: int, gathering: bool, scheme: str) -> list[Tiling | WgmmaTiling]:
+def choose_tilings(call: Call[Gemm], rows: int, gathering: bool, scheme: str) -> list[AnyTiling]:
     """Return the tilings to build, of which the first runs. See `Tunable.choose_by_subrange`."""
     int8, float32 = call.options >= INT8_ACTIVATIONS, call.dtype == torch.float32
     form = Form(gathering, int8, call.layout == PLAIN, float32, scheme)
@@ -96,7 +99,17 @@ def _gathering_tiling(call: Call[Gemm]) -> Tiling:
     return Tiling(call.rows, row_tiles=call.rows, row_warps=1, k_warps=4, stages=3)
 
 
-def _candidates(call: Call[Gemm], form: Form) -> list[Tiling | WgmmaTiling]:
+def _candidates(call: Call[Gemm], form: Form) -> list[AnyTiling]:
+    gemms = _gemm_candidates(call, form)
+    if form != Form() or misfit(call, MOST_INT4_TOKENS, MOST_ELEMENTS, k_multiple=128):
+        return gemms
+    gemv, (n, k, _) = int4_tiling(call), call.problem
+    gemvs = [gemv, gemv._replace(tokens_first=1 - gemv.tokens_first)]
+    # The GEMV does not split K among SMs, and pays for each tile's reduction.
+    return [*gemvs, *gemms] if n >= 12 * call.device.sm_count and k >= 2048 else [*gemms, *gemvs]
+
+
+def _gemm_candidates(call: Call[Gemm], form: Form) -> list[AnyTiling]:
     if form.gathering:
         return [each for each in variations(_gathering_tiling(call)) if each.row_warps == 1]
     weight_format = KERNEL_FORMATS[form.scheme]

@@ -10,6 +10,7 @@ from ...device import DeviceLike, resolve_device
 from ...formats.schemes import FORMATS
 from ...utils.checks import FP8
 from ...utils.messages import unknown
+from ..problems.add_rms_norm_linear import AddRMSNormLinear
 from ..problems.attention import CacheWrite, Decode, LatentDecode, Prefill
 from ..problems.elementwise import AddRMSNorm, RotateAndCache, SiluMul
 from ..problems.experts import ExpertsBlock, LinearRouter, Router
@@ -88,6 +89,7 @@ WORKLOADS = {
     "prefill_bf16_shaped": Workload("attention_prefill", (*_PREFILL, *_SHAPED[3:]), Prefill),
     "write_kv_cache": Workload("write_kv_cache", ("m", "head_dim"), CacheWrite),
     "add_rms_norm": Workload("add_rms_norm", ("m", "k"), AddRMSNorm),
+    "add_rms_norm_linear": Workload("add_rms_norm_linear", ("scheme", *_DENSE), AddRMSNormLinear),
     "silu_mul": Workload("silu_mul", ("m", "k"), SiluMul),
     "rotate_and_cache": Workload("rotate_and_cache", ("m", "head_dim"), RotateAndCache),
 }

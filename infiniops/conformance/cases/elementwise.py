@@ -28,8 +28,8 @@ def add_rms_norm(draw: Draw) -> Case:
     if not draw.sometimes("no_addend", 0.25):
         addend = draw.normal(*lead, k).to(dtype)
         total, addend = total + addend, draw.place("addend", addend)
-    weight = draw.normal(k).to(_parameter_dtype(draw, "weight", dtype))
-    exact, placed = _norm(total.double(), weight, eps), draw.place("weight", weight)
+    weight = draw.normal(k).to(parameter_dtype(draw, "weight", dtype))
+    exact, placed = exact_norm(total.double(), weight, eps), draw.place("weight", weight)
     return draw.case(
         lambda: functional.add_rms_norm(residual, addend, placed, eps=eps),
         Expected.rounded(dtype, exact, _FLOAT32_STEPS * exact.abs()),
@@ -43,11 +43,15 @@ def silu_mul(draw: Draw) -> Case:
     lead = draw.pick("lead", (m,), (m,), (1, m))
     gate = (draw.pick("gate_spread", 1, 1, 30) * draw.activations(dtype, m, n)).view(*lead, n)
     up = draw.normal(*lead, n).to(dtype)
-    exact = gate.double() * gate.double().sigmoid() * up
-    # An error in exp's argument grows with the gate. Far below zero, float32's exp overflows and the result is 0.
-    expected = Expected.rounded(dtype, exact, _FLOAT32_STEPS * exact.abs() * (1 + gate.abs() / 8) + 2.0**-110)
+    expected = expected_silu_mul(gate.double(), up.double(), dtype)
     gate, up = _place_joined(draw, -1, gate=gate, up=up)
     return draw.case(draw.into(lambda out: functional.silu_mul(gate, up, out), expected), expected)
+
+
+def expected_silu_mul(gate: Tensor, up: Tensor, dtype: torch.dtype, slack: Tensor | float = 0) -> Expected:
+    """An error in exp's argument grows with the gate. Far below zero, float32's exp overflows and the result is 0."""
+    exact = gate * gate.sigmoid() * up
+    return Expected.rounded(dtype, exact, _FLOAT32_STEPS * exact.abs() * (1 + gate.abs() / 8) + 2.0**-110 + slack)
 
 
 @case_generator(large=("key_cache", "value_cache", "query", "key"))
@@ -60,11 +64,11 @@ def rotate_and_cache(draw: Draw) -> Case:
         draw.activations(dtype, tokens * heads, head_dim).view(tokens, heads, head_dim)
         for heads in (kv_heads * ratio, kv_heads, kv_heads)
     )
-    angles, rotary_dtype = 3 * draw.normal(tokens, head_dim), _parameter_dtype(draw, "cos", dtype)
+    angles, rotary_dtype = 3 * draw.normal(tokens, head_dim), parameter_dtype(draw, "cos", dtype)
     cos, sin = angles.cos().to(rotary_dtype), angles.sin().to(rotary_dtype)
     normed, eps = draw.pick("normed", "", "", "qk", "qk", "q", "k"), draw.pick("eps", 1e-6, 0.3)
     q_norm, k_norm = (
-        draw.normal(head_dim).to(_parameter_dtype(draw, f"{each}_norm", dtype)) if each in normed else None
+        draw.normal(head_dim).to(parameter_dtype(draw, f"{each}_norm", dtype)) if each in normed else None
         for each in "qk"
     )
     rotated_query = Expected.rounded(dtype, *_rotate(query, q_norm, eps, cos, sin))
@@ -104,7 +108,7 @@ def _tokens(draw: Draw) -> int:
     return draw.size("M", (1, 2, 16), (0, 3, 37))
 
 
-def _parameter_dtype(draw: Draw, name: str, usual: torch.dtype) -> torch.dtype:
+def parameter_dtype(draw: Draw, name: str, usual: torch.dtype) -> torch.dtype:
     return draw.pick(f"{name}_dtype", *ACTIVATIONS) if draw.sometimes(f"own_{name}_dtype", 0.2) else usual
 
 
@@ -116,13 +120,13 @@ def _place_joined(draw: Draw, dim: int, **parts: Tensor) -> tuple[Tensor, ...]:
     return tuple(joined.split_with_sizes([part.shape[dim] for part in parts.values()], dim))
 
 
-def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def exact_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x / (x.square().mean(dim=-1, keepdim=True) + eps).sqrt() * weight
 
 
 def _rotate(heads: Tensor, norm: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Apply the rotary embedding in float64, and return that with the error that float32 may have."""
-    x, half = heads.double() if norm is None else _norm(heads.double(), norm, eps), heads.shape[-1] // 2
+    x, half = heads.double() if norm is None else exact_norm(heads.double(), norm, eps), heads.shape[-1] // 2
     straight, across = x * cos[:, None], x.roll(half, dims=-1) * sin[:, None]
     across[..., :half] *= -1
     return straight + across, _FLOAT32_STEPS * (straight.abs() + across.abs())

@@ -48,7 +48,7 @@ def scaled_mm(draw: Draw) -> Case:
         exact = _scaled(exact_a, scale_a), _scaled(weight, scale_b)
     bias, placed_bias = _bias(draw, n, dtype)
     fast, sum_error = _accumulation(draw, code)
-    expected = _expected_gemm(*exact, bias, dtype, sum_error)
+    expected = expected_gemm(*exact, bias, dtype, sum_error)
     a, b = draw.place("a", a), draw.place("weight", weight).T
     operands = a, b, draw.place("scale_a", scale_a), draw.place("scale_b", scale_b), placed_bias
     zero_point = None if zero_point is None else draw.place("zero_point", zero_point)
@@ -77,7 +77,7 @@ def grouped_scaled_mm(draw: Draw) -> Case:
     fast, sum_error = _accumulation(draw, code)
     (exact, allowed), start = torch.zeros(2, m, n, dtype=torch.float64), 0
     for size, weight in zip(sizes.tolist(), exact_weights, strict=True):
-        part = _expected_gemm(exact_a[start : start + size], weight, torch.zeros(n), dtype, sum_error)
+        part = expected_gemm(exact_a[start : start + size], weight, torch.zeros(n), dtype, sum_error)
         exact[start : start + size], allowed[start : start + size], start = part.exact, part.allowed, start + size
     expected = Expected("out", dtype, exact, allowed)
     scale_a[start:] = scale_b[sizes == 0] = torch.nan  # Spare rows and empty groups must not reach the result.
@@ -115,7 +115,7 @@ def _linear_8bit(draw: Draw, code: torch.dtype, operator: Callable[..., Tensor],
     bias, placed_bias = _bias(draw, n, dtype)
     given = draw.scales(4 / largest, 1) if draw.sometimes("input_scale", 0.2) else None
     exact_x, lead = _fake_quantize(x, code, blocked, given), _leading_sizes(draw, m)
-    expected = _expected_gemm(exact_x.view(*lead, k), exact_weight, bias, dtype, sum_error)
+    expected = expected_gemm(exact_x.view(*lead, k), exact_weight, bias, dtype, sum_error)
     operands = draw.place("x", x.view(*lead, k)), draw.place("weight", weight), draw.place("scale", weight_scale)
     input_scale = None if given is None else given.to(draw.device)
     run = draw.into(lambda out: operator(*operands, placed_bias, out, input_scale=input_scale), expected)
@@ -142,7 +142,7 @@ def linear_w4(draw: Draw) -> Case:
         exact_x, sum_error, activation = _fake_quantize(x, torch.int8), _FLOAT32_SUM, "int8"
     shape = (*_leading_sizes(draw, m), k)
     bias, placed_bias = _bias(draw, n, dtype)
-    expected = _expected_gemm(exact_x.view(shape), exact_weight, bias, dtype, sum_error)
+    expected = expected_gemm(exact_x.view(shape), exact_weight, bias, dtype, sum_error)
     weight = W4Weight.from_codes(codes, scales, zeros, group_size=group_size, g_idx=g_idx).to(draw.device)
     x = draw.place("x", x.view(shape))
     if draw.sometimes("prepacked", 0.6):
@@ -161,7 +161,7 @@ def linear(draw: Draw) -> Case:
     exact_x, sum_error = exact_activations(x, scheme)
     shape = (*_leading_sizes(draw, m), k)
     bias, placed_bias = _bias(draw, n, dtype)
-    expected = _expected_gemm(exact_x.view(shape), weight.dequantize(torch.float64), bias, dtype, sum_error)
+    expected = expected_gemm(exact_x.view(shape), weight.dequantize(torch.float64), bias, dtype, sum_error)
     x, weight = draw.place("x", x.view(shape)), weight.to(draw.device)
     if draw.sometimes("prepacked", 0.6):
         weight = prepacked(weight)
@@ -265,6 +265,6 @@ def _scaled(codes: Tensor, scale: Tensor) -> Tensor:
     return codes.double() * scale.double().reshape(-1, 1)
 
 
-def _expected_gemm(x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype, sum_error: float) -> Expected:
+def expected_gemm(x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype, sum_error: float) -> Expected:
     sums, terms = x @ weight.T, (x.square() @ weight.square().T).sqrt()
     return Expected.rounded(dtype, sums + bias, sum_error * terms + 2.0**-22 * (sums.abs() + bias.abs()))

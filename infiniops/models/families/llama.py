@@ -1,15 +1,15 @@
-"""Llama, whose decoder layer the other families adapt. Its fused pass runs a layer in nine operators."""
+"""Llama, whose decoder layer the other families adapt. Its fused pass runs a layer in six operators."""
 
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
-from ...nn.functional import silu_mul
 from ...nn.join import GATE_AND_UP, QKV
 from ...ops.kv_cache.attention import LARGEST_VALUE_DIM
 from ..family import Family, ShardingPlan
 from ..forward.batch import Batch
+from ..forward.block_input import BlockInput
 from ..forward.fused_pass import FusedPass, Projections, is_linear
 from ..forward.layer_caches import LayerAttention
 from ..sliding_window import window_of
@@ -48,15 +48,15 @@ class LlamaPass(FusedPass):
     def mlp_projections(self, mlp: Any) -> list[Projections]:
         return [_children(mlp, GATE_AND_UP)]
 
-    def run_attention(self, attention: Any, x: Tensor, cos: Tensor, sin: Tensor, batch: Batch) -> Tensor:
+    def run_attention(self, attention: Any, x: BlockInput, cos: Tensor, sin: Tensor, batch: Batch) -> Tensor:
         projected = self.project(_children(attention, QKV), x)
-        query, key, value = (each.view(len(x), -1, attention.head_dim) for each in projected)
+        query, key, value = (each.view(len(cos), -1, attention.head_dim) for each in projected)
         if (layer := self.caches.layers.get(index := attention.layer_idx)) is None:
             cache, window = self.caches.allocate(key, attention.head_dim, batch), window_of(attention.config, index)
             layer = LayerAttention(cache, window, scale=attention.scaling, sinks=self.sinks(attention))
             self.caches.layers[index] = layer
         attended = self.rotate_and_attend(layer, query, key, value, cos, sin, batch, **self.qk_norm(attention))
-        output: Tensor = attention.o_proj(attended.view(len(x), -1))
+        output: Tensor = attention.o_proj(attended.view(len(cos), -1))
         return output
 
     def qk_norm(self, attention: Any) -> dict[str, Any]:
@@ -67,8 +67,8 @@ class LlamaPass(FusedPass):
         """Each head's attention sink. Llama has none."""
         return None
 
-    def run_mlp(self, mlp: Any, x: Tensor) -> Tensor:
-        output: Tensor = mlp.down_proj(silu_mul(*self.project(_children(mlp, GATE_AND_UP), x)))
+    def run_mlp(self, mlp: Any, x: BlockInput) -> Tensor:
+        output: Tensor = mlp.down_proj(self.project_and_gate(_children(mlp, GATE_AND_UP), x))
         return output
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...nn import Experts
 from ...nn.functional import linear_route
+from ..forward.block_input import BlockInput
 from ..forward.fused_pass import Projections
 from . import llama
 
@@ -37,14 +38,14 @@ class MixturePass(llama.LlamaPass):
     def mlp_projections(self, mlp: Any) -> list[Projections]:
         return [] if self.is_stock(self.block_role, mlp) else super().mlp_projections(mlp)
 
-    def run_mlp(self, mlp: Any, x: Tensor) -> Tensor:
+    def run_mlp(self, mlp: Any, x: BlockInput) -> Tensor:
         return self.run_sparse(mlp, x) if self.is_stock(self.block_role, mlp) else super().run_mlp(mlp, x)
 
-    def run_sparse(self, block: Any, x: Tensor) -> Tensor:
+    def run_sparse(self, block: Any, x: BlockInput) -> Tensor:
         router = getattr(block, self.router_name)
         bias, normalize = self.router_bias(router), self.normalizes(router)
-        routing = linear_route(x, router.weight, router.top_k, router_bias=bias, normalize=normalize)
-        output: Tensor = block.experts(x, *routing)
+        routing = linear_route(x.normed, router.weight, router.top_k, router_bias=bias, normalize=normalize)
+        output: Tensor = block.experts(x.normed, *routing)
         return output
 
     @staticmethod

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..family import Family
+from ..forward.block_input import BlockInput
 from ..forward.fused_pass import Projections, is_linear
 from .mixture import SHARDING, MixturePass
 
@@ -26,8 +27,8 @@ class Qwen2MoePass(MixturePass):
     def mlp_projections(self, mlp: Any) -> list[Projections]:
         return super().mlp_projections(getattr(mlp, "shared_expert", mlp))
 
-    def run_sparse(self, block: Any, x: Tensor) -> Tensor:
-        shared, gate = self.run_mlp(block.shared_expert, x), block.shared_expert_gate(x)
+    def run_sparse(self, block: Any, x: BlockInput) -> Tensor:
+        gate, shared = block.shared_expert_gate(x.normed), self.run_mlp(block.shared_expert, x)
         return super().run_sparse(block, x).addcmul(shared, gate.sigmoid())
 
     @staticmethod

@@ -1,7 +1,7 @@
 """Our forward pass for a pre-norm decoder with rotary embeddings, which each family completes with its own layers.
 
 Kernel launches are most of the cost of a decoding step in `transformers`. This pass fuses each residual addition with
-the next norm and the rotary embedding with the cache write, and runs projections of the same input as one GEMM.
+the next norm and GEMM, and the rotary embedding with the cache write. Projections of the same input are one GEMM.
 """
 
 from abc import ABC, abstractmethod
@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from ...backend import CACHE_SCALES, EIGHT_BIT_CACHE, NO_OPTIONS
 from ...device import describe_device
-from ...nn.functional import add_rms_norm, rotate_and_cache
+from ...nn.functional import rotate_and_cache, silu_mul
 from ...nn.join import find_joined, take_the_same_input
 from ...runtime.discovery import load_backends
 from ...runtime.dispatch import forced_backend
 from .batch import Batch, chunk_tokens
+from .block_input import BlockInput
 from .layer_caches import LayerAttention, LayerCaches
 
 Projections = tuple[nn.Module, ...]
@@ -86,14 +87,14 @@ class FusedPass(ABC):
 
     @abstractmethod
     def joinable_projections(self, layer: Any) -> list[Projections]:
-        """The groups of a decoder layer that are passed to `project`."""
+        """The groups of a decoder layer that are passed to `project` or `project_and_gate`."""
 
     @abstractmethod
-    def run_attention(self, attention: Any, x: Tensor, cos: Tensor, sin: Tensor, batch: Batch) -> Tensor:
+    def run_attention(self, attention: Any, x: BlockInput, cos: Tensor, sin: Tensor, batch: Batch) -> Tensor:
         """The attention block, from [tokens, hidden] to [tokens, hidden]."""
 
     @abstractmethod
-    def run_mlp(self, mlp: Any, x: Tensor) -> Tensor:
+    def run_mlp(self, mlp: Any, x: BlockInput) -> Tensor:
         """The MLP block, from [tokens, hidden] to [tokens, hidden]."""
 
     def joins_are_valid(self, model: Any) -> bool:
@@ -121,23 +122,27 @@ class FusedPass(ABC):
         residual: Tensor = body.embed_tokens(batch.input_ids)
         update = None
         for count, layer in enumerate(body.layers, start=1):
-            x, residual = _add_and_norm(layer.input_layernorm, residual, update)
-            update = self.run_attention(layer.self_attn, x, cos, sin, batch)
+            x = BlockInput(layer.input_layernorm, residual, update)
+            update, residual = self.run_attention(layer.self_attn, x, cos, sin, batch), x.total
             if needed is not None and count == len(body.layers):  # No key depends on the rest of the last layer.
                 if not len(needed):
                     return residual.new_empty(0)
                 residual, update = residual.index_select(0, needed), update.index_select(0, needed)
-            x, residual = _add_and_norm(layer.post_attention_layernorm, residual, update)
-            update = self.run_mlp(layer.mlp, x)
-        logits: Tensor = model.lm_head(_add_and_norm(body.norm, residual, update)[0])
-        return logits
+            x = BlockInput(layer.post_attention_layernorm, residual, update)
+            update, residual = self.run_mlp(layer.mlp, x), x.total
+        return BlockInput(body.norm, residual, update).through(model.lm_head)
 
-    def project(self, layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+    def project(self, layers: Sequence[Any], x: BlockInput) -> Sequence[Tensor]:
         """Each layer's result, from one GEMM if their weights are joined."""
         if (joined := self._joined.get(id(layers[0]))) is None:
-            return [layer(x) for layer in layers]
-        parts: Sequence[Tensor] = joined(x).split_with_sizes([layer.out_features for layer in layers], dim=1)
-        return parts
+            return [layer(x.normed) for layer in layers]
+        return x.through(joined).split_with_sizes([layer.out_features for layer in layers], dim=1)
+
+    def project_and_gate(self, gate_and_up: Sequence[Any], x: BlockInput) -> Tensor:
+        """The `silu_mul` of the two layers' results."""
+        if (joined := self._joined.get(id(gate_and_up[0]))) is None:
+            return silu_mul(*self.project(gate_and_up, x))
+        return x.through(joined, gated=True)
 
     @staticmethod
     def rotate_and_attend(
@@ -173,7 +178,3 @@ def has_fused_kernels(device: torch.device, kv_cache: str | None) -> bool:
 def is_linear(module: nn.Module) -> bool:
     """Whether a module is PyTorch's linear layer or one of ours, which are known to be safe in a CUDA graph."""
     return type(module) is nn.Linear or type(module).__module__.startswith("infiniops.")
-
-
-def _add_and_norm(norm: Any, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
-    return add_rms_norm(residual, update, norm.weight, eps=norm.variance_epsilon)

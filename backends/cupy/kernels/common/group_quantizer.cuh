@@ -1,6 +1,6 @@
 // Dynamic quantization of one group, the columns of a token that share a scale, by several threads from registers.
 #pragma once
-#include "common/amax.cuh"
+#include "common/scale_rule.cuh"
 #include "ptx/convert.cuh"
 
 // A vector is 16 bytes of the input where its rows are contiguous, and start and end on 16 bytes. Otherwise it is one
@@ -12,31 +12,6 @@ constexpr bool CHECKS_NAN = GIVEN_SCALE && IS_INT8<Code>;
 
 struct alignas(VEC_SIZE) CodeVector {
   Code at[VEC_SIZE];
-};
-
-// Computes the scale that divides a range, which extends `above` and `below` zero, into `steps` quantization steps.
-struct ScaleRule {
-  double steps, min_scale;
-
-  __device__ float operator()(AbsBits above, AbsBits below = 0) const {
-    const float scale = __uint_as_float(above) / float(steps) + (below ? __uint_as_float(below) / float(steps) : 0);
-    return scale < float(min_scale) ? float(min_scale) : scale;
-  }
-};
-
-// Computes x / scale by a reciprocal and one Newton step, which rounds as a division does but has no branches.
-struct FastDivider {
-  float scale, reciprocal = 1 / scale;
-
-  // The result is NaN wherever an infinity is involved.
-  __device__ float divide_finite(float x) const {
-    const float estimate = x * reciprocal;
-    return fmaf(-fmaf(estimate, scale, -x), reciprocal, estimate);
-  }
-
-  __device__ float divide(float x) const {
-    return divide_finite(x) == divide_finite(x) ? divide_finite(x) : x * reciprocal;
-  }
 };
 
 // Each of the GROUP_THREADS threads keeps VECS_PER_THREAD vectors in registers. A group that fits there is read once. A

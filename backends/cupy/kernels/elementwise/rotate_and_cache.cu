@@ -2,7 +2,7 @@
 //
 // Each warp takes one head of one token. It rotates a query or a key, and stores a key or a value in the cache.
 #include "elementwise/cache_write.cuh"
-#include "ptx/pdl.cuh"
+#include "ptx/griddepcontrol.cuh"
 
 struct Arguments {
   View<const T, 3> query;
@@ -48,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) rotate_and_cache(const 
   const CacheWrite& write = args.write;
   const i64 task = i64(blockIdx.x) * WARPS + warp_id(), tasks = args.heads + 2 * write.kv_heads, token = task / tasks;
   const int head = task % tasks, key_head = head - args.heads, value_head = key_head - write.kv_heads;
-  pdl_wait();
+  launch_dependents();  // This kernel is shorter than the launch of attention, which follows it.
+  wait_for_previous_kernel();
   if (token >= write.tokens) return;
   const i64 slot = write.slots.at(token);
   if (key_head < 0)

@@ -1,0 +1,1 @@
+"""The launchers of Hopper's persistent GEMV, which serves one to four tokens."""

@@ -1,0 +1,95 @@
+"""The launcher of int4_gemv.cu and row_major_gemv.cu."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from infiniops.backend import Call, Gemm, Plan, QuantizedWeight
+from infiniops.formats.casts import LARGEST_CODE, SMALLEST_SCALE
+
+from ..gemm.weight_formats import kernel_format, weight_views
+from ..jit.arguments import copy_bytes, dtype_of, tile_bytes, view
+from ..jit.compiler import Setting
+from ..jit.kernel import Field, cached_kernel
+from .tiling import GemvTiling
+
+
+class Norm(NamedTuple):
+    """The fused residual add and RMSNorm. `total` is an output."""
+
+    addend: Tensor
+    weight: Tensor
+    eps: float
+    total: Tensor
+
+
+class GemvWeights(NamedTuple):
+    """What the frame needs to know of an `Operands` of gemv.cuh."""
+
+    kernel: str
+    tiling: GemvTiling
+    rows: int
+    fields: tuple[Field, ...]
+    settings: dict[str, Setting]
+    stage_bytes: int
+    token_bytes: int
+    largest_code: float = 1
+
+
+def int4_weights(weight: QuantizedWeight, tiling: GemvTiling) -> GemvWeights:
+    """Describe a `w4a16` weight in the layout of fragment_layout.py."""
+    (n, k), found = weight.shape, kernel_format(weight)
+    stage_bytes = tile_bytes(1, 16 * sum(found.row_bytes(tiling.stage_k)))
+    token_bytes = 3 * (k + 16) + 16 * k // min(found.group_width & -found.group_width, 128)
+    settings: dict[str, Setting] = {"GROUP_WIDTH": found.group_width}
+    return GemvWeights("gemv/int4_gemv", tiling, n, weight_views(weight), settings, stage_bytes, token_bytes)
+
+
+def row_major_weights(codes: Tensor, scales: Tensor | None, tiling: GemvTiling) -> GemvWeights:
+    """Describe int8 or fp8 codes with a scale for each output, or 16-bit weights with none."""
+    (n, k), code = codes.shape, codes.dtype
+    fields = *view(_aligned(codes)), *view(scales)
+    settings: dict[str, Setting] = {
+        "Code": code,
+        "MmaAccumulator": torch.int32 if code == torch.int8 else torch.float32,
+    }
+    sizes = 16 * (tiling.stage_k * code.itemsize + 16), k * code.itemsize + 16
+    return GemvWeights("gemv/row_major_gemv", tiling, n, fields, settings, *sizes, LARGEST_CODE.get(code, 1))
+
+
+def plan_gemv(
+    plan: Plan, call: Call[Gemm], x: Tensor, weights: GemvWeights, bias: Tensor | None, out: Tensor, norm: Norm | None
+) -> None:
+    """Add the launch to a plan. The result is gated if `out` has half as many columns as the weight has rows."""
+    (m, k), n, device, tiling = x.shape, out.shape[1], call.device, weights.tiling
+    addend, norm_weight = (_aligned(norm.addend), _aligned(norm.weight)) if norm else (None, None)
+    resident = call.rows * (weights.token_bytes + 128 * tiling.warps) + 512
+    stages = min(tiling.stages, (device.shared_memory - resident) // weights.stage_bytes)
+    # More than half of an SM's shared memory keeps a second block away. Under programmatic dependent launch some SMs
+    # would otherwise get two blocks of one kernel, and take twice as long.
+    shared_bytes = max(stages * weights.stage_bytes + resident, device.shared_memory // 2 + 1024)
+    cached_kernel(
+        *(weights.kernel, device, 32 * (tiling.warps + 2), shared_bytes),
+        **{field.upper(): value for field, value in tiling._replace(stages=stages)._asdict().items()},
+        **weights.settings,
+        In=x.dtype,
+        Bias=dtype_of(bias, x.dtype),
+        NormWeight=dtype_of(norm_weight, x.dtype),
+        K=k,
+        TOKENS=call.rows,
+        NORMALIZES=norm is not None,
+        GATED=n != weights.rows,
+        CLUSTER=1,
+        MULTICAST=1,
+    ).plan(
+        plan,
+        min(device.sm_count, n // 16),
+        *(*view(_aligned(x)), *view(addend, rank=2), norm_weight, norm.total if norm else None, m),
+        *(*weights.fields, *view(bias), out, n),
+        floats=(norm.eps if norm else 0, weights.largest_code, SMALLEST_SCALE),
+    )
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    return tensor if copy_bytes(tensor) == 16 else tensor.clone(memory_format=torch.contiguous_format)

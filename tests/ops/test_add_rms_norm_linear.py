@@ -1,0 +1,102 @@
+"""The fused first GEMM of a block: known values, its checks, and the separate operators that it must equal."""
+
+import pytest
+import torch
+from support import DEFAULT_DISPATCH, relative_error
+
+import infiniops
+from infiniops import QuantizationConfig, add_rms_norm, add_rms_norm_linear, quantize_weight, silu_mul
+
+
+def operands(m, n, k, scheme, device, dtype=torch.bfloat16):
+    residual, addend, norm_weight, bias = (
+        torch.randn(size, device=device).to(dtype) for size in ((m, k), (m, k), k, n)
+    )
+    weight = torch.randn(n, k, device=device) / k**0.5
+    return (
+        residual,
+        addend,
+        norm_weight,
+        quantize_weight(weight, scheme).prepack() if scheme else weight.to(dtype),
+        bias,
+    )
+
+
+def unfused(residual, addend, norm_weight, weight, bias, gated):
+    normed, total = add_rms_norm(residual, addend, norm_weight)
+    out = (torch.nn.functional.linear if isinstance(weight, torch.Tensor) else infiniops.linear)(normed, weight, bias)
+    return silu_mul(*out.chunk(2, dim=-1)) if gated else out, total
+
+
+@DEFAULT_DISPATCH
+def test_values_that_can_be_followed_by_hand(device):
+    """The total is 4 and its norm 3 everywhere. The gate is then 384, where SiLU changes nothing, and up is -24."""
+    ones, weight = torch.ones(1, 1, 128, device=device).half(), torch.ones(32, 128, device=device).half()
+    weight[16:] /= -16
+    out, total = add_rms_norm_linear(ones, 3 * ones, 3 * ones[0, 0], weight, eps=0, gated=True)
+    assert out.tolist() == [[[384 * -24] * 16]] and torch.equal(total, 4 * ones)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a8", "fp8", None])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "gated"),
+    [(1, 28672, 4096, True), (2, 4608, 3584, False), (3, 9600, 5120, True), (1, 9600, 896, True)],
+)
+def test_a_models_sizes_give_what_the_separate_operators_do(scheme, m, n, k, gated):
+    """Here each block of the GEMV has several tiles, and its pipeline wraps around."""
+    arguments = operands(m, n, k, scheme, "cuda")
+    (out, total), (expected, expected_total) = add_rms_norm_linear(*arguments, gated=gated), unfused(*arguments, gated)
+    assert torch.equal(total, expected_total)
+    assert relative_error(out, expected) < 0.002
+    assert all(torch.equal(out, add_rms_norm_linear(*arguments, gated=gated)[0]) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("m", "k", "group_size"), [(1, 4096, 128), (2, 14336, 16), (1, 28672, 96), (2, 2176, -1)])
+def test_an_outlier_leaves_the_other_activations_of_a_few_tokens_their_precision(m, k, group_size, dtype):
+    """The 4-bit GEMV gives neighbouring columns one exponent. The outliers' weights are zeros, so the rest count."""
+    floats, x = torch.randn(4800, k, device="cuda") / k**0.5, torch.randn(m, k, device="cuda")
+    floats[:, ::100], x[:, ::100] = 0, 1000
+    weight, x = quantize_weight(floats, QuantizationConfig("w4a16", group_size, symmetric=False)), x.to(dtype)
+    exact = x.double() @ weight.dequantize(torch.float64).T
+    assert relative_error(infiniops.linear(x, weight.prepack()), exact) < torch.finfo(dtype).eps / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_stays_in_its_token(value):
+    x, _, _, weight, _ = operands(2, 2048, 2048, "w4a16", "cuda")
+    expected, x[0, 700] = infiniops.linear(x, weight), value
+    out = infiniops.linear(x, weight)
+    assert not out[0].isfinite().any() and torch.equal(out[1], expected[1])
+
+
+@DEFAULT_DISPATCH
+@pytest.mark.parametrize("scheme", ["w4a16", None])
+def test_one_compiled_graph_serves_batches_that_are_fused_and_that_are_not(device, scheme):
+    compiled = torch.compile(add_rms_norm_linear, fullgraph=True, dynamic=True, backend="aot_eager")
+    for m in (9, 2):
+        arguments = operands(m, 64, 256, scheme, device)
+        assert all(map(torch.equal, compiled(*arguments, gated=True), add_rms_norm_linear(*arguments, gated=True)))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"addend": None}, TypeError, "addend must be"),
+        ({"norm_weight": torch.ones(3)}, ValueError, r"norm_weight must be of shape \[4\]"),
+        ({"weight": [[1.0]]}, TypeError, "weight must be a QuantizedWeight or a tensor"),
+        ({"weight": torch.ones(3, 4).half()}, TypeError, "weight must be torch.float32"),
+        ({"weight": quantize_weight(torch.ones(2, 3, 4), "w8a8")}, ValueError, r"weight must be of shape \[N, 4\]"),
+        ({"bias": torch.ones(3).half()}, TypeError, "bias must be torch.float32"),
+        ({"gated": True}, ValueError, "weight must be of an even number of rows"),
+        ({"gated": "silu"}, TypeError, "gated must be True or False"),
+        ({"eps": -1}, ValueError, "eps must be finite"),
+    ],
+)
+def test_a_wrong_argument_is_named(change, error, message):
+    x = torch.ones(2, 4)
+    with pytest.raises(error, match=f"add_rms_norm_linear: {message}"):
+        add_rms_norm_linear(**{"residual": x, "addend": x, "norm_weight": x[0], "weight": torch.ones(3, 4)} | change)
