@@ -1,5 +1,7 @@
 """Calibration through `quantize_` and `hf.load`."""
 
+import re
+import weakref
 from copy import deepcopy
 
 import peft
@@ -17,6 +19,7 @@ from infiniops import QuantizationConfig, hf, quantize_
 from infiniops.nn import QuantizedLinear
 from infiniops.nn.join import find_joined
 from infiniops.quantization.calibration.blocks import find_blocks, recording
+from infiniops.quantization.calibration.originals import FloatLinear
 from infiniops.quantization.calibration.sampling import _draw, sample_rows
 from infiniops.quantization.calibration.tokens import check_calibration, run_model
 
@@ -59,9 +62,10 @@ def test_it_beats_rounding_on_other_text(scheme):
     assert gain(build("cpu"), scheme) < 0.7
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
-def test_experts_beat_rounding(model_type):
-    config = QuantizationConfig("w4a16", 32, ignore=["lm_head", "self_attn"])
+@pytest.mark.parametrize(("model_type", "scheme"), [*(("qwen3_moe", each) for each in SCHEMES), ("gpt_oss", "w4a16")])
+def test_experts_beat_rounding(model_type, scheme):
+    groups = {"group_size": 32} if scheme.startswith("w4") else {}
+    config = QuantizationConfig(scheme, ignore=["lm_head", "self_attn"], **groups)
     assert gain(mixture(model_type), config) < 0.8
 
 
@@ -138,6 +142,35 @@ def test_sampling_ignores_the_models_settings_and_the_global_generator():
     state = torch.get_rng_state()
     assert torch.equal(sample_rows(model, 16, 0, lambda *_: None)[0], expected[0])
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_quarter_of_the_sampled_rows_start_a_document():
+    rows = sample_rows(build("cpu", bos_token_id=1, max_position_embeddings=4), 64, 0, lambda *_: None)
+    starts = torch.stack(rows)[:, 0].view(4, 4)
+    assert starts[:, 0].tolist() == [1] * 4
+    assert len(starts[:, 1:].unique()) > 8
+
+
+def test_the_device_holds_the_float_weights_of_one_block_at_a_time(monkeypatch):
+    move, moved, counts = FloatLinear.to, [], []
+
+    def counted(original, device):
+        moved.append(weakref.ref(result := move(original, device)))
+        counts.append(sum(each() is not None for each in moved))
+        return result
+
+    monkeypatch.setattr(FloatLinear, "to", counted)
+    quantize_(build("cpu", num_hidden_layers=3), "w4a16", calibration=IDS[:1])
+    assert counts == [*range(1, 8)] * 3
+
+
+def test_a_terminal_gets_a_progress_bar_with_the_time_left(monkeypatch, capsys):
+    quantize_(build("cpu"), "w4a16", calibration=IDS[:1])
+    assert "Calibrating" not in capsys.readouterr().err
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    quantize_(build("cpu", num_hidden_layers=3), "w4a16", calibration=IDS[:1])
+    assert re.search(r"Calibrating.*67%.*\d:\d\d:\d\d", capsys.readouterr().err)
 
 
 def test_tokens_are_drawn_by_their_probabilities():

@@ -21,7 +21,7 @@ N, K = 24, 151
 
 
 def problem(matrix, inputs, config):
-    (hessian := Hessian(inputs.shape[1], inputs.device)).add(inputs)
+    (hessian := Hessian(K, inputs.device)).add_weighted(inputs)
     return gptq.Problem([matrix], quantize_weight(matrix, config), gptq.factorize(hessian))
 
 
@@ -31,13 +31,29 @@ def correlated(tokens):
 
 
 def error(weight, matrix, inputs):
-    return float(((weight.dequantize() - matrix).double() @ inputs.double().T).norm())
+    return float(((weight.dequantize() - matrix).double() @ inputs.double().mT).norm())
 
 
 def test_the_hessian_is_the_inputs_gram_matrix():
     (hessian := Hessian(300, torch.device("cpu"))).add(inputs := torch.randn(2, 50, 300).bfloat16())
     rows = inputs.flatten(0, 1).float()
     torch.testing.assert_close(hessian.take(), rows.T @ rows, atol=1e-4, rtol=1e-5)
+
+
+def test_tokens_are_weighted_by_position_and_norm():
+    norms = torch.tensor([3.0, 0, 0.125, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 4, 16, 100])
+    (hessian := Hessian(16, torch.device("cpu"))).add_weighted(norms.diag()[None])
+    expected = torch.tensor([3 * 2**0.5, 0, 0.5, *[2] * 12, 100])
+    torch.testing.assert_close(hessian.take(), expected.square().diag())
+    assert hessian.tokens == 16
+
+
+def test_an_attention_sink_is_fitted_closely_at_little_cost_to_other_tokens():
+    matrix, (inputs, held_out) = torch.randn(256, K), correlated(2 * 8 * 128).view(2, 8, 128, K)
+    inputs[:, 0] = sink = 3 * correlated(1)
+    weighted, flat = (gptq.solve([problem(matrix, x, CONFIGS[0])], CONFIGS[0])[0] for x in (inputs, inputs.view(-1, K)))
+    assert error(weighted, matrix, sink) < 0.5 * error(flat, matrix, sink)
+    assert error(weighted, matrix, held_out) < 1.1 * error(flat, matrix, held_out)
 
 
 def test_the_columns_are_rounded_as_by_the_inverse_hessian():
@@ -70,17 +86,19 @@ def test_the_result_keeps_the_format_and_has_less_error(config):
 
 
 @EVERY_CONFIG
-@pytest.mark.parametrize("kind", ["dead", "repeated", "massive", "tiny"])
+@pytest.mark.parametrize("kind", ["dead", "repeated", "massive", "massive later", "only first", "tiny"])
 def test_a_singular_hessian_is_no_worse_than_rounding(config, kind):
     inputs, matrix = correlated(300), torch.randn(N, K)
     matrix[0], matrix[1, :128] = 0, 0
     if kind == "dead":
         inputs[:, 10:] = 0
-    elif kind == "massive":
-        inputs[0, :40] = 1e7
+    elif kind.startswith("massive"):
+        inputs[0 if kind == "massive" else 5, :40] = 1e7
+    elif kind == "only first":
+        inputs[1:] = 0
     else:
         inputs = inputs[:1].repeat(5000, 1) * (1e-21 if kind == "tiny" else 1)
-    (solved,) = gptq.solve([each := problem(matrix, inputs, config)], config)
+    (solved,) = gptq.solve([each := problem(matrix, inputs[None], config)], config)
     assert not solved.dequantize()[0].any()
     assert error(solved, matrix, inputs) <= error(each.rounded, matrix, inputs)
 

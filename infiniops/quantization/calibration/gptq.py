@@ -48,17 +48,17 @@ def factorize(hessian: Hessian) -> Factor | None:
     diagonal = matrix.diagonal().clone()
     if not diagonal.isfinite().all():
         raise ValueError("calibration: the model's activations are not finite; in float16, try bfloat16 or float32")
-    if not diagonal.any():
-        return None
     order = diagonal.argsort(stable=True)
-    live = diagonal[order][diagonal[order] > 0]
-    typical = live[len(live) // 2].clamp(min=live[-1] * 1e-10)
+    varying = (diagonal - hessian.undamped).maximum(diagonal * 1e-4)[order]  # In TF32 the difference may be negative.
+    if not varying.any():
+        return None
+    typical = varying[varying > 0].median().clamp(min=diagonal.max() * 1e-10)
     for dim in (0, 1):  # To index both at once, a GPU would build two int64 tensors of the matrix's shape.
         matrix = matrix.index_select(dim, order)
     matrix /= typical
     # Damping follows each input's own diagonal and the median one. The usual share of the mean would let a few massive
     # activations drown all other inputs. The fewer tokens there are, the less the correlations can be trusted.
-    damping = 0.1 * matrix.diagonal() + 0.05 + 0.5 * len(order) / tokens
+    damping = 0.1 * varying / typical + 0.05 + 0.5 * len(order) / tokens
     while True:
         matrix.diagonal().add_(damping)
         lower, failed = torch.linalg.cholesky_ex(matrix)

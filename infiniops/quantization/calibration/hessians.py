@@ -12,6 +12,8 @@ from .originals import FloatExperts, Originals, by_expert
 from .tokens import BATCH_TOKENS
 
 _STRIPS = 4
+_FIRST_TOKEN_SHARE, _FIRST_TOKEN_DAMPING = 1 / 8, 1e-3
+_MOST_GAIN, _MASSIVE = 4, 10
 
 
 class Hessian:
@@ -20,6 +22,21 @@ class Hessian:
     def __init__(self, size: int, device: torch.device) -> None:
         self._lower = torch.zeros(size, size, dtype=torch.float32, device=device)
         self.tokens = 0
+        self.undamped = torch.zeros(size, dtype=torch.float32, device=device)
+        """The part of the diagonal that needs no damping, as other text gives much the same inputs."""
+
+    def add_weighted(self, inputs: Tensor) -> None:
+        """Add a linear layer's inputs, with each token weighted by how much its error matters.
+
+        Later tokens attend to a sequence's first as a sink. Its activations are massive and the last blocks cancel
+        them, which magnifies any error. They hardly vary with the text, so fitting them closely costs little.
+        """
+        if inputs.ndim == 3 and (length := inputs.shape[1]) > 1:
+            first, inputs = inputs[:, 0].float() * max(1, length * _FIRST_TOKEN_SHARE) ** 0.5, inputs[:, 1:]
+            self.add(first)
+            self.undamped += (1 - _FIRST_TOKEN_DAMPING) * first.square().sum(dim=0)
+        for rows in inputs.reshape(-1, len(self._lower)).split(BATCH_TOKENS):
+            self.add(_with_even_norms(rows.float()))
 
     def add(self, inputs: Tensor) -> None:
         """Only the strips that cover the lower triangle are multiplied, which saves over a third of the work."""
@@ -38,6 +55,16 @@ class Hessian:
         matrix: Tensor = lower + lower.T
         matrix.diagonal().copy_(lower.diagonal())
         return matrix
+
+
+def _with_even_norms(rows: Tensor) -> Tensor:
+    """Scale rows to their median norm, so that a few large ones do not decide the correlations.
+
+    A massive row keeps its size, as some models have a second attention sink at the first delimiter.
+    """
+    norms = rows.norm(dim=1, keepdim=True)
+    median = norms.median()
+    return rows * torch.where(norms < _MASSIVE * median, (median / norms).clamp(max=_MOST_GAIN), 1)
 
 
 class Observer:
@@ -64,7 +91,7 @@ class Observer:
         if layer not in self.hessians:
             self.hessians[layer] = shared or Hessian(layer.in_features, input.device)
         if self.hessians[layer] is not shared:
-            self.hessians[layer].add(input)
+            self.hessians[layer].add_weighted(input)
         self._last = input, writes_to(input), self.hessians[layer]
 
 

@@ -12,11 +12,11 @@ from .tokens import device_of, fitting_length
 
 _ROWS, _LENGTH = 64, 128
 """The texts that are sampled together, and the tokens in each. Their product bounds the KV cache."""
-_CUTS, _CUT_STEP = 4, 3
+_ROWS_PER_DOCUMENT_START = 4
 
 
 def sample_rows(model: Any, tokens: int, seed: int, report: Report) -> list[Tensor]:
-    """Sample at temperature 1 from the start of a document, and go on past any end of text."""
+    """Sample at temperature 1, and go on past any end of text."""
     from transformers import GenerationConfig, LogitsProcessorList
 
     length, generator = max(2, fitting_length(model, min(_LENGTH, tokens))), torch.Generator().manual_seed(seed)
@@ -32,18 +32,21 @@ def sample_rows(model: Any, tokens: int, seed: int, report: Report) -> list[Tens
     for start in starts.split(_ROWS):
         mask, processors = torch.ones_like(start), LogitsProcessorList([draw])
         rows += plain.generate(input_ids=start, attention_mask=mask, logits_processor=processors).cpu()
-    # Real text may begin anywhere, and a model treats its first token like no other. So most rows lose theirs.
-    return [row[index % _CUTS * _CUT_STEP :] if len(row) == _LENGTH else row for index, row in enumerate(rows)]
+    return rows
 
 
 def _first_tokens(model: Any, count: int, generator: torch.Generator) -> Tensor:
-    """A document follows the BOS token, or else the EOS token. A model with neither starts from any."""
+    """Some rows start a document, which follows the BOS token, or else the EOS token.
+
+    The others start from a random token, as if in the middle of one. That gives more varied text, such as code.
+    """
     size, text = len(model.get_input_embeddings().weight), model.config.get_text_config(decoder=True)
     named = [getattr(each, name, None) for name in ("bos_token_id", "eos_token_id") for each in (text, model.config)]
     ids = [each for value in named for each in (value if isinstance(value, list) else [value])]
+    tokens = torch.randint(size, (count, 1), generator=generator, device="cpu")
     if usable := [each for each in ids if each is not None and 0 <= each < size]:
-        return torch.full((count, 1), usable[0], device="cpu")
-    return torch.randint(size, (count, 1), generator=generator, device="cpu")
+        tokens[::_ROWS_PER_DOCUMENT_START] = usable[0]
+    return tokens
 
 
 def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
