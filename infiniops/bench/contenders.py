@@ -44,7 +44,7 @@ class Library(NamedTuple):
     role: Role = Role.PEER
 
 
-_GEMMS = tuple(name for name, workload in WORKLOADS.items() if "n" in workload.dimensions)
+_GEMMS = tuple(name for name, each in WORKLOADS.items() if "n" in each.dimensions and name != "add_rms_norm_linear")
 _FULL_DECODES = ("decode_bf16", "decode_fp8", "decode_bf16_shaped", "decode_fp8_shaped")
 _PAGED_DECODES = (
     *_FULL_DECODES,
