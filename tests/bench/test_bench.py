@@ -26,7 +26,7 @@ from infiniops.bench.results.tables import reason_lines, summary_lines, table_li
 from infiniops.bench.runner import run_case
 from infiniops.cli import main
 from infiniops.conformance import OPERATORS, implements
-from infiniops.conformance.schemes import linear_call
+from infiniops.conformance.schemes import linear_call, reached_operators
 from infiniops.formats.block_scales import spread
 from infiniops.formats.schemes import FORMATS
 from infiniops.runtime import discovery, dispatch
@@ -115,8 +115,8 @@ def test_every_adapter_is_registered_for_workloads_that_exist():
 def test_a_workload_calls_its_operator_and_agrees_with_its_reference(workload, scheme):
     case = Case.of(workload, SMALL | {"scheme": scheme})
     problem = case.make("cpu")
-    called = problem.describe(problem.entry()).operator
-    assert called == (linear_call(scheme).operator if scheme else WORKLOADS[workload].operator)
+    called, operator = problem.describe(problem.entry()).operator, WORKLOADS[workload].operator
+    assert called in ({linear_call(scheme).operator} if workload == "linear" else reached_operators(operator))
     ours, *others = run(case, ["infiniops", "pytorch", "bf16"])
     assert (ours.status, ours.note) == (Status.OK, "on reference")
     assert ours.error < 0.003

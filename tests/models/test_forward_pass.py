@@ -122,9 +122,15 @@ def test_a_prompts_memory_is_flat_in_its_length(monkeypatch, device, model_type,
 @pytest.mark.parametrize(("model_type", "rows"), [("llama", [1, 1]), ("gemma", [1, 1, 1])])
 def test_a_prefill_computes_one_row_of_logits_for_each_prompt_or_chunk(monkeypatch, model_type, rows):
     chunks_of_size(monkeypatch, 4)
-    model, linear, seen = build("cpu", model_type), torch.nn.Linear.forward, []
+    model, linear, seen = build("cpu", model_type), torch.nn.functional.linear, []
+
+    def counting_linear(x, weight, bias=None):
+        if weight.data_ptr() == model.lm_head.weight.data_ptr():
+            seen.append(x.numel() // 64)
+        return linear(x, weight, bias)
+
     monkeypatch.setattr(generation.decoder, "foreign_code", lambda model: None)
-    model.lm_head.forward = lambda x: seen.append(x.numel() // 64) or linear(model.lm_head, x)
+    monkeypatch.setattr(torch.nn.functional, "linear", counting_linear)
     hf.generate(model, PROMPTS, 1)
     assert seen == rows
 
