@@ -32,7 +32,7 @@ from .elementwise.quantize import quantize
 from .elementwise.rotate_and_cache import rotate_and_cache
 from .elementwise.silu_mul import silu_mul
 from .elementwise.write_kv_cache import write_kv_cache
-from .gemm.fragment_layout import FRAGMENTS
+from .formats.fragment_layout import FRAGMENTS
 from .gemm.linear_8bit import linear_8bit
 from .gemm.mixed_input import linear, linear_w4
 from .gemm.scaled_mm import scaled_mm

@@ -4,7 +4,7 @@ import pytest
 import torch
 from random_weights import WEIGHT_ONLY, random_weight
 
-from infiniops_backends.cupy.gemm.fragment_layout import FRAGMENTS
+from infiniops_backends.cupy.formats.fragment_layout import FRAGMENTS
 
 
 def packed(plain):

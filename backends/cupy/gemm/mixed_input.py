@@ -16,13 +16,13 @@ from infiniops.ops.quantize import Quantize
 
 from ..elementwise.gather_columns import gather_columns
 from ..elementwise.quantize import quantize
+from ..formats.weight_formats import KernelFormat, kernel_format, weight_tensors, weight_views
 from ..gemv.gemv import int4_weights, plan_gemv
 from ..gemv.tiling import GemvTiling
 from ..jit.arguments import copy_bytes, tile_bytes, view
 from .hopper import mixed_input as hopper
 from .mixed_input_tilings import choose_tilings, multistage_tiling
 from .multistage import WARP_K, MultistageGemm, Tiling
-from .weight_formats import KernelFormat, kernel_format, weight_tensors, weight_views
 
 _MOST_GATHERED_ROWS, _MOST_GATHERED_BYTES = 4, 32 * 1024
 

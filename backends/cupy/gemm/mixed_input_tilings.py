@@ -7,10 +7,10 @@ import torch
 from infiniops.backend import INT8_ACTIVATIONS, PLAIN, Call, Device, Gemm, Tunable
 from infiniops.utils.arithmetic import ceil_div
 
+from ..formats.weight_formats import KERNEL_FORMATS
 from ..gemv.tiling import MOST_ELEMENTS, MOST_INT4_TOKENS, GemvTiling, int4_tiling, misfit
 from .hopper.mixed_input import WgmmaTiling, ranked_tilings
 from .multistage import Tiling, tiles_per_sm, variations
-from .weight_formats import KERNEL_FORMATS
 
 AnyTiling = Tiling | WgmmaTiling | GemvTiling
 

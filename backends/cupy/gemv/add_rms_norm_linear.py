@@ -6,7 +6,7 @@ from infiniops.backend import FLOAT_WEIGHTS, SILU_GATE, Call, Gemm, Plan, scheme
 from infiniops.formats.eight_bit import EightBitWeight
 from infiniops.ops.add_rms_norm_linear import AddRMSNormLinear
 
-from ..gemm.fragment_layout import FRAGMENTS
+from ..formats.fragment_layout import FRAGMENTS
 from .gemv import Norm, int4_weights, plan_gemv, row_major_weights
 from .tiling import (
     MOST_INT4_TOKENS,

@@ -8,7 +8,7 @@ from torch import Tensor
 from infiniops.backend import Call, Gemm, Plan, QuantizedWeight
 from infiniops.formats.casts import LARGEST_CODE, SMALLEST_SCALE
 
-from ..gemm.weight_formats import kernel_format, weight_views
+from ..formats.weight_formats import kernel_format, weight_views
 from ..jit.arguments import copy_bytes, dtype_of, tile_bytes, view
 from ..jit.compiler import Setting
 from ..jit.kernel import Field, cached_kernel

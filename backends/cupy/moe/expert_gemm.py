@@ -10,9 +10,9 @@ from infiniops.backend import PLAIN, Device, Plan, QuantizedWeight
 from infiniops.formats.eight_bit import EightBitWeight
 from infiniops.utils.arithmetic import ceil_div
 
+from ..formats.weight_formats import kernel_format, weight_tensors, weight_views
 from ..gemm.hopper.wgmma import wgmma_of_any_width
 from ..gemm.multistage import Tiling
-from ..gemm.weight_formats import kernel_format, weight_tensors, weight_views
 from ..jit.arguments import copy_bytes, dtype_of, tile_bytes, view
 from ..jit.compiler import Macro, Setting
 from ..jit.kernel import Field, cached_kernel

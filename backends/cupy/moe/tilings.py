@@ -7,8 +7,8 @@ from infiniops.backend import Call, Mixture
 from infiniops.formats.schemes import QUANTIZED_ACTIVATIONS
 from infiniops.utils.arithmetic import ceil_div
 
+from ..formats.weight_formats import KERNEL_FORMATS
 from ..gemm.multistage import Tiling
-from ..gemm.weight_formats import KERNEL_FORMATS
 
 _LARGEST_CLUSTER = 8
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from infiniops.backend import Call, Device, Gemm, Plan, QuantizedWeight
 from infiniops.utils.arithmetic import ceil_div
 
+from ...formats.weight_formats import KernelFormat, kernel_format, weight_tensors, weight_views
 from ...jit.arguments import view
 from ...jit.kernel import Kernel
 from ...jit.tensor_map import TensorMap
 from ..align_rows import with_aligned_rows
-from ..weight_formats import KernelFormat, kernel_format, weight_tensors, weight_views
 from .wgmma import wgmma
 
 
