@@ -5,13 +5,14 @@ from support import FP8
 
 from infiniops.formats.fp4 import MXFP4Weight, NVFP4Weight
 from infiniops.formats.nibbles import pack_pairs
+from infiniops.formats.w4 import W4Weight
 from infiniops.formats.w8 import FP8A16Weight, W8Weight
 
 WEIGHT_ONLY = ("w8a16", "fp8a16", "mxfp4", "nvfp4")
 
 
 def random_weight(scheme, n, k, device, group_size=128, act_order=False):
-    """The last two arguments are for `w8a16`. No code or scale is NaN."""
+    """The last two arguments are for `w4a16` and `w8a16`. No code or scale is NaN."""
 
     def integers(low, high, columns):
         return torch.randint(low, high, (n, columns), device=device, dtype=torch.uint8)
@@ -19,11 +20,12 @@ def random_weight(scheme, n, k, device, group_size=128, act_order=False):
     def scales(*shape):
         return 1e-4 * 2 ** torch.randn(n, *shape, device=device)
 
-    if scheme == "w8a16":
+    if scheme in ("w4a16", "w8a16"):
+        kind = W4Weight if scheme == "w4a16" else W8Weight
         groups = 1 if group_size == -1 else -(-k // group_size)
         g_idx = torch.randperm(k, device=device) // group_size if act_order else None
-        codes, zeros = integers(0, 256, k), integers(0, 256, groups)
-        return W8Weight.from_codes(codes, scales(groups), zeros, group_size=group_size, g_idx=g_idx)
+        codes, zeros = integers(0, 2**kind.bits, k), integers(0, 2**kind.bits, groups)
+        return kind.from_codes(codes, scales(groups), zeros, group_size=group_size, g_idx=g_idx)
     if scheme == "fp8a16":
         return FP8A16Weight((integers(0, 127, k) | integers(0, 2, k) << 7).view(FP8), scales(), (n, k))
     codes = pack_pairs(integers(0, 16, k))

@@ -90,6 +90,30 @@ def _four_bit_tiling(call: Call[Gemm]) -> Tiling:
     return Tiling(64, row_tiles=2, row_warps=2, k_warps=2, stages=2)
 
 
+def _large_batch_tilings(call: Call[Gemm], form: Form) -> list[Tiling]:
+    """Return the tilings that stand in for wgmma from 64 tokens on, in order of estimated cost.
+
+    A warp has at least 32 outputs, and a block takes about an SM. Taller tiles dequantize each weight less often.
+    """
+    if call.rows < 64 or form.int8:
+        return []
+    n, k, _ = call.problem
+    tilings = [Tiling(32, 2, 2, 4, 3), Tiling(32, 3, 2, 4, 3), Tiling(64, 2, 2, 4, 3), Tiling(64, 2, 4, 2, 3)]
+    tilings.append(Tiling(64, 2, 8, 1, 3))
+    # MXFP4 in fp16 needs the registers for its partial sums. In 99 KB, 8-bit codes would leave room for two warps.
+    cramped = KERNEL_FORMATS[form.scheme].bits == 8 and call.device.shared_memory < 128 * 1024
+    if (form.scheme, call.dtype) != ("mxfp4", torch.float16) and not cramped:
+        # Two blocks in an SM hide each other's epilogues. With a long K, one wider block saves more in traffic.
+        tilings += [Tiling(64, 3, 4, 2, 3), Tiling(128, 2, 4, 1, 2) if k <= 8192 else Tiling(128, 2, 8, 1, 3)]
+
+    def cost(tiling: Tiling) -> int:
+        """The number of waves times one tile's work. The coefficients were fitted on an H100."""
+        blocks = ceil_div(call.rows, tiling.tokens) * ceil_div(n, tiling.outputs)
+        return ceil_div(blocks, call.device.sm_count) * (tiling.outputs * (tiling.tokens + 16) + 1300)
+
+    return sorted((each for each in tilings if each.tokens <= call.rows), key=cost)
+
+
 def _gathering_tiling(call: Call[Gemm]) -> Tiling:
     """With the fused gather every block holds all the tokens and reads the whole permutation, so blocks are wider."""
     tiles = tiles_per_sm(call)
@@ -104,9 +128,11 @@ def _candidates(call: Call[Gemm], form: Form) -> list[AnyTiling]:
     if form != Form() or misfit(call, MOST_INT4_TOKENS, MOST_ELEMENTS, k_multiple=128):
         return gemms
     gemv, (n, k, _) = int4_tiling(call), call.problem
-    gemvs = [gemv, gemv._replace(tokens_first=1 - gemv.tokens_first)]
+    first = int(gemv.tokens_first and n * k < 24 * 10**6)  # With no norm to hide, it pays only for a small weight.
+    gemvs = [gemv._replace(tokens_first=each) for each in (first, 1 - first)]
     # The GEMV does not split K among SMs, and pays for each tile's reduction.
-    return [*gemvs, *gemms] if n >= 12 * call.device.sm_count and k >= 2048 else [*gemms, *gemvs]
+    suits = n >= 7 * call.device.sm_count and (k > 2048 or (k == 2048 and tiles_per_sm(call) <= 4))
+    return [*gemvs, *gemms] if suits else [*gemms, *gemvs]
 
 
 def _gemm_candidates(call: Call[Gemm], form: Form) -> list[AnyTiling]:
@@ -114,8 +140,10 @@ def _gemm_candidates(call: Call[Gemm], form: Form) -> list[AnyTiling]:
         return [each for each in variations(_gathering_tiling(call)) if each.row_warps == 1]
     weight_format = KERNEL_FORMATS[form.scheme]
     multistage = variations(multistage_tiling(call, weight_format.bits))
-    if not call.device.has_wgmma or not form.allows_wgmma:
+    if not form.allows_wgmma:
         return [*multistage]
+    if not call.device.has_wgmma:
+        return [*dict.fromkeys([*_large_batch_tilings(call, form), *multistage])]
     (n, k, _), tiles = call.problem, tiles_per_sm(call)
     wgmma = ranked_tilings(call, 1 if form.int8 else 2, weight_format)
     if call.rows > 16:

@@ -1,8 +1,9 @@
 // The warp-level MMA for mixed-input operands: one warp's part of a stage of mainloop.cuh. Weights of any `Format`
 // (formats/format.cuh) are decoded in registers, and multiply floating-point tokens. Int4Format also takes int8 ones.
 //
-// No weight is ever rounded. Where the tokens' type cannot hold code times scale, the tensor cores see only the codes,
-// and a group's scale multiplies the accumulators afterwards.
+// Where the tokens' type cannot hold code times scale, the tensor cores see only the codes, and a group's scale
+// multiplies the accumulators afterwards. The largest tiles have no registers for those partial sums, and so round
+// integer weights to the tokens' type.
 #pragma once
 #include "gemm/formats/format.cuh"
 #include "gemm/mainloop.cuh"
@@ -28,7 +29,8 @@ __device__ void promote(float (&acc)[4], MmaAccumulator (&partial)[4], const Gro
 template <class Format, class Weights, class Tokens>
 __device__ void warp_mma_mixed_input(WarpAcc<float>& acc, const Weights& weights, const typename Weights::Stage& stage,
                                      const Tokens& tokens, int stage_start, int offset) {
-  constexpr int PROMOTION_K = Format::template PROMOTION_K<In>;
+  constexpr bool ROUNDS = Format::HAS_ZEROS && sizeof(In) == 2 && ROW_TILES * TOKEN_TILES > 16;
+  constexpr int PROMOTION_K = ROUNDS ? 0 : Format::template PROMOTION_K<In>;
   WarpAcc<MmaAccumulator> partial = {};
   Fragment<In> b[TOKEN_TILES];
   Codes codes[ROW_TILES];
