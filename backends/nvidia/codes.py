@@ -22,7 +22,23 @@ def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Convert the elements of a `loadable` tensor to `DTYPE`, which must hold them exactly."""
     if x.dtype == tl.uint8:
         x = decode_fp8(x)
+    if tl.float16 == DTYPE and x.dtype == tl.int8:  # The last place of 1152 is 1, which spares a slow conversion.
+        x = (x.to(tl.int16) + 0x6480).to(tl.float16, bitcast=True) - tl.full((), 1152, tl.float16)
+    elif tl.float16 == DTYPE:
+        x = x.to(DTYPE)
     return x if x.dtype == DTYPE else x.to(tl.float32).to(DTYPE)
+
+
+@triton.jit
+def fit_float16(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return rows of 16-bit floats as float16, and the power of two that is each row's unit.
+
+    An element is exact unless it is below 2^-31 of its row's largest.
+    """
+    x = x.to(tl.float32)
+    exponents = tl.maximum((tl.max(abs_bits(x), 1, keep_dims=True) >> 23) - 15, 1)
+    inverse = ((254 - exponents) << 23).to(tl.float32, bitcast=True)
+    return (x * inverse).to(tl.float16), (exponents << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -13,12 +13,12 @@ from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.ops.attention_prefill import AttentionPrefill
 from infiniops.utils.arithmetic import ceil_div, strides
 
-from ..codes import loadable
-from ..kernel import Kernel
-from .paging import find_slots, load_columns, load_scales, locate
+from ..codes import fit_float16, loadable
+from ..kernel import Kernel, dependent_launch, wait_for_previous
+from .paging import find_slots, keep_layout, load_columns, load_scales, locate
 from .ragged import find_tile, most_tiles, tokens_of
 from .softmax import LOG2_E, LOWEST, add_sink, advance, tanh
-from .split_kv import combine_splits, plan_splits, store_partial, store_result
+from .split_kv import STATE_WIDTH, combine_splits, plan_splits, store_partial, store_result
 from .tiling import choose_tiling
 
 
@@ -39,7 +39,7 @@ def attention(
         tiles = most_tiles(tokens * ratio, batch, tiling.rows)
     value_parts = ceil_div(operands.value_dim, tiling.value_dim)
     programs = tiles * value_parts * kv_heads
-    partials = plan_splits(plan, out, tiling.programs_per_sm * call.device.sm_count // programs)
+    partials = plan_splits(plan, out, *tiling.splits(call.device, programs, operands.capacity))
     tensors = [loadable(each, call.device) for each in (operands.query, operands.key_cache, operands.value_cache)]
     scales = operands.k_scale, operands.v_scale
     vectors = operands.seq_lens, starts, operands.sinks, operands.alibi_slopes
@@ -62,11 +62,14 @@ def attention(
         VALUE_DIM=tiling.value_dim,
         VALUE_PARTS=value_parts,
         LATENT=operands.latent and tiling.head_dim == tiling.value_dim >= operands.value_dim,
+        IN_FLOAT16=tiling.in_float16,
         PRECISION=tiling.precision,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        **({"maxnreg": tiling.registers} if tiling.registers else {}),
+        **dependent_launch(call.device),
     )
-    combine_splits(plan, partials, out, lse, operands.v_factor)
+    combine_splits(plan, call.device, partials, out, lse, operands.v_factor)
 
 
 @Kernel
@@ -123,15 +126,18 @@ def _attention(
     VALUE_DIM: tl.constexpr,
     VALUE_PARTS: tl.constexpr,
     LATENT: tl.constexpr,
+    IN_FLOAT16: tl.constexpr,
     PRECISION: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """`tokens` counts the whole query's if there are `starts`, and otherwise each sequence's."""
-    DTYPE: tl.constexpr = out.dtype.element_ty
+    DTYPE: tl.constexpr = tl.float16 if IN_FLOAT16 else out.dtype.element_ty
     # The programs go backwards, so that a prompt's last tiles, which have the most keys, start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, rest = (program % kv_heads).to(tl.int64), program // kv_heads
     column, rest = rest % VALUE_PARTS * VALUE_DIM, rest // VALUE_PARTS
     split, tile = rest % num_splits, rest // num_splits
+    wait_for_previous(PDL)
     if starts is None:
         tiles = tl.cdiv(tokens * gqa_ratio, ROWS)
         sequence, tile, count = (tile // tiles).to(tl.int64), tile % tiles, tokens
@@ -147,7 +153,9 @@ def _attention(
     pairs = tile * ROWS + tl.arange(0, ROWS)
     token, head = pairs // gqa_ratio, kv_head * gqa_ratio + pairs % gqa_ratio
     query += token.to(tl.int64) * query_stride[1] + head * query_stride[2]
-    q = load_columns(query, query_stride[3], token < count, 0, HEAD_DIM, head_dim, DTYPE)
+    q = load_columns(query, query_stride[3], token < count, 0, HEAD_DIM, head_dim, out.dtype.element_ty)
+    if IN_FLOAT16:
+        q, q_unit = fit_float16(q)
     if EXTRA_DIM:
         q_extra = load_columns(query, query_stride[3], token < count, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE)
     if slopes is not None:
@@ -184,6 +192,8 @@ def _attention(
             if EXTRA_DIM:
                 k_extra = load_columns(key_rows, key_stride[3], valid, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE)
                 logits = tl.dot(q_extra, tl.trans(k_extra), logits, input_precision=PRECISION)
+            if IN_FLOAT16:
+                logits *= q_unit
             if k_scales is not None:
                 logits *= load_scales(k_scales, k_scale_stride, slots, valid)
             logits = logits * (scale * LOG2_E) if softcap is None else softcap * LOG2_E * tanh(logits * scale / softcap)
@@ -205,6 +215,8 @@ def _attention(
             else:
                 value_rows = locate(values, value_stride, slots)
                 v = load_columns(value_rows, value_stride[3], valid, 0, VALUE_DIM, value_dim - column, DTYPE)
+                if IN_FLOAT16:
+                    v = keep_layout(v)
             acc = tl.dot(weights.to(DTYPE), v, acc * decay, input_precision=PRECISION)
 
     state = (acc if v_scales is None else acc * acc_unit, row_max, row_sum)
@@ -215,4 +227,5 @@ def _attention(
     if num_splits == 1:
         store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)
     else:
-        store_partial(partials + (rows * num_splits + split) * (value_dim + 2), state, row_mask, column, value_dim)
+        partial_rows = partials + (rows * num_splits + split) * (value_dim + STATE_WIDTH)
+        store_partial(partial_rows, state, row_mask, column, value_dim)

@@ -10,7 +10,18 @@ from ..codes import widen
 def locate(tensor: tl.tensor, stride: tl.tuple, slots: tl.tuple) -> tl.tensor:
     """Return the pointers to the heads at `slots`, which is `(page, offset, kv_head)`."""
     page, offset, kv_head = slots
-    return tensor + page * stride[0] + offset * stride[1] + kv_head * stride[2]
+    return (
+        tensor
+        + kv_head * stride[2]
+        + (_unsigned(page) * _unsigned(stride[0]) + _unsigned(offset) * _unsigned(stride[1]))
+    )
+
+
+@triton.jit
+def _unsigned(x: tl.tensor) -> tl.tensor:
+    """Widen a number that is not negative. Two that come from 32 bits this way multiply in one instruction."""
+    x += tl.zeros((), tl.int32)  # A stride of 1 comes as a constant.
+    return (x.to(tl.uint32) if x.dtype == tl.int32 else x).to(tl.int64)
 
 
 @triton.jit
@@ -29,9 +40,9 @@ def find_slots(
         page, offset = sequence, positions
     else:
         unsigned = positions.to(tl.uint32) if positions.dtype == tl.int32 else positions  # These divide faster.
-        page = tl.load(table + (unsigned // PAGE_SIZE).to(tl.int64) * stride, mask=valid, other=0)
+        page = tl.load(table + _unsigned(unsigned // PAGE_SIZE) * _unsigned(stride), mask=valid, other=0)
         page, offset = tl.minimum(tl.maximum(page, 0), pages - 1), unsigned % PAGE_SIZE
-    return page.to(tl.int64), offset.to(tl.int64), kv_head
+    return page, offset, kv_head
 
 
 @triton.jit
@@ -47,6 +58,15 @@ def load_columns(
     """Load some columns of the `valid` rows, given a pointer to each row. All else is zero."""
     d = FIRST + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
     return widen(tl.load(rows[:, None] + d * stride, mask=valid[:, None] & (d < width), other=0.0), DTYPE)
+
+
+@triton.jit
+def keep_layout(values: tl.tensor) -> tl.tensor:
+    """Make the compiler widen 8-bit values to float16 as they lie in memory, and only then transpose them for the MMA.
+
+    It would transpose first, which NVIDIA's GPUs do a byte at a time. It moves nothing across impure assembly.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.float16, False, 2)
 
 
 @triton.jit

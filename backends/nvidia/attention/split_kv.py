@@ -9,28 +9,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.backend import Plan
-from infiniops.utils.arithmetic import next_power_of_two
+from infiniops.backend import Device, Plan
+from infiniops.utils.arithmetic import ceil_div
 
-from ..kernel import Kernel
+from ..kernel import Kernel, dependent_launch, wait_for_previous
 from .softmax import LOG2_E
 
 _MOST_SPLITS = tl.constexpr(64)
+_COLUMNS = tl.constexpr(32)
+"""The columns of a row that a program combines."""
+STATE_WIDTH = tl.constexpr(4)
+"""The floats that follow a split's `acc`: its `row_max` and `row_sum`, and padding that keeps the next one aligned."""
 
 
-def plan_splits(plan: Plan, out: Tensor, wanted: int) -> Tensor:
-    """Declare the workspace of the splits' states, float32 [rows, num_splits, Dv + 2]. With one split it is empty."""
+def plan_splits(plan: Plan, out: Tensor, wanted: int, most: int) -> Tensor:
+    """Declare the workspace of the splits' states, float32 [rows, num_splits, Dv + 4]. With one split it is empty."""
     num_splits, width = min(max(wanted, 1), _MOST_SPLITS.value), out.shape[-1]
     rows = out.numel() // width if num_splits > 1 else 0
-    return plan.workspace(out.new_empty((rows, num_splits, width + 2), dtype=torch.float32))
+    return plan.workspace(out.new_empty((rows, num_splits, width + STATE_WIDTH.value), dtype=torch.float32))[:, :most]
 
 
-def combine_splits(plan: Plan, partials: Tensor, out: Tensor, lse: Tensor | None, v_factor: float) -> None:
+def combine_splits(
+    plan: Plan, device: Device, partials: Tensor, out: Tensor, lse: Tensor | None, v_factor: float
+) -> None:
     """Add the combine kernel to the plan, if there is more than one split."""
-    (rows, num_splits, _), padded_dim = partials.shape, next_power_of_two(out.shape[-1])
+    (rows, num_splits, _), parts = partials.shape, ceil_div(out.shape[-1], _COLUMNS.value)
     if rows:
         arguments = partials, out, lse, num_splits, out.shape[-1], v_factor
-        _combine_splits.plan(plan, rows, *arguments, PADDED_DIM=padded_dim, num_warps=max(padded_dim // 64, 4))
+        _combine_splits.plan(plan, (rows, parts), *arguments, **dependent_launch(device))
 
 
 @triton.jit
@@ -73,15 +79,17 @@ def _combine_splits(
     num_splits: tl.tensor,
     value_dim: tl.tensor,
     v_factor: tl.tensor,
-    PADDED_DIM: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    split, d = tl.arange(0, _MOST_SPLITS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    partials += (row * num_splits + split) * (value_dim + 2)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS
+    split, d = tl.arange(0, _MOST_SPLITS)[:, None], column + tl.arange(0, _COLUMNS)[None, :]
+    partials += (row * num_splits + split) * (value_dim + STATE_WIDTH)
+    wait_for_previous(PDL)
     acc = tl.load(partials + d, mask=(split < num_splits) & (d < value_dim), other=0.0)
     split_max = tl.load(partials + value_dim, mask=split < num_splits, other=float("-inf"))
     split_sum = tl.load(partials + value_dim + 1, mask=split < num_splits, other=0.0)
     row_max = tl.max(split_max, 0, keep_dims=True)
     weights = tl.exp2(split_max - row_max)
     state = (tl.sum(weights * acc, 0, keep_dims=True), row_max, tl.sum(weights * split_sum, 0, keep_dims=True))
-    store_result(out, lse, tl.full((1, 1), row, tl.int64), state, tl.full((1, 1), 1, tl.int1), 0, value_dim, v_factor)
+    rows, row_mask = tl.full((1, 1), row, tl.int64), tl.full((1, 1), 1, tl.int1)
+    store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from infiniops.backend import Attention, Call
+from infiniops.backend import Attention, Call, Device
 from infiniops.ops.attention_decode import AttentionDecode, CacheAttention
-from infiniops.utils.arithmetic import next_power_of_two
+from infiniops.utils.arithmetic import ceil_div, next_power_of_two
 
 from ..gemm.tiles import float32_precision
 
@@ -24,6 +24,18 @@ class Tiling(NamedTuple):
     stages: int = 1
     programs_per_sm: int = 1
     """How many programs fill an SM."""
+    registers: int | None = None
+    """A limit for each thread, where the compiler might take too many for those programs to run together."""
+    in_float16: bool = False
+    """Whether the MMAs take float16 whatever the query is. An 8-bit cache converts to that in a quarter of the time."""
+
+    def splits(self, device: Device, programs: int, capacity: int) -> tuple[int, int]:
+        """The splits that fill the GPU, and the most to launch for sequences of up to `capacity` keys.
+
+        The first number alone sizes the scratch, so that it does not grow with the context. The kernels pack their
+        states at its start. Past 16 splits, those that stay empty cost time.
+        """
+        return self.programs_per_sm * device.sm_count // programs, max(ceil_div(capacity, self.keys), 16)
 
 
 def choose_tiling(call: Call[Attention], operands: CacheAttention, itemsize: int) -> Tiling:
@@ -42,7 +54,11 @@ def choose_tiling(call: Call[Attention], operands: CacheAttention, itemsize: int
         keys *= 2
     tiling = Tiling(16, keys, head_dim, extra_dim, value_dim, precision)
     if isinstance(operands, AttentionDecode):
-        return tiling._replace(stages=2, programs_per_sm=4)
+        tiling = tiling._replace(stages=2, programs_per_sm=4)
+        if widest > 128 or itemsize == 4 or device.vendor != "nvidia":
+            return tiling
+        keys = 128 if widest == 64 else keys
+        return tiling._replace(keys=keys, registers=128, in_float16=operands.key_cache.itemsize == 1)
     if itemsize == 4 or device.vendor != "nvidia":
         return tiling._replace(rows=64 if widest <= 128 else 32)
     # The keys are double-buffered. A block table takes a stage of its own, since page ids are loaded before their keys.
