@@ -32,6 +32,7 @@ TARGETS = {
     "sm_89": RTX_4090,
     "sm_90": H100,
     "sm_100": Device("cuda", "B200", "nvidia", 100, 148, 227 * 1024),
+    "sm_120": Device("cuda", "RTX 5090", "nvidia", 120, 170, 99 * 1024),
     "gfx942": Device("cuda", "MI300X", "amd", 94, 304, 64 * 1024),
 }
 
@@ -179,8 +180,7 @@ def main(backend, target, cases=0):
         ]
         operators = [name for name in operators if name not in slow]
         run_attention()
-        if "rotate_and_cache" in operators:
-            run_fused()
+        run_fused()
         for operator in operators:
             for seed in range(int(cases)):
                 make_case(operator, seed, "cpu").run()

@@ -26,7 +26,9 @@ from infiniops.backend import (
 from infiniops.ops.linear_8bit import Linear8Bit
 
 from .attention.attend import attention
-from .attention.write_kv_cache import write_kv_cache
+from .attention.write_kv_cache import rotate_and_cache, write_kv_cache
+from .elementwise import silu_mul
+from .elementwise.add_rms_norm import add_rms_norm
 from .gemm.scaled_mm import scaled_mm
 from .gemm.weight_gemm import linear, linear_w4
 from .gemm.weight_tiles import SCHEMES
@@ -66,5 +68,8 @@ REGISTRY = Registry(
         "attention_decode": _by_row(plan=attention, options=ATTENTION_OPTIONS | WIDE_HEADS),
         "attention_prefill": _by_row(plan=attention, options=ATTENTION_OPTIONS | WIDE_HEADS),
         "write_kv_cache": _by_row(plan=write_kv_cache, options=CACHE_OPTIONS),
+        "rotate_and_cache": _by_row(plan=rotate_and_cache, options=CACHE_OPTIONS),
+        "add_rms_norm": _by_row(plan=add_rms_norm),
+        "silu_mul": _tiled(plan=silu_mul.silu_mul, declines=silu_mul.declines),
     }
 )

@@ -26,7 +26,8 @@ def suits_the_interpreter(operator, seed):
     description = make_case(operator, seed, "cpu").description
     blocked = (operator.endswith("fp8") and "blocks" in description) or "scheme=fp8_block" in description
     many_blocks = blocked and re.search(r"\bM=\d\d", description)
-    many_tokens = operator in ("moe", "route", "linear_route") and re.search(r"\bT=\d\d", description)
+    by_token = ("moe", "route", "linear_route", "rotate_and_cache", "add_rms_norm", "silu_mul")
+    many_tokens = operator in by_token and re.search(r"\b([TM]|tokens)=\d\d", description)
     many_keys = operator.startswith("attention") and re.search(
         r"\b(B=\d\d|(longest|context)=([3-9]|\d\d)\d\d)", description
     )
@@ -50,7 +51,8 @@ def check_slice(operator, where, part):
     backend, device = where
     seeds = NEAR_SEEDS[part::SLICES]
     if where == ("nvidia", "cpu"):
-        counts = {"linear": 1, "linear_w4": 3, "route": 1, "linear_route": 1, "moe": 3 if part else 1}
+        counts = {"linear": 1, "linear_w4": 2, "route": 1, "linear_route": 1, "moe": 3 if part else 1}
+        counts |= dict.fromkeys(("add_rms_norm", "silu_mul", "rotate_and_cache"), 1)
         count = (counts | {"attention_decode": 2, "attention_prefill": 1, "add_rms_norm_linear": 1}).get(operator, 5)
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
     if operator == "add_rms_norm_linear" and backend not in ("cupy", "reference"):

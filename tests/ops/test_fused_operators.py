@@ -13,7 +13,7 @@ from infiniops.cli import main
 from infiniops.runtime import dispatch
 from infiniops_backends.cpu.registry import REGISTRY
 
-SERVED = on([target("reference", "cpu"), target("cupy", "cuda")])
+SERVED = on([target("reference", "cpu"), target("cupy", "cuda"), target("nvidia", "cuda")])
 
 
 def rotation(device="cpu", tokens=3):

@@ -21,7 +21,7 @@ from infiniops.backend.plan import without_plan_cache
 from infiniops.conformance import implements, make_case
 from infiniops.conformance.plan_check import PlanOnCopies
 from infiniops.runtime import plan_cache, planner
-from infiniops.runtime.dispatch import Candidate, forced_backend
+from infiniops.runtime.dispatch import Candidate
 from infiniops.runtime.operator import OPERATORS
 from infiniops_backends.cupy.jit.kernel import Kernel
 from infiniops_backends.cupy.registry import REGISTRY as CUDA_REGISTRY
@@ -370,8 +370,7 @@ def _calls():
 @on(GPU_TARGETS)
 def test_operators_give_the_same_bits_either_way(device):
     rounds = [_calls() for _ in range(3)]
-    fused = 0 if forced_backend() == "cupy" else 4  # Triton lacks the last four.
-    for call in (call for calls in rounds for call in calls[: len(calls) - fused]):
+    for call in (call for calls in rounds for call in calls):
         with without_plan_cache():
             expected = call()
         torch.testing.assert_close(call(), expected, rtol=0, atol=0)

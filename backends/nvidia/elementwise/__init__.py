@@ -1,0 +1,1 @@
+"""The fused operators that make one pass over their rows."""
