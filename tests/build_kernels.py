@@ -13,12 +13,13 @@ import sys
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import torch
-from support import A100, FP8, H100, RTX_4090
+from support import A100, FP8, H100, RTX_4090, each_candidate
 
 import infiniops
 from infiniops.conformance import make_case
@@ -50,10 +51,19 @@ def compile_triton_launches(gpu, built):
         kernel = run(self, *args, grid=grid, warmup=True, **settings)
         assert (getattr(kernel.metadata, "tmem_size", 0) or 0) <= 512, "more columns than sm_100's tensor memory has"
         on_tensor_cores = "mfma" in kernel.asm["amdgcn"] if gpu.vendor == "amd" else "mma" in kernel.asm["ptx"]
+        if kernel.name == "_weight_gemm" and gpu.vendor == "nvidia":
+            check_weight_gemm(kernel.asm["ttgir"], gpu, settings["PACKED"] and args[0].itemsize == 2)
         built[kernel.name + " on tensor cores" * on_tensor_cores].append(kernel.metadata.shared)
         return MagicMock()  # A real kernel would load itself onto the GPU.
 
     return patch.object(triton.JITFunction, "run", compile_only)
+
+
+def check_weight_gemm(ir, gpu, in_registers):
+    if in_registers and gpu.architecture != 100:  # sm_100's tensor cores take no operand from registers.
+        assert not re.search(r"ttg\.local_alloc %(?!x_tile)", ir), "a packed weight is decoded into shared memory"
+    if re.search(r"warp_group_dot .*#ttg\.dot_op", ir) and re.search("pendings = [1-9]", ir):
+        assert "wgmma.wait_group" in ir, "a wgmma may read its registers while the next step overwrites them"
 
 
 def compile_cuda_launches(gpu, built):
@@ -85,6 +95,7 @@ def run_gemms():
         infiniops.linear_w4(a.bfloat16(), packed)
         infiniops.linear_w4(a.float(), packed)
         infiniops.linear_w4(a.half(), packed, activation="int8")
+    infiniops.linear_w4(torch.empty(16, 1024).half(), infiniops.W4Weight.quantize(torch.zeros(64, 1024)).prepack())
     infiniops.scaled_mm(a[:, 1:], weight[:, 1:].T, scale, scale)
     shuffled = replace(packed, order=torch.randperm(128).int())
     for m in (1, 64):
@@ -192,6 +203,17 @@ def all_formats(backend, target):
     with building(backend, TARGETS[target]) as built:
         run_experts(FORMATS, [1, 128, 1024], [torch.bfloat16])
         run_experts(FORMATS, [128], [torch.float16, torch.float32])
+    assert "_weight_gemm" not in built, "a GEMM is not on tensor cores"
+    assert max(map(max, built.values())) <= TARGETS[target].shared_memory, built
+
+
+def all_packed_tilings(target):
+    """Build every tile of Triton's GEMM for the packed weights that take the most shared memory."""
+    with building("nvidia", TARGETS[target]) as built:
+        weights = {"w8a16": torch.bfloat16, "mxfp4": torch.float32}
+        for (scheme, dtype), m in product(weights.items(), [8, 32, 64, 4096]):
+            weight = FORMATS[scheme].quantize(torch.zeros(64, 256), 16).prepack()
+            list(each_candidate(partial(infiniops.linear, torch.empty(m, 256, dtype=dtype), weight)))
     assert "_weight_gemm" not in built, "a GEMM is not on tensor cores"
     assert max(map(max, built.values())) <= TARGETS[target].shared_memory, built
 

@@ -19,14 +19,16 @@ from .kernel import Kernel
 def quantize(
     plan: Plan, call: Call, operands: Quantize, q: Tensor, scale: Tensor, zero_point: Tensor | None = None
 ) -> None:
-    x, given, (m, k) = operands.x, operands.scale, q.shape
+    """int8 codes may also go to a `q` of float16 or float32, for a GEMM that multiplies them as floats."""
+    x, given, (m, k), fp8 = operands.x, operands.scale, q.shape, operands.dtype != torch.int8
+    codes = q.view(torch.int8) if fp8 else q
     _quantize.plan(
         plan,
         scale.numel(),
-        *(x, given, q.view(torch.int8), scale, zero_point, k, operands.block or k, scale.numel() // m, x.stride()),
+        *(x, given, codes, scale, zero_point, k, operands.block or k, scale.numel() // m, x.stride()),
         0 if given is None else given.stride(0),
-        FP8=q.dtype != torch.int8,
-        CODE_RANGE=LARGEST_CODE[q.dtype] if zero_point is None else 255.0,
+        FP8=fp8,
+        CODE_RANGE=LARGEST_CODE[operands.dtype] if zero_point is None else 255.0,
         SMALLEST_SCALE=SMALLEST_SCALE,
         BLOCK=operands.block or 2048,
         num_warps=1 if operands.block else 4,
@@ -81,7 +83,7 @@ def _quantize(
         values = tl.load(x + columns * x_stride[1], mask=columns < k, other=0.0).to(tl.float32)
         scaled, nans = tl.div_rn(values, scale), nans | (values != values)
         rounded = round_to_fp8(scaled) if FP8 else round_to_int8(scaled, zero_point).to(tl.int8)
-        tl.store(codes + row * k + columns, rounded, mask=columns < k)
+        tl.store(codes + row * k + columns, rounded.to(codes.dtype.element_ty), mask=columns < k)
     if given is not None and not FP8:
         scale = tl.where(tl.max(nans.to(tl.int32)) > 0, float("nan"), scale)
     tl.store(scales + group, scale)

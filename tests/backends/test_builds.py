@@ -20,7 +20,7 @@ KERNELS = {
     "nvidia": {
         *("_attention on tensor cores", "_weight_gemm on tensor cores", "_scaled_mm on tensor cores"),
         *("_gather_columns", "_combine_splits", "_quantize", "_write_kv_cache", "_route", "_sort_pairs", "_sum_pairs"),
-        *("_add_rms_norm", "_silu_mul"),
+        *("_add_rms_norm", "_silu_mul", "_finish"),
     },
 }
 OFFLINE = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
@@ -58,6 +58,14 @@ def test_experts_build_in_every_weight_format(backend, target):
 @pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
 def test_tritons_attention_builds_for_every_width(target):
     command = [sys.executable, "-c", f"import build_kernels; build_kernels.all_heads('nvidia', {target!r})"]
+    built = subprocess.run(command, cwd=ROOT / "tests", env=OFFLINE, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+
+
+@pytest.mark.other_gpus
+@pytest.mark.parametrize("target", ["sm_86", "sm_120", "gfx942"])
+def test_tritons_packed_tilings_fit_in_shared_memory(target):
+    command = [sys.executable, "-c", f"import build_kernels; build_kernels.all_packed_tilings({target!r})"]
     built = subprocess.run(command, cwd=ROOT / "tests", env=OFFLINE, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
 

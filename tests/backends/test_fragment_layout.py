@@ -1,22 +1,24 @@
-"""The CUDA backend's prepacked layout loses nothing, and gives each lane the weights of its part of a fragment."""
+"""The GPUs' prepacked layouts lose nothing, and CUDA's gives each lane the weights of its part of a fragment."""
 
 import pytest
 import torch
 from random_weights import WEIGHT_ONLY, random_weight
 
 from infiniops_backends.cupy.formats.fragment_layout import FRAGMENTS
+from infiniops_backends.nvidia.gemm.packed_layout import PACKED
 
 
-def packed(plain):
-    tensors = (each.contiguous() for each in FRAGMENTS.pack(plain))
-    return plain._with(layout=FRAGMENTS.name, **dict(zip(plain.tensors, tensors, strict=True)))
+def packed(plain, layout=FRAGMENTS):
+    tensors = (each.contiguous() for each in layout.pack(plain))
+    return plain._with(layout=layout.name, **dict(zip(plain.tensors, tensors, strict=True)))
 
 
 @pytest.mark.parametrize("scheme", WEIGHT_ONLY)
 @pytest.mark.parametrize("shape", [(64, 256), (1, 1), (17, 101), (130, 592), (0, 32), (3, 0)])
-def test_unpacking_restores_every_bit(scheme, shape):
+@pytest.mark.parametrize("layout", [FRAGMENTS, PACKED], ids=lambda layout: layout.name)
+def test_unpacking_restores_every_bit(layout, scheme, shape):
     plain = random_weight(scheme, *shape, "cpu")
-    for restored, original in zip(FRAGMENTS.unpack(packed(plain)), plain.tensors.values(), strict=True):
+    for restored, original in zip(layout.unpack(packed(plain, layout)), plain.tensors.values(), strict=True):
         assert (restored.dtype, restored.shape) == (original.dtype, original.shape)
         assert torch.equal(*(each.flatten().clone().view(torch.uint8) for each in (restored, original)))
 

@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-from support import GPU_TARGETS, assert_rows_close, each_candidate, on, target
+from support import GPU_TARGETS, assert_rows_close, each_candidate, on
 
 import infiniops
 from infiniops import W4Weight
-
-CUPY = on([target("cupy", "cuda")])
 
 
 def random_weight(n, k, group_size=128, act_order=False):
@@ -37,7 +35,7 @@ def test_every_batch(device, n, activation):
         assert_rows_close(run(), exact)
 
 
-@CUPY
+@on(GPU_TARGETS)
 @pytest.mark.parametrize("group_size", [16, 32, 48, 64, 256, 384, -1])
 @pytest.mark.parametrize(("dtype", "activation"), [(torch.float16, None), (torch.bfloat16, "int8")])
 def test_every_group_size_and_the_same_bits_every_time(device, group_size, dtype, activation):
@@ -49,7 +47,7 @@ def test_every_group_size_and_the_same_bits_every_time(device, group_size, dtype
         assert all(torch.equal(run(), first) for _ in range(10))
 
 
-@CUPY
+@on(GPU_TARGETS)
 @pytest.mark.parametrize("activation", [None, "int8"])
 @pytest.mark.parametrize(("m", "n"), [(2, 3000), (13, 5000), (60, 9000), (700, 4600)])
 def test_every_tiling_that_the_tuner_may_choose(device, m, n, activation):

@@ -1,9 +1,9 @@
-"""The CUDA kernels of `linear` for the weight-only formats: every code and scale, and every kind of tiling."""
+"""The GPU kernels of `linear` for the weight-only formats: every code and scale, and every kind of tiling."""
 
 import pytest
 import torch
 from random_weights import WEIGHT_ONLY, random_weight
-from support import FP8, assert_rows_close, on, target
+from support import FP8, GPU_TARGETS, assert_rows_close, on
 
 import infiniops
 from infiniops.backend.tuning import trial
@@ -11,7 +11,7 @@ from infiniops.formats.fp4 import MXFP4Weight, NVFP4Weight
 from infiniops.formats.nibbles import pack_pairs
 from infiniops.formats.w8 import FP8A16Weight, W8Weight
 
-pytestmark = on([target("cupy", "cuda")])
+pytestmark = on(GPU_TARGETS)
 EVERY_SCHEME = pytest.mark.parametrize("scheme", WEIGHT_ONLY)
 
 
@@ -41,7 +41,7 @@ def every_value(scheme):
     ("dtype", "m", "prepacked"),
     [
         *((dtype, m, True) for dtype in (torch.bfloat16, torch.float16) for m in (8, 128)),
-        (torch.float32, 8, False),
+        *((torch.float32, 8, prepacked) for prepacked in (False, True)),
     ],
     ids=str,
 )

@@ -44,7 +44,7 @@ def packed_in_every_layout(plain):
     """Each layout, with the weight in it. A GPU's layouts pack CPU tensors too."""
     registries = [registry for hardware in (CPU, H100) for registry in load_backends(hardware).values()]
     layouts = {layout.name: layout for registry in registries for layout in registry.layouts}
-    assert {"cpu_panels", "mma_fragments"} <= set(layouts)
+    assert {"cpu_panels", "mma_fragments", "triton_words"} <= set(layouts)
     for name, layout in layouts.items():
         codes, scales, zeros = (tensor.contiguous() for tensor in layout.pack(plain.stored))
         yield layout, replace(plain, codes=codes, scales=scales, zeros=zeros, layout=name)

@@ -62,7 +62,7 @@ def test_choice_on_a_gpu(gpu):
         (A100, None, "mma_fragments"),
         (CPU, None, "cpu_panels"),
         (T4, None, None),
-        (H100, "nvidia", None),
+        (H100, "nvidia", "triton_words"),
         (CPU, "reference", None),
     ],
 )

@@ -105,7 +105,8 @@ def _scaled_mm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    row_tile, outputs = locate_tile(n, BLOCK_N)
+    row_tile, first_output = locate_tile(n, BLOCK_N)
+    outputs = first_output + tl.arange(0, BLOCK_N)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32 if PROMOTE else MMA_ACC)
     if sizes is None:
         tokens, end = row_tile * BLOCK_M + tl.arange(0, BLOCK_M), m

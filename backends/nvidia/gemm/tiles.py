@@ -39,14 +39,24 @@ def float32_precision(device: Device) -> str:
 
 @triton.jit
 def locate_tile(n: tl.tensor, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return this program's tile index along M and its output columns, as int64.
+    """Return this program's tile index along M and its first output column, as int64.
 
     The tile order is swizzled in bands of 8 tiles along M, so that programs that run together share operands in L2.
     """
     n_tiles = tl.cdiv(n, BLOCK_N)
     band, index = tl.program_id(0) // (8 * n_tiles), tl.program_id(0) % (8 * n_tiles)
     height = tl.minimum(tl.num_programs(0) // n_tiles - 8 * band, 8)
-    return (8 * band + index % height).to(tl.int64), (index // height).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    return (8 * band + index % height).to(tl.int64), (index // height).to(tl.int64) * BLOCK_N
+
+
+@triton.jit
+def finish_step(WGMMA: tl.constexpr) -> None:
+    """End a step of a loop whose `wgmma` takes decoded weights from registers, by waiting for it.
+
+    Triton would let it run on into the next step, where ptxas before 13.3 overwrites the registers that it still reads.
+    """
+    if WGMMA:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

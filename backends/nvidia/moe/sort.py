@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infiniops.backend import Call, Gemm, Mixture, Plan
+from infiniops.backend import PLAIN, Call, Gemm, Mixture, Plan
 from infiniops.utils.arithmetic import next_power_of_two
 
-from ..gemm.weight_gemm import Schedule, tile_height
+from ..gemm.weight_gemm import Schedule
+from ..gemm.weight_tilings import tile_height
 from ..kernel import Kernel
 
 
@@ -20,8 +21,8 @@ def sort_pairs(plan: Plan, call: Call[Mixture], expert_ids: Tensor) -> Schedule:
     """The number of tiles allows for any routing, so that one captured graph serves them all."""
     experts, hidden, intermediate, top_k = call.problem
     rows = Gemm(hidden, intermediate, experts).rows_per_group(next_power_of_two(call.rows * top_k))
-    rows, count = min(rows, call.rows), expert_ids.numel()
-    height = tile_height(rows)
+    rows, count = min(max(rows, 8), call.rows), expert_ids.numel()  # Eight rows cost a tile little more than one.
+    height = tile_height(call.device, rows, call.layout != PLAIN)
     pairs = plan.workspace(expert_ids.new_empty(count, dtype=torch.int32))
     row_tiles = plan.workspace(pairs.new_empty((min(count, count // height + experts), 3)))
     _sort_pairs.plan(
