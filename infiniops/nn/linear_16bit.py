@@ -16,7 +16,7 @@ _OPTIONS = scheme_options("16-bit")
 
 def linear_16bit(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear(input, weight.float(), bias)`, for arguments that the caller has checked."""
-    rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
+    rows = input.reshape(-1, input.shape[-1])
     result: Tensor = _OPERATOR(rows, weight, bias)
     return result.view(*input.shape[:-1], weight.shape[0])
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -105,22 +106,27 @@ def _widen(parameter: Any) -> None:
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """PyTorch keeps the calls that need a gradient, a cast or a transform, and those that it has to refuse."""
-    if type(weight) is not NarrowParameter or not has_16bit_kernel(weight):
-        return NotImplemented
+    """PyTorch keeps the calls that need a derivative, a cast or a transform, and those that it has to refuse."""
     if torch.is_autocast_enabled("cpu") or is_transforming():
         return NotImplemented
-    for each in [input] if bias is None else [input, bias]:
-        if type(each) not in (Tensor, nn.Parameter) or not each.is_cpu or each.layout != torch.strided:
-            return NotImplemented
-        if each.dtype != torch.float32 or (each.requires_grad and torch.is_grad_enabled()):
-            return NotImplemented
-    if input.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
-        return NotImplemented
     stored = as_stored(weight)
+    if stored is weight or stored.itemsize != 2 or not has_16bit_kernel(stored):  # A thread may have widened it.
+        return NotImplemented
+    if not all(_is_plain_float32(each) for each in (input, bias) if each is not None):
+        return NotImplemented
+    if input.shape[-1:] != stored.shape[1:] or (bias is not None and bias.shape != stored.shape[:1]):
+        return NotImplemented
+    return linear_16bit(input, stored, bias)
+
+
+def _is_plain_float32(tensor: Tensor) -> bool:
+    """Whether it is an ordinary float32 tensor on a CPU, through which no derivative has to pass."""
     return (
-        linear_16bit(input, stored, bias) if stored.itemsize == 2 else NotImplemented
-    )  # A thread may have widened it.
+        type(tensor) in (Tensor, nn.Parameter)
+        and (tensor.is_cpu, tensor.layout, tensor.dtype) == (True, torch.strided, torch.float32)
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and unpack_dual(tensor).tangent is None
+    )
 
 
 def _embedding(

@@ -11,6 +11,7 @@ import transformers
 from support import relative_error
 from tiny_models import OURS, PROMPTS, assert_has_the_logits_of, build, decoder_of, prefill_sizes
 from torch import nn
+from torch.autograd import forward_ad
 
 import infiniops
 from infiniops import QuantizationConfig, hf
@@ -156,6 +157,13 @@ def test_gradients_reach_the_head_and_pass_through_it(tmp_path, trained):
     assert torch.equal(*gradients)
 
 
+def test_a_tangent_passes_through_the_head():
+    values, x = torch.randn(3, 5).bfloat16(), torch.randn(2, 5)
+    with forward_ad.dual_level():
+        result = nn.functional.linear(forward_ad.make_dual(x, 2 * x), narrow_parameter(values))
+        torch.testing.assert_close(forward_ad.unpack_dual(result).tangent, 2 * x @ values.float().T)
+
+
 def test_an_adapter_merges_into_them(tmp_path):
     merged = []
     for each in load(tmp_path, tied=False, config=None):
@@ -181,6 +189,7 @@ def test_a_wrong_input_gets_pytorchs_error(x):
 COMPILERS = {
     "compile": lambda model, ids: torch.compile(model, fullgraph=True, backend="aot_eager"),
     "export": lambda model, ids: torch.export.export(model, (ids,)).module(),
+    "trace": lambda model, ids: torch.jit.trace(model, ids[:1]),
     "vmap": lambda model, ids: torch.vmap(model),
 }
 
