@@ -32,7 +32,7 @@ def seed_fault(monkeypatch):
         monkeypatch.setitem(reference.REGISTRY.implementations, operator, replace(right, run=run, **changes))
 
     def install(operator, fault, **changes):
-        for each in reached_operators(operator):
+        for each in reached_operators(operator) & reference.REGISTRY.implementations.keys():
             spoil(each, fault, changes)
         dispatch.choose.cache_clear()
 
