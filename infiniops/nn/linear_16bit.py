@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from ..backend import PLAIN, Gemm, scheme_options
+from ..backend import PLAIN, Call, Gemm, scheme_options
 from ..device import describe_device
-from ..runtime.discovery import load_backends
-from ..runtime.dispatch import forced_backend
+from ..runtime.dispatch import forced_backend, is_served
 from ..runtime.operands import Operands
 from ..runtime.operator import Operator
 
@@ -23,12 +23,8 @@ def linear_16bit(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def has_16bit_kernel(weight: Tensor) -> bool:
     """Whether a backend serves `linear_16bit` on the weight's device. A forced one may not."""
-    forced = forced_backend()
-    return any(
-        "linear" in registry.implementations and registry.options_of("linear") >= _OPTIONS
-        for name, registry in load_backends(describe_device(weight.device)).items()
-        if forced in (None, name)
-    )
+    call = Call("linear", describe_device(weight.device), torch.float32, 1, Gemm(*weight.shape), PLAIN, _OPTIONS)
+    return is_served(call, forced_backend())
 
 
 @dataclass(slots=True)
