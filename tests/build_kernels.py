@@ -71,9 +71,8 @@ def compile_cuda_launches(gpu, built):
 
     def compile_only(self, *args, **more):
         assert self.cubin.read_bytes().startswith(b"\x7fELF")
-        if (
-            "/hopper/" in self.name or "gemv" in self.name
-        ):  # A mainloop that is not unrolled spills its fragments, and is ten times slower.
+        # A mainloop that is not unrolled spills its fragments, and is ten times slower.
+        if "/hopper/" in self.name or "gemv" in self.name:
             usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", self.cubin], text=True)
             assert int(re.search(r"STACK:(\d+)", usage)[1]) < 128, f"{self.name} keeps an array in local memory"
         built[self.name].append(self.shared_bytes)

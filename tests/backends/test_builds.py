@@ -33,6 +33,13 @@ ACCEPTED = [
 MORE_CASES = [pytest.param(name, "sm_90", "10", marks=pytest.mark.integration) for name in KERNELS]
 
 
+def assert_builds(function, *arguments):
+    """Call a function of build_kernels.py in a process of its own."""
+    command = [sys.executable, "-c", f"import build_kernels; build_kernels.{function}(*{arguments!r})"]
+    built = subprocess.run(command, cwd=ROOT / "tests", env=OFFLINE, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+
+
 @pytest.mark.parametrize(("backend", "target", "cases"), ACCEPTED + MORE_CASES)
 def test_kernels_build(backend, target, cases):
     gpu = TARGETS[target]
@@ -49,25 +56,19 @@ def test_kernels_build(backend, target, cases):
 @pytest.mark.parametrize(("backend", "target"), [*product(KERNELS, ["sm_86", "sm_90"]), ("nvidia", "gfx942")])
 def test_experts_build_in_every_weight_format(backend, target):
     """sm_86 stands for the GPUs with no fp8, as it has the least shared memory of them."""
-    command = [sys.executable, "-c", f"import build_kernels; build_kernels.all_formats({backend!r}, {target!r})"]
-    built = subprocess.run(command, cwd=ROOT / "tests", env=OFFLINE, capture_output=True, text=True)
-    assert built.returncode == 0, built.stderr
+    assert_builds("all_formats", backend, target)
 
 
 @pytest.mark.other_gpus
 @pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
 def test_tritons_attention_builds_for_every_width(target):
-    command = [sys.executable, "-c", f"import build_kernels; build_kernels.all_heads('nvidia', {target!r})"]
-    built = subprocess.run(command, cwd=ROOT / "tests", env=OFFLINE, capture_output=True, text=True)
-    assert built.returncode == 0, built.stderr
+    assert_builds("all_heads", "nvidia", target)
 
 
 @pytest.mark.other_gpus
 @pytest.mark.parametrize("target", ["sm_86", "sm_120", "gfx942"])
 def test_tritons_packed_tilings_fit_in_shared_memory(target):
-    command = [sys.executable, "-c", f"import build_kernels; build_kernels.all_packed_tilings({target!r})"]
-    built = subprocess.run(command, cwd=ROOT / "tests", env=OFFLINE, capture_output=True, text=True)
-    assert built.returncode == 0, built.stderr
+    assert_builds("all_packed_tilings", target)
 
 
 def test_the_support_tables_are_current():

@@ -15,11 +15,7 @@ pytestmark = on([each for each in ALL_TARGETS if each.id.startswith("nvidia")])
 
 def odd_weight(scheme, device):
     """The integer formats have act-order and zero points."""
-    n, k = 21, 77
-    if scheme != "w4a16":
-        return random_weight(scheme, n, k, device, 48, act_order=True)
-    codes, zeros, g_idx = torch.randint(16, (n, k)), torch.randint(16, (n, 2)), torch.randperm(k) // 48
-    return infiniops.W4Weight.from_codes(codes, torch.rand(n, 2), zeros, group_size=48, g_idx=g_idx).to(device)
+    return random_weight(scheme, 21, 77, device, 48, act_order=True)
 
 
 def as_bytes(state):

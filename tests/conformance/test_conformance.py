@@ -51,9 +51,10 @@ def check_slice(operator, where, part):
     backend, device = where
     seeds = NEAR_SEEDS[part::SLICES]
     if where == ("nvidia", "cpu"):
-        counts = {"linear": 1, "linear_w4": 2, "route": 1, "linear_route": 1, "moe": 3 if part else 1}
-        counts |= dict.fromkeys(("add_rms_norm", "silu_mul", "rotate_and_cache"), 1)
-        count = (counts | {"attention_decode": 2, "attention_prefill": 1, "add_rms_norm_linear": 1}).get(operator, 5)
+        counts = {"linear_w4": 3, "moe": 3 if part else 1, "attention_decode": 2}
+        counts |= dict.fromkeys(("linear", "route", "linear_route", "attention_prefill"), 1)
+        counts |= dict.fromkeys(("add_rms_norm", "add_rms_norm_linear", "silu_mul", "rotate_and_cache"), 1)
+        count = counts.get(operator, 5)
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
     if operator == "add_rms_norm_linear" and backend not in ("cupy", "reference"):
         seeds = seeds[:1]  # These backends run it as three operators, which have cases of their own.
