@@ -1,5 +1,9 @@
 """Where the tests run: every backend on its device, and descriptions of GPUs that need not be present."""
 
+import time
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -42,6 +46,16 @@ def relative_error(got, expected):
 def assert_rows_close(result, exact):
     assert (result - exact).norm() <= 0.006 * exact.norm()
     assert ((result - exact).abs() <= 0.02 * exact.abs().amax(dim=1, keepdim=True)).all()
+
+
+def gloo_threads_have_ended():
+    """A gloo worker that frees its last collective's tensors while Python exits aborts the process."""
+    for _ in range(100):  # Linux still lists a thread for a moment after it was joined.
+        with suppress(OSError):
+            if not any("gloo_runloop" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")):
+                return True
+        time.sleep(0.1)
+    return False
 
 
 def each_candidate(run):

@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Callable
+from importlib import import_module
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,9 @@ def run_on_rank(device: str | None, command: Callable[[Rank], None]) -> None:
             raise ValueError(f"under torchrun each rank takes its own GPU, not {device}: set CUDA_VISIBLE_DEVICES")
         where = resolve_device(f"cuda:{os.environ['LOCAL_RANK']}")
         torch.cuda.set_device(where)
+    # Loading a model imports this module. If a group exists by then, the module's default arguments keep it alive for
+    # good, and one of its gloo threads can abort the process as it exits.
+    import_module("torch.distributed.nn.functional")
     dist.init_process_group(dist.get_default_backend_for_device(where))
     command(Rank(where, init_device_mesh(where.type, (dist.get_world_size(),))))
     # Destroying an NCCL group waits until every CUDA graph with a collective is freed. This is not in a `finally`,

@@ -11,6 +11,7 @@ from copy import deepcopy
 from datetime import timedelta
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -298,8 +299,16 @@ def test_one_rank_goes_through_the_collectives(tmp_path, kind, backend, model_ty
     assert_greedy(whole, tokens, PROMPTS)
 
 
+MAIN_WITH_THREAD_CHECK = """
+import atexit, runpy
+from support import gloo_threads_have_ended
+atexit.register(lambda: print(f"threads ended: {gloo_threads_have_ended()}"))
+runpy.run_module("infiniops", run_name="__main__")
+"""
+
+
 @pytest.mark.parametrize("flags", [[], pytest.param(["--expert-parallel"], marks=SLOW)])
-def test_torchrun_prints_one_answer(tmp_path, capsys, flags):
+def test_torchrun_prints_one_answer_and_ends_gloos_threads(tmp_path, capsys, flags):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(96)}, "w1"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     saved_mixture(tmp_path, "qwen3_moe") if flags else saved(tmp_path)
@@ -307,9 +316,12 @@ def test_torchrun_prints_one_answer(tmp_path, capsys, flags):
     assert run(*command) == 0
     answer = capsys.readouterr().out.splitlines()[0]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "infiniops", *command, *flags]
-    done = subprocess.run(torchrun, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--no-python"]
+    torchrun += [sys.executable, "-c", MAIN_WITH_THREAD_CHECK, *command, *flags]
+    tests = Path(__file__).parents[1]
+    done = subprocess.run(torchrun, cwd=tests, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+    assert done.stdout.count("threads ended: True") == 2
     assert len(answer.split()) == 6
     assert done.stdout.count(answer) == done.stdout.count("rank 0 of 2") == done.stderr.count("Loading") == 1
 

@@ -15,7 +15,7 @@ from infiniops import QuantizationConfig, hf, quantize_
 
 pytest.importorskip("vllm", reason=NO_VLLM)
 
-from vllm_on_cpu import loaded, reload
+from vllm_on_cpu import loaded, on_two_ranks, reload
 
 SERVED = ["awq", "gptq", "gptq-8", "ct-int4", "ct-int4-symmetric", "ct-w8a16", "ct-int8", "ct-fp8", "ct-fp8-block"]
 SERVED += ["fp8-block", "fp8-tensor", "ct-mxfp4", "ct-nvfp4", "ct-nvfp4a16", "modelopt-nvfp4", "gpt-oss"]
@@ -122,7 +122,7 @@ def check_ranks(rank, folder):
 def test_two_ranks_split_the_experts_by_tensor_or_by_expert(tmp_path):
     for format in ONE_OF_EACH:
         torch.save(write_mixture(tmp_path / format, format), tmp_path / format / "floats.pt")
-    torch.multiprocessing.spawn(check_ranks, (tmp_path,), nprocs=2)
+    on_two_ranks(check_ranks, tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["layerwise"] if OLD else ["layerwise", "direct"])

@@ -18,7 +18,7 @@ import infiniops
 
 pytest.importorskip("vllm", reason=NO_VLLM)
 
-from vllm_on_cpu import LAYERS, Projections, checkpoint, exact, loaded, reload, tokens
+from vllm_on_cpu import LAYERS, Projections, checkpoint, exact, loaded, on_two_ranks, reload, tokens
 
 KERNELS = {"w4a16": "W4", "w8a8": "Int8", "fp8": "FP8", "fp8_block": "FP8Block"}
 KERNELS |= {"w8a16": "W8", "fp8a16": "FP8A16", "mxfp4": "MXFP4", "nvfp4": "NVFP4"}
@@ -83,7 +83,7 @@ def check_slices(rank, folder, formats):
 def test_each_rank_of_two_computes_its_tensor_parallel_slice(tmp_path):
     for format in ON_CPU:
         torch.save(checkpoint(tmp_path / format, format), tmp_path / format / "floats.pt")
-    torch.multiprocessing.spawn(check_slices, (tmp_path, ON_CPU), nprocs=2)
+    on_two_ranks(check_slices, tmp_path, ON_CPU)
 
 
 # vLLM's own passes over Inductor's graph name its CUDA operators, so here its compiler and Inductor run apart.

@@ -13,6 +13,7 @@ from importlib import import_module
 import torch
 import vllm.platforms
 from safetensors.torch import load_file
+from support import gloo_threads_have_ended
 from vllm.platforms.cpu import CpuPlatform
 from vllm_checkpoints import FORMATS, LOOPBACK, WEIGHT_ONLY, dtype_of, write_checkpoint
 
@@ -141,6 +142,17 @@ def loaded(folder, rank=0, **arguments):
         model = get_model(vllm_config=config)
         with set_forward_context(None, config):
             yield model, config
+
+
+def _run_rank(rank, check, *arguments):
+    check(rank, *arguments)
+    parallel_state.cleanup_dist_env_and_memory()
+    assert gloo_threads_have_ended()
+
+
+def on_two_ranks(check, *arguments):
+    """Call `check(rank, *arguments)` in each of two processes."""
+    torch.multiprocessing.spawn(_run_rank, (check, *arguments), nprocs=2)
 
 
 def tokens(format, rows, columns=768):
