@@ -112,12 +112,17 @@ def run_weight_only_gemms():
 
 def run_gemvs():
     """Build the most tokens and the longest rows that each form takes, and the groups with the most scales."""
-    for scheme, m, k in [("w4a16", 2, 8192), ("w8a8", 4, 4096), ("fp8", 1, 16384), (None, 1, 16384)]:
+    normed = [("w4a16", 2, 8192), ("nvfp4", 2, 8192), ("w8a8", 4, 4096), ("fp8", 1, 16384), (None, 1, 16384)]
+    for scheme, m, k in [*normed, ("w8a16", 4, 4096)]:
         x, floats = torch.empty(m, k, dtype=torch.bfloat16), torch.zeros(32, k, dtype=torch.bfloat16)
         weight = infiniops.quantize_weight(floats, scheme).prepack() if scheme else floats
         infiniops.add_rms_norm_linear(x, x, x[0], weight, gated=True)
     weight = infiniops.W4Weight.quantize(torch.zeros(1600, 14336), 16).prepack()
     infiniops.linear_w4(torch.empty(2, 14336).half(), weight)
+    for scheme in ("w4a16", "w8a16"):
+        weight = FORMATS[scheme].quantize(torch.zeros(1600, 4096), 16).prepack()
+        with patch("infiniops_backends.cupy.gemm.mixed_input_tilings.beats_gemms", return_value=True):
+            infiniops.linear(torch.empty(16, 4096).half(), weight)
 
 
 def run_experts(schemes, batches, dtypes):

@@ -1,4 +1,4 @@
-"""Plain weights of the weight-only formats with random codes and scales, which are quicker to make than to quantize."""
+"""Plain weights of the weight-only formats that are made from codes and scales, which is quicker than quantizing."""
 
 import torch
 from support import FP8
@@ -32,3 +32,24 @@ def random_weight(scheme, n, k, device, group_size=128, act_order=False):
     if scheme == "mxfp4":
         return MXFP4Weight(codes, integers(117, 123, -(-k // 32)), (n, k))
     return NVFP4Weight(codes, integers(80, 127, -(-k // 16)).view(FP8), scales(), (n, k))
+
+
+def every_value(scheme):
+    """A [256, 128] weight with every code and scale byte. Its float scales are powers of two, so nothing is rounded."""
+    row, column = torch.arange(256)[:, None], torch.arange(128)
+    powers, shape = 2.0 ** (row % 32 - 24), (256, 128)
+    if scheme == "w8a16":
+        return W8Weight.from_codes((7 * row + 2 * column) % 256, powers, row, group_size=128)
+    if scheme == "fp8a16":
+        codes = (row + column) % 127 + 128 * (row % 2)
+        codes[range(8), range(0, 72, 9)] = torch.tensor([0x7F, 0xFF]).repeat(4)
+        return FP8A16Weight(codes.byte().view(FP8), powers[:, 0], shape)
+    codes = pack_pairs((row + column + column // 16) % 16)
+    if scheme == "nvfp4":
+        return NVFP4Weight(codes, (row + 5 * column[:8]).byte().view(FP8), powers[:, 0], shape)
+    scales = (row - (row + column[:4]) % 4 * 11).clamp(min=0)
+    codes[253:255] &= 0x99  # Under the two largest scales, larger codes would overflow float32.
+    for zeros in range(100, 140, 3):  # A block of zeros may have any scale, even NaN.
+        codes[zeros].view(4, 16)[zeros % 4] &= 0x88
+        scales[zeros, zeros % 4] = zeros + 116
+    return MXFP4Weight(codes, scales.byte(), shape)

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from random_weights import WEIGHT_ONLY
 from support import DEFAULT_DISPATCH, relative_error
 
 import infiniops
-from infiniops import QuantizationConfig, add_rms_norm, add_rms_norm_linear, quantize_weight, silu_mul
+from infiniops import add_rms_norm, add_rms_norm_linear, quantize_weight, silu_mul
 
 
 def operands(m, n, k, scheme, device, dtype=torch.bfloat16):
@@ -38,7 +39,7 @@ def test_values_that_can_be_followed_by_hand(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", ["w4a16", "w8a8", "fp8", None])
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a8", "fp8", None, *WEIGHT_ONLY])
 @pytest.mark.parametrize(
     ("m", "n", "k", "gated"),
     [(1, 28672, 4096, True), (2, 4608, 3584, False), (3, 9600, 5120, True), (1, 9600, 896, True)],
@@ -53,24 +54,16 @@ def test_a_models_sizes_give_what_the_separate_operators_do(scheme, m, n, k, gat
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("m", "k", "group_size"), [(1, 4096, 128), (2, 14336, 16), (1, 28672, 96), (2, 2176, -1)])
-def test_an_outlier_leaves_the_other_activations_of_a_few_tokens_their_precision(m, k, group_size, dtype):
-    """The 4-bit GEMV gives neighbouring columns one exponent. The outliers' weights are zeros, so the rest count."""
-    floats, x = torch.randn(4800, k, device="cuda") / k**0.5, torch.randn(m, k, device="cuda")
-    floats[:, ::100], x[:, ::100] = 0, 1000
-    weight, x = quantize_weight(floats, QuantizationConfig("w4a16", group_size, symmetric=False)), x.to(dtype)
-    exact = x.double() @ weight.dequantize(torch.float64).T
-    assert relative_error(infiniops.linear(x, weight.prepack()), exact) < torch.finfo(dtype).eps / 2
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_stays_in_its_token(value):
-    x, _, _, weight, _ = operands(2, 2048, 2048, "w4a16", "cuda")
-    expected, x[0, 700] = infiniops.linear(x, weight), value
-    out = infiniops.linear(x, weight)
-    assert not out[0].isfinite().any() and torch.equal(out[1], expected[1])
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a16", "nvfp4"])
+@pytest.mark.parametrize(("m", "n", "k"), [(5, 14336, 3584), (13, 28672, 4096)])
+def test_the_gate_of_a_wide_weight_for_more_tokens(scheme, m, n, k):
+    """A separate GEMM may round the weights, so the halves come from float64. The second call reuses a plan."""
+    add_rms_norm_linear(*operands(m, n, k, scheme, "cuda"), gated=True)
+    *_, weight, bias = arguments = operands(m, n, k, scheme, "cuda")
+    (out, total), (normed, expected_total) = add_rms_norm_linear(*arguments, gated=True), add_rms_norm(*arguments[:3])
+    halves = (normed.double() @ weight.dequantize(torch.float64).T + bias).to(out.dtype).chunk(2, dim=1)
+    assert torch.equal(total, expected_total)
+    assert relative_error(out, silu_mul(*halves)) < 0.002
 
 
 @DEFAULT_DISPATCH

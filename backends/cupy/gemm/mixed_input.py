@@ -17,7 +17,7 @@ from infiniops.ops.quantize import Quantize
 from ..elementwise.gather_columns import gather_columns
 from ..elementwise.quantize import quantize
 from ..formats.weight_formats import KernelFormat, kernel_format, weight_tensors, weight_views
-from ..gemv.gemv import int4_weights, plan_gemv
+from ..gemv.gemv import plan_gemv, prepacked_weights
 from ..gemv.tiling import GemvTiling
 from ..jit.arguments import copy_bytes, tile_bytes, view
 from .hopper import mixed_input as hopper
@@ -43,7 +43,7 @@ def linear(plan: Plan, call: Call[Gemm], operands: Linear | LinearW4A16, out: Te
     if isinstance(tiling := tilings[0], Tiling):
         _plan_multistage(plan, call.device, gemm, order, out, tiling)
     elif isinstance(tiling, GemvTiling) and copy_bytes(tokens) == 16:
-        plan_gemv(plan, call, tokens, int4_weights(weight, tiling), operands.bias, out, norm=None)
+        plan_gemv(plan, call, tokens, prepacked_weights(call, weight, tiling), operands.bias, out, norm=None)
     elif isinstance(tiling, hopper.WgmmaTiling) and hopper.supports(tokens, weight, out):
         wgmma = [each for each in tilings if isinstance(each, hopper.WgmmaTiling)]
         hopper.plan_gemm(plan, call.device, gemm, out, wgmma)

@@ -8,7 +8,7 @@ from infiniops.backend import INT8_ACTIVATIONS, PLAIN, Call, Device, Gemm, Tunab
 from infiniops.utils.arithmetic import ceil_div
 
 from ..formats.weight_formats import KERNEL_FORMATS
-from ..gemv.tiling import MOST_ELEMENTS, MOST_INT4_TOKENS, GemvTiling, int4_tiling, misfit
+from ..gemv.tiling import GemvTiling, beats_gemms, prepacked_tiling, serves_linear
 from .hopper.mixed_input import WgmmaTiling, ranked_tilings
 from .multistage import Tiling, tiles_per_sm, variations
 
@@ -125,14 +125,11 @@ def _gathering_tiling(call: Call[Gemm]) -> Tiling:
 
 def _candidates(call: Call[Gemm], form: Form) -> list[AnyTiling]:
     gemms = _gemm_candidates(call, form)
-    if form != Form() or misfit(call, MOST_INT4_TOKENS, MOST_ELEMENTS, k_multiple=128):
+    if form != Form(scheme=form.scheme) or not serves_linear(call, form.scheme):
         return gemms
-    gemv, (n, k, _) = int4_tiling(call), call.problem
-    first = int(gemv.tokens_first and n * k < 24 * 10**6)  # With no norm to hide, it pays only for a small weight.
-    gemvs = [gemv._replace(tokens_first=each) for each in (first, 1 - first)]
-    # The GEMV does not split K among SMs, and pays for each tile's reduction.
-    suits = n >= 7 * call.device.sm_count and (k > 2048 or (k == 2048 and tiles_per_sm(call) <= 4))
-    return [*gemvs, *gemms] if suits else [*gemms, *gemvs]
+    gemv = prepacked_tiling(call, form.scheme)
+    gemvs = [gemv, gemv._replace(tokens_first=1 - gemv.tokens_first)]
+    return [*gemvs, *gemms] if beats_gemms(call, form.scheme) else [*gemms, *gemvs]
 
 
 def _gemm_candidates(call: Call[Gemm], form: Form) -> list[AnyTiling]:

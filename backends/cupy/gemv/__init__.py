@@ -1,1 +1,1 @@
-"""The launchers of Hopper's persistent GEMV, which serves one to four tokens."""
+"""The launchers of Hopper's persistent GEMV, which serves up to 16 tokens."""

@@ -1,4 +1,4 @@
-"""The launcher of int4_gemv.cu and row_major_gemv.cu."""
+"""The launcher of the kernels that are built on gemv.cuh."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from ..formats.weight_formats import kernel_format, weight_views
 from ..jit.arguments import copy_bytes, dtype_of, tile_bytes, view
 from ..jit.compiler import Setting
 from ..jit.kernel import Field, cached_kernel
-from .tiling import GemvTiling
+from .tiling import GemvTiling, prepacked_kernel
 
 
 class Norm(NamedTuple):
@@ -37,13 +37,18 @@ class GemvWeights(NamedTuple):
     largest_code: float = 1
 
 
-def int4_weights(weight: QuantizedWeight, tiling: GemvTiling) -> GemvWeights:
-    """Describe a `w4a16` weight in the layout of fragment_layout.py."""
-    (n, k), found = weight.shape, kernel_format(weight)
-    stage_bytes = tile_bytes(1, 16 * sum(found.row_bytes(tiling.stage_k)))
-    token_bytes = 3 * (k + 16) + 16 * k // min(found.group_width & -found.group_width, 128)
-    settings: dict[str, Setting] = {"GROUP_WIDTH": found.group_width}
-    return GemvWeights("gemv/int4_gemv", tiling, n, weight_views(weight), settings, stage_bytes, token_bytes)
+def prepacked_weights(call: Call[Gemm], weight: QuantizedWeight, tiling: GemvTiling) -> GemvWeights:
+    """Describe a weight in the layout of fragment_layout.py."""
+    (n, k), found, kernel = weight.shape, kernel_format(weight), prepacked_kernel(call, weight.scheme)
+    sizes = found.row_bytes(tiling.stage_k)
+    stage_bytes = tile_bytes(1, 16 * sum(sizes) + (0 in sizes))  # This is a `TmaWeights`.
+    token_bytes = {
+        "int4": 3 * (k + 16) + 16 * k // min(found.group_width & -found.group_width, 128),
+        "fp4": 2 * k + k // 64 + 2 * tiling.warp_k + 32,
+        "mixed_input": 2 * k + 16,
+    }
+    settings: dict[str, Setting] = {**found.settings()}
+    return GemvWeights(kernel, tiling, n, weight_views(weight), settings, stage_bytes, token_bytes[kernel])
 
 
 def row_major_weights(codes: Tensor, scales: Tensor | None, tiling: GemvTiling) -> GemvWeights:
@@ -55,7 +60,7 @@ def row_major_weights(codes: Tensor, scales: Tensor | None, tiling: GemvTiling) 
         "MmaAccumulator": torch.int32 if code == torch.int8 else torch.float32,
     }
     sizes = 16 * (tiling.stage_k * code.itemsize + 16), k * code.itemsize + 16
-    return GemvWeights("gemv/row_major_gemv", tiling, n, fields, settings, *sizes, LARGEST_CODE.get(code, 1))
+    return GemvWeights("row_major", tiling, n, fields, settings, *sizes, LARGEST_CODE.get(code, 1))
 
 
 def plan_gemv(
@@ -64,15 +69,19 @@ def plan_gemv(
     """Add the launch to a plan. The result is gated if `out` has half as many columns as the weight has rows."""
     (m, k), n, device, tiling = x.shape, out.shape[1], call.device, weights.tiling
     addend, norm_weight = (_aligned(norm.addend), _aligned(norm.weight)) if norm else (None, None)
-    resident = call.rows * (weights.token_bytes + 128 * tiling.warps) + 512
+    resident = call.rows * (weights.token_bytes + 128 * tiling.warps) + 1536
     stages = min(tiling.stages, (device.shared_memory - resident) // weights.stage_bytes)
     # More than half of an SM's shared memory keeps a second block away. Under programmatic dependent launch some SMs
     # would otherwise get two blocks of one kernel, and take twice as long.
     shared_bytes = max(stages * weights.stage_bytes + resident, device.shared_memory // 2 + 1024)
+    epilogue_warps = 1 if call.rows <= 4 else 2
+    threads = 32 * (tiling.warps + epilogue_warps + 1)
     cached_kernel(
-        *(weights.kernel, device, 32 * (tiling.warps + 2), shared_bytes),
+        *(f"gemv/{weights.kernel}_gemv", device, threads, shared_bytes, tiling.cluster),
         **{field.upper(): value for field, value in tiling._replace(stages=stages)._asdict().items()},
         **weights.settings,
+        COPIES_TOKENS=weights.kernel == "mixed_input" and norm is None,
+        EPILOGUE_WARPS=epilogue_warps,
         In=x.dtype,
         Bias=dtype_of(bias, x.dtype),
         NormWeight=dtype_of(norm_weight, x.dtype),
@@ -80,11 +89,10 @@ def plan_gemv(
         TOKENS=call.rows,
         NORMALIZES=norm is not None,
         GATED=n != weights.rows,
-        CLUSTER=1,
         MULTICAST=1,
     ).plan(
         plan,
-        min(device.sm_count, n // 16),
+        min(device.sm_count, n // 16) // tiling.cluster * tiling.cluster,
         *(*view(_aligned(x)), *view(addend, rank=2), norm_weight, norm.total if norm else None, m),
         *(*weights.fields, *view(bias), out, n),
         floats=(norm.eps if norm else 0, weights.largest_code, SMALLEST_SCALE),

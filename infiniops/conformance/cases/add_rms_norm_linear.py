@@ -13,11 +13,13 @@ from ..generator import case_generator
 from .elementwise import exact_norm, expected_silu_mul, parameter_dtype
 from .gemm import draw_group_size, exact_activations, expected_gemm, prepacked, with_exact_scales
 
+_FUSED_SCHEMES = ("w4a16", "w4a16", "w8a8", "fp8", "float", "w8a16", "fp8a16", "mxfp4", "nvfp4")
+
 
 @case_generator(large=("residual", "addend"))
 def add_rms_norm_linear(draw: Draw) -> Case:
     ordinary = draw.sometimes("ordinary", 0.75)
-    scheme = draw.pick("scheme", *(("w4a16", "w4a16", "w4a16", "w8a8", "fp8", "float") if ordinary else FORMATS))
+    scheme = draw.pick("scheme", *(_FUSED_SCHEMES if ordinary else FORMATS))
     quantizes, gated = scheme in QUANTIZED_ACTIVATIONS, draw.sometimes("gated", 0.5)
     dtype = draw.pick("dtype", *((torch.bfloat16, torch.float16) if ordinary or quantizes else ACTIVATIONS))
     m = draw.pick("M", *((1, 1, 1, 2, 2, 3, 4) if ordinary else (0, 1, 2, 7, 33)))

@@ -5,7 +5,7 @@
 // multiplies the accumulators afterwards. The largest tiles have no registers for those partial sums, and so round
 // integer weights to the tokens' type.
 #pragma once
-#include "gemm/formats/format.cuh"
+#include "gemm/formats/promotion.cuh"
 #include "gemm/mainloop.cuh"
 
 template <class Sum, class T> __device__ void mma_step(Sum (&acc)[4], Fragment<T> a, Fragment<T> b, int step) {
@@ -13,16 +13,6 @@ template <class Sum, class T> __device__ void mma_step(Sum (&acc)[4], Fragment<T
     mma(acc, a.at[0], a.at[1], b.at[step]);
   else
     mma(acc, a, b.at[step % 2 * 2], b.at[step % 2 * 2 + 1]);
-}
-
-// Promotion: scales a group's partial sums, adds them to the float32 accumulators, and clears them.
-template <class Format>
-__device__ void promote(float (&acc)[4], MmaAccumulator (&partial)[4], const GroupScales<Format>& group, int step) {
-#pragma unroll
-  for (int e = 0; e < 4; ++e) {
-    acc[e] += partial[e] * Format::promotion_scale(group, step, e / 2);
-    partial[e] = 0;
-  }
 }
 
 // Multiplies WARP_K columns of a stage, from `offset`. `weights` has `codes` and `group`, as in weight_loaders.cuh.

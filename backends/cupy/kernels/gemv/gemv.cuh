@@ -1,11 +1,12 @@
-// The persistent, warp-specialized GEMV for Hopper: out[tokens, n] = tokens[tokens, K] * weights[n, K]^T, for up to 4.
+// The persistent, warp-specialized GEMV for Hopper: out[m, n] = tokens[m, K] * weights[n, K]^T, for m up to 16.
 //
 // Each SM has one block, which takes an equal range of the weight's tiles of 16 rows. The tokens are thus prepared once
 // for each SM, and stay in shared memory. That makes it cheap to fuse the residual add and the RMSNorm (token_row.cuh).
+// Tokens that need no preparation come by bulk copies (COPIES_TOKENS), which are multicast over a CLUSTER of blocks.
 //
 //   producer warp   streams each tile through a pipeline of STAGES stages, STAGE_K columns at a time, by bulk copies
 //   MMA warps       divide a stage's columns (sliced-K), and hand each tile's partial sums on
-//   epilogue warp   adds those in a fixed order, and applies the scales, the bias and, if GATED, the SiLU gate
+//   epilogue warps  add those in a fixed order, and apply the scales, the bias and, if GATED, the SiLU gate
 //
 // `Operands` holds the weight's tensors, and supplies what depends on their format:
 //
@@ -23,8 +24,9 @@
 #include "ptx/griddepcontrol.cuh"
 #include "ptx/pdl.cuh"
 
-constexpr int THREADS = MMA_THREADS + 64, STAGE_K = WARPS * WARP_K, STAGES_PER_TILE = ceil_div(K, STAGE_K);
-constexpr int PARTS = GATED ? 2 : 1;
+constexpr int EPILOGUE_THREADS = 32 * EPILOGUE_WARPS, THREADS = MMA_THREADS + EPILOGUE_THREADS + 32;
+constexpr int STAGE_K = WARPS * WARP_K, STAGES_PER_TILE = ceil_div(K, STAGE_K), PARTS = GATED ? 2 : 1;
+static_assert(COPIES_TOKENS ? !NORMALIZES : TOKENS <= WARPS && CLUSTER == 1);
 static_assert(K % WARP_K == 0, "a warp has all of its columns of a stage, or none");
 
 // Returns the width of the stage that starts at column `k`.
@@ -48,14 +50,15 @@ template <class Operands> class Gemv {
 
   __device__ void run() {
     const int warp = uniform_warp_id();
-    if (warp == 0) shared.loads.init(1, WARPS);
-    if (warp == 1) shared.sums.init(MMA_THREADS, 32);
-    if (threadIdx.x == 64) shared.tokens_stored.init(1);
-    if (warp == WARPS + 1 && elect_one_sync()) prefetch_weights();
+    if (warp == 0) shared.loads.init(1, MMA_THREADS);
+    if (warp == 1) shared.sums.init(MMA_THREADS, EPILOGUE_THREADS);
+    if (warp == 2)
+      for (int step = lane_id(); step < STAGES_PER_TILE; step += 32) shared.tokens_stored[step].init(1);
+    if (warp == WARPS + EPILOGUE_WARPS && elect_one_sync()) prefetch_weights();
     fence_barrier_init_and_sync();
     if (warp < WARPS)
       multiply(warp);
-    else if (warp == WARPS)
+    else if (warp < WARPS + EPILOGUE_WARPS)
       run_epilogue();
     else if (elect_one_sync())
       load_weights();
@@ -70,7 +73,7 @@ template <class Operands> class Gemv {
     TokenReduction<float> sum_squares;
     Pipeline<STAGES> loads;
     Pipeline<2> sums;
-    Mbarrier tokens_stored;
+    Mbarrier tokens_stored[STAGES_PER_TILE];  // Only copied tokens arrive a stage's columns at a time.
   };
 
   // Returns the weight's tile that this block multiplies i-th. A tile of the gate is followed by its counterpart of up.
@@ -81,10 +84,13 @@ template <class Operands> class Gemv {
     args.weights.for_each_piece(shared.stages[stage], tile, k, visit);
   }
 
-  // Prefetching more than a stage would delay the previous kernel's loads by as much as it saves.
+  // Prefetching more than about 32 KB would delay the previous kernel's loads by as much as it saves.
   __device__ void prefetch_weights() const {
+    constexpr u32 PREFETCHED = maximum<u32>(40 * 1024 / sizeof(typename Operands::Stage), 1);
     if (NORMALIZES && blockIdx.x % 16 == 0) prefetch_l2_bulk(args.tokens.norm_weight, K * sizeof(NormWeight));
-    for_each_piece(0, 0, [](void*, const void* from, u32 bytes) { prefetch_l2_bulk(from, bytes); });
+#pragma unroll 1
+    for (u32 step = 0; step < minimum<u32>(PREFETCHED, tiles * STAGES_PER_TILE); ++step)
+      for_each_piece(step, 0, [](void*, const void* from, u32 bytes) { prefetch_l2_bulk(from, bytes); });
   }
 
   // With TOKENS_FIRST only one stage is requested before the tokens have arrived, which would queue behind the others.
@@ -98,7 +104,7 @@ template <class Operands> class Gemv {
       u32 total = 0;
       for_each_piece(step, state.index, [&](void*, const void*, u32 bytes) { total += bytes; });
       if (step == steps - 1) launch_dependents();
-      if (TOKENS_FIRST && step == 1) shared.tokens_stored.wait(0);
+      if (TOKENS_FIRST && step == 1) shared.tokens_stored[0].wait(0);
       shared.loads.producer_acquire(state);
       full.arrive_expect_tx(total);
       for_each_piece(step, state.index,
@@ -106,30 +112,52 @@ template <class Operands> class Gemv {
     }
   }
 
+  // The warps take turns by stage, and the cluster's blocks by token. Rows past the batch stay unwritten, which reaches
+  // only their own columns of the mma.
+  template <class Tokens> __device__ void copy_tokens(Tokens& tokens, int warp) {
+    for (u32 step = warp; step < STAGES_PER_TILE; step += WARPS) {
+      const u32 k = step * STAGE_K, bytes = stage_columns(k) * sizeof(In), count = args.tokens.count;
+      Mbarrier& stored = shared.tokens_stored[step];
+      stored.arrive_expect_tx(count * bytes);
+#pragma unroll 1  // Unrolled, NVRTC 13.0 drops the high half of the first token's address.
+      for (u32 token = block_rank_in_cluster(); token < count; token += CLUSTER)
+        bulk_copy<CLUSTER>(&tokens.codes[token][k], &args.tokens.input.at(token, 0) + k, bytes, stored);
+    }
+  }
+
+  __device__ void prepare_tokens(int warp) {
+    if constexpr (COPIES_TOKENS) {
+      if (elect_one_sync()) copy_tokens(shared.tokens, warp);
+    } else {
+      shared.tokens.store(TokenRow(args.tokens, args.eps, shared.sum_squares), args.rule);
+      sync_mma_warps();
+      if (TOKENS_FIRST && threadIdx.x == 0) shared.tokens_stored[0].arrive();
+    }
+    __syncwarp();
+  }
+
+  // A warp has the same columns of every tile. With KEEPS_TOKENS their tokens stay in its registers.
   __device__ void multiply(int warp) {
     wait_for_previous_kernel();
-    shared.tokens.store(TokenRow(args.tokens, args.eps, shared.sum_squares), args.rule);
-    sync_mma_warps();
-    if (TOKENS_FIRST && threadIdx.x == 0) shared.tokens_stored.arrive();
-    __syncwarp();
+    prepare_tokens(warp);
 
-    // Where a stage covers all of K, a warp's tokens are the same for every tile, and stay in its registers.
+    constexpr int KEPT = KEEPS_TOKENS ? STAGES_PER_TILE : 1;
+    typename Operands::TokenFragments fragments[KEPT];
     const u32 offset = warp * WARP_K;
-    typename Operands::TokenFragments fragments;
-    if (STAGES_PER_TILE == 1 && offset < K) fragments.load(shared.tokens, offset);
     Pipeline<STAGES>::State state;
     Pipeline<2>::State sum_state;
 #pragma unroll 1
     for (u32 i = 0; i < tiles; ++i, sum_state.advance()) {
       typename Operands::Accumulators acc = {};
-#pragma unroll 1
-      for (u32 k = 0; k < K; k += STAGE_K, state.advance()) {
+#pragma unroll KEPT
+      for (u32 step = 0; step < STAGES_PER_TILE; ++step, state.advance()) {
+        const u32 k = step * STAGE_K;
         const bool active = K % STAGE_K == 0 || k + offset < K;
-        if (STAGES_PER_TILE > 1 && active) fragments.load(shared.tokens, k + offset);
+        if (COPIES_TOKENS && i == 0) shared.tokens_stored[step].wait(0);
+        if (active && (i == 0 || !KEEPS_TOKENS)) fragments[step % KEPT].load(shared.tokens, k + offset);
         shared.loads.consumer_wait(state);
-        if (active) acc.multiply(shared.stages[state.index], fragments, k, offset);
-        __syncwarp();
-        shared.loads.consumer_release(state);
+        if (active) acc.multiply(shared.stages[state.index], fragments[step % KEPT], k, offset);
+        shared.loads.empty[state.index].arrive();
       }
       shared.sums.producer_acquire(sum_state);
       acc.store(shared.partials[sum_state.index][warp]);
@@ -137,12 +165,13 @@ template <class Operands> class Gemv {
     }
   }
 
-  // A lane takes one of a tile's rows, for every second token. The gate and up are rounded, as they are unfused.
+  // A thread takes one of a tile's rows, for one token in each pass. The gate and up are rounded, as they are unfused.
   __device__ void run_epilogue() {
-    constexpr int PASSES = ceil_div(TOKENS, 2);
+    constexpr int PER_PASS = EPILOGUE_THREADS / 16, PASSES = ceil_div(TOKENS, PER_PASS);
+    const int first_token = (threadIdx.x - MMA_THREADS) / 16;
     const auto weight_row = [&](u32 i) { return 16 * weight_tile(i) + lane_id() % 16; };
 #pragma unroll 1
-    for (u32 i = lane_id() / 16; i < tiles; i += 2) {
+    for (u32 i = first_token; i < tiles; i += PER_PASS) {
       args.weights.prefetch_output_scale(weight_row(i));
       if (args.bias.data) prefetch_l2(&args.bias.at(weight_row(i)));
     }
@@ -159,11 +188,11 @@ template <class Operands> class Gemv {
       for (int pass = 0; pass < PASSES; ++pass)
 #pragma unroll
         for (int warp = 0; warp < WARPS; ++warp)
-          sums[pass] += shared.partials[state.index][warp][(2 * pass + lane_id() / 16) % TOKENS][lane_id() % 16];
+          sums[pass] += shared.partials[state.index][warp][u32(PER_PASS * pass + first_token) % TOKENS][lane_id() % 16];
       shared.sums.empty[state.index].arrive();
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
-        const int token = 2 * pass + lane_id() / 16;
+        const int token = PER_PASS * pass + first_token;
         In y = from_float<In>(sums[pass] * shared.tokens.scale(token % TOKENS) * scale + to_float(bias));
         if (GATED && i % 2 == 0) {
           gates[pass] = to_float(y);

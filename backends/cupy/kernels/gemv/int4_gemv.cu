@@ -4,12 +4,10 @@
 // takes one, because the tokens are converted instead. Each 256 columns become 22-bit integers with one power of two
 // (block floating point), and each integer is cut into three signed bytes. A token's three digits are three columns of
 // the mma, which has 8 whatever the batch. A group's sums are exact, and its zero point comes off them afterwards.
-#include "gemm/formats/int4.cuh"
-#include "gemv/gemv.cuh"
+#include "gemv/fragment_operands.cuh"
 #include "ptx/ldmatrix.cuh"
 
-constexpr int GROUPS = ceil_div(K, GROUP_WIDTH), WARP_GROUPS = WARP_K / K_PER_SCALE;
-using Groups = StageGroups<STAGE_K>;
+constexpr int WARP_GROUPS = WARP_K / K_PER_SCALE;
 static_assert(TOKENS <= 2);
 
 // Column 4 t + d of an mma is digit d of token t. So of a quad's lanes, the even ones accumulate the two low digits
@@ -73,26 +71,8 @@ class TokenDigits {
   }
 };
 
-struct Int4Operands {
+struct Int4Operands : FragmentOperands<Int4Format> {
   using Tokens = TokenDigits;
-
-  struct alignas(128) Stage {
-    uint4 codes[STAGE_K / 64][32];
-    float2 scales[Groups::COUNT][8];
-    u16 zeros[Groups::COUNT][8];
-  };
-
-  WeightViews<Int4Format> views;
-
-  template <class Visit> __device__ void for_each_piece(Stage& stage, u32 tile, u32 k, Visit visit) const {
-    const u32 first = k / GROUP_WIDTH, count = minimum<u32>(Groups::COUNT, GROUPS - first);
-    visit(stage.codes, &views.codes.at(tile, 0) + 2 * k, 8 * stage_columns(k));
-    visit(stage.scales, &views.scales.at(tile, 0) + 16 * first, 64 * count);
-    visit(stage.zeros, &views.zeros.at(tile, 0) + 16 * first, 16 * count);
-  }
-
-  __device__ void prefetch_output_scale(u32) const {}
-  __device__ float output_scale(u32) const { return 1; }
 
   struct TokenFragments {
     u32 b[WARP_K / 16];
@@ -117,18 +97,17 @@ struct Int4Operands {
       int sums[4] = {};
 #pragma unroll
       for (int k = 0; k < WARP_K; k += MMA_K) {
-        const uint4 four = stage.codes[offset / 64 + k / 64][lane_id()];
+        const uint4 four = stage.words[0][offset / 64 + k / 64][lane_id()];
         const u32 words[] = {four.x, four.y, four.z, four.w}, step = k / 16;
         mma(sums, words[step % 4], MMA_K == 32 ? words[step % 4 | 1] : 0, tokens.b[step], tokens.b[step | 1]);
         if ((k + MMA_K) % K_PER_SCALE) continue;
 
-        const u32 index = Groups::index(stage_start, offset + k), zeros = stage.zeros[index][quad_id()];
-        const float2 scales = stage.scales[index][quad_id()];
+        const auto [scales, zeros] = stage.group(0, stage_start, offset + k);
         const auto [sum, unit] = tokens.groups[k / K_PER_SCALE];
         const int low_nibbles = sums[0] + second_digit * sums[1];
         const int high_nibbles = sums[2] + second_digit * sums[3] - low_nibbles;
-        upper += (low_nibbles - int(zeros & 0xff) * sum) * (scales.x * unit);
-        lower += (high_nibbles - int(zeros >> 8) * 16 * sum) * (scales.y * unit);
+        upper += (low_nibbles - int(zeros[0]) * sum) * (scales[0] * unit);
+        lower += (high_nibbles - int(zeros[1]) * 16 * sum) * (scales[1] * unit);
         sums[0] = sums[1] = sums[2] = sums[3] = 0;
       }
     }

@@ -7,8 +7,8 @@
 #include "ptx/convert.cuh"
 #include "ptx/sync.cuh"
 
-constexpr int MMA_THREADS = 32 * WARPS, TOKEN_THREADS = MMA_THREADS / TOKENS, TOKEN_WARPS = TOKEN_THREADS / 32;
-static_assert(TOKEN_WARPS > 0 && sizeof(In) == 2);
+constexpr int MMA_THREADS = 32 * WARPS, TOKEN_WARPS = ceil_div(WARPS, TOKENS), TOKEN_THREADS = 32 * TOKEN_WARPS;
+static_assert(sizeof(In) == 2);
 
 struct TokenViews {
   View<const In, 2> input, addend;

@@ -129,9 +129,14 @@ struct Nvfp4Format : E2m1Format {
   static constexpr bool HAS_OUTPUT_SCALES = true;
   static constexpr float OUTPUT_FACTOR = 128;
 
+  // Returns both rows' scales at step `lane_in_quad`.
+  __device__ static Pack<Fp8> own_scales(const Group& group) {
+    return {__byte_perm(group.scale[0], group.scale[1], 0x40 + 0x11 * lane_in_quad())};
+  }
+
   template <class T> __device__ static Fragment<T> dequantize(const Codes& codes, int step, const Group& group) {
     // The lanes of a quad have the same rows. So each converts the scales of one step, and shares them by a shuffle.
-    const Pack<Fp8> own = {__byte_perm(group.scale[0], group.scale[1], 0x40 + 0x11 * lane_in_quad())};
+    const Pack<Fp8> own = own_scales(group);
     if constexpr (IS_FP16<T>) {
       const Pack<Half> scales = of_step(to_half2(own, 0) * power_of_two<Half>(7), step);
       return make_fragment<T>([&](int i) { return in_fp16_fields(codes.at[step][i]) * broadcast(scales, i % 2); });
