@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple, Self
 
 import torch
@@ -55,6 +56,7 @@ class StoredExperts:
     @classmethod
     def gather(cls, name: str, module_name: str, form: ExpertsForm, tensors: dict[ExpertKey, Tensor]) -> Self:
         """Check that every expert is there. The readers check the shapes of the quantized ones."""
+        _check_gpt_oss_stacks(name, form, tensors)
         parts = _parts_by_expert(name, form, tensors)
         biases = _take_biases(name, form, parts)
         spelled = {_PROJECTIONS[key.projection]: key for key in tensors if key.part != "bias"}
@@ -91,6 +93,15 @@ def is_quantized(layer: StoredLayer) -> bool:
 def _shape(form: ExpertsForm, role: str) -> tuple[int, int]:
     hidden, intermediate = form.hidden_size, form.intermediate_size
     return (hidden, intermediate) if role == DOWN else (intermediate * (1 + (role == GATE_UP)), hidden)
+
+
+def _check_gpt_oss_stacks(name: str, form: ExpertsForm, tensors: dict[ExpertKey, Tensor]) -> None:
+    """Name a missing tensor as gpt-oss's files spell it. The later checks see only each expert's view of a stack."""
+    stacks = {(key.projection, key.part) for key in tensors if key.expert is None}
+    if any(part == "blocks" for _, part in stacks):
+        for projection, part in product((GATE_UP, DOWN), ("blocks", "scales", *["bias"] * form.has_bias)):
+            if (projection, part) not in stacks:
+                raise ValueError(f"{name}.{projection}_{part} is missing")
 
 
 def _parts_by_expert(

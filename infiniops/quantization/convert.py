@@ -152,9 +152,19 @@ def plan_layers(
             "nn.Experts does not compute their function; add them to the config's ignore list to silence this",
             stacklevel=3,
         )
-    if not plan and not any(isinstance(each.module, QuantizedLinear | Experts) for each in modules.values()):
-        warnings.warn(f"{caller}: the model has no nn.Linear that the config quantizes", stacklevel=3)
+    if not plan and (reason := _why_nothing_changes({name: each.module for name, each in modules.items()}, config)):
+        warnings.warn(f"{caller}: {reason}", stacklevel=3)
     return [([modules[name].path for name in names], layer_config) for names, layer_config in plan]
+
+
+def _why_nothing_changes(modules: dict[str, nn.Module], config: QuantizationConfig) -> str | None:
+    """Return None for a model that already has the config's schemes."""
+    schemes = {name: each.scheme for name, each in modules.items() if isinstance(each, QuantizedLinear | Experts)}
+    for name, scheme in schemes.items():
+        wanted = config.for_layer(pattern_name(name) if isinstance(modules[name], Experts) else name)
+        if wanted and wanted.scheme != scheme:
+            return f"{name} stays {scheme}, as no layer is quantized twice; for {wanted.scheme}, start from floats"
+    return None if schemes else "the model has no nn.Linear that the config quantizes"
 
 
 def plan_migration(model: nn.Module, config: QuantizationConfig, planned: Container[str]) -> StateMigration:

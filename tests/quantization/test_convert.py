@@ -73,6 +73,13 @@ def test_quantize_loses_no_hook():
         infiniops.quantize_(model, "w8a8")
 
 
+@pytest.mark.filterwarnings("error")
+def test_quantizing_again_warns_only_if_it_asks_for_another_scheme():
+    model = infiniops.quantize_(infiniops.quantize_(small_model(), "w8a8"), "w8a8")
+    with pytest.warns(UserWarning, match=r"block\.up stays w8a8.*for nvfp4, start from floats"):
+        infiniops.quantize_(model, "nvfp4")
+
+
 def test_quantize_warns_of_a_pattern_that_matches_nothing():
     with pytest.warns(UserWarning, match="'lmhead' matches no module"):
         infiniops.quantize_(small_model(), QuantizationConfig(ignore="lmhead"))

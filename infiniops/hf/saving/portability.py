@@ -2,9 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict
+from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -70,6 +72,13 @@ def share_global_scales(tensors: Mapping[str, Tensor], schemes: Mapping[str, Lay
         )
 
 
+def portable_dtype(model: Any, schemes: Iterable[LayerScheme]) -> torch.dtype:
+    """compressed-tensors decodes FP4 to bfloat16 whatever the config says, so it says that if no value would change."""
+    has_fp4 = any(scheme.name.endswith("fp4") for scheme in schemes)
+    fits = has_fp4 and all(torch.equal(each, each.bfloat16().to(each.dtype)) for each in model.parameters())
+    return torch.bfloat16 if fits else model.dtype
+
+
 def would_misread_experts(meta: MetaModel, schemes: Mapping[str, LayerScheme]) -> bool:
     """`transformers` drops the global scale of NVFP4 experts, and decodes all of a model's experts by one scheme."""
     found = {scheme for name, scheme in schemes.items() if name.rsplit(".", 2)[0] in meta.experts}
@@ -100,8 +109,8 @@ def _incompatible_experts(meta: MetaModel, schemes: Mapping[str, LayerScheme]) -
             continue
         if form.has_bias:
             yield (
-                f"{module} has biases, and transformers and vLLM read such experts only as gpt-oss is published, which "
-                'the config "mxfp4" gives'
+                f"{module} has biases, and transformers and vLLM read such experts only as gpt-oss is published, with "
+                "sizes that are multiples of 32, mxfp4 experts, and every other layer in mxfp4 or in floating point"
             )
         if not meta.stacks_experts():
             yield f"transformers reads {module} only as float stacks, and would give it random weights"

@@ -38,7 +38,7 @@ from ..files.manifest import FILES_KEY, manifest_of
 from ..files.model_files import WEIGHTS_KEY
 from .experts import fits_gpt_oss_format, float_routers, schemes_by_target
 from .output_folder import check_destination, outdated_files
-from .portability import check_portable, share_global_scales, would_misread_experts
+from .portability import check_portable, portable_dtype, share_global_scales, would_misread_experts
 from .source_files import passthrough_of, write_preprocessor_files
 from .source_lookup import hub_commit
 from .targets import experts_target, fused_targets, with_fused_targets
@@ -102,7 +102,8 @@ def save(
     if portable:
         check_portable(meta, every_scheme, {*every_scheme, *floats})
         share_global_scales(unused | tensors, every_scheme)
-    config = _config_of(model, untied=head in layers)
+    dtype = portable_dtype(model, every_scheme.values()) if portable else model.dtype
+    config = _config_of(model, dtype, untied=head in layers)
     if kv_cache := getattr(model, KV_CACHE_KEY, None):
         config[KV_CACHE_KEY] = kv_cache
     reverts = not meta.first_converted(meta.linears.keys() & schemes)
@@ -145,11 +146,11 @@ def _shard_size_argument(size: int | str | None) -> dict[str, Any]:
     return {"max_shard_size": size}
 
 
-def _config_of(model: Any, untied: bool) -> JsonObject:
+def _config_of(model: Any, dtype: torch.dtype, untied: bool) -> JsonObject:
     config = deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for each in configs_of(config):
-        each.dtype = model.dtype
+        each.dtype = dtype
         if is_marker(getattr(each, "quantization_config", None)):  # It is no checkpoint format.
             del each.quantization_config
     if untied:

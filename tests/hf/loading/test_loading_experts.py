@@ -268,9 +268,17 @@ def test_transformers_reads_gpt_oss_with_mxfp4_attention(tmp_path, ignore):
     assert relative_error(opened(IDS).logits, quantized(IDS).logits) < 1e-4
 
 
+@pytest.mark.parametrize("lost", ["down_proj_scales", "gate_up_proj_blocks", "down_proj_bias"])
+def test_a_missing_tensor_of_gpt_oss_is_named_as_it_is_published(tmp_path, lost):
+    hf.save(quantize_(mixture("gpt_oss", num_hidden_layers=1), "mxfp4"), tmp_path)
+    change_tensors(tmp_path, lambda tensors: tensors.pop(f"{EXPERTS}.{lost}"))
+    with pytest.raises(ValueError, match=f"{EXPERTS}.{lost} is missing"):
+        load(tmp_path)
+
+
 def test_gpt_oss_in_another_scheme_is_saved_only_on_request(tmp_path):
     model = quantize_(mixture("gpt_oss", num_hidden_layers=1), "fp8_block")
-    with pytest.raises(NotImplementedError, match=r'"mxfp4".*portable=False'):
+    with pytest.raises(NotImplementedError, match=r"every other layer in mxfp4.*portable=False"):
         hf.save(model, tmp_path)
     assert_saves(model, tmp_path, portable=False)
 

@@ -65,6 +65,14 @@ def test_a_saved_model_takes_the_config_that_made_it(tmp_path, config):
     assert weights(hf.load(tmp_path / "saved", config, device="cpu"))
 
 
+@pytest.mark.parametrize(("stored", "saved"), [(torch.bfloat16, "bfloat16"), (torch.float32, "float32")], ids=str)
+def test_fp4_is_saved_for_bfloat16_if_that_changes_no_value(tmp_path, stored, saved):
+    """A CPU loads a model in float32, in which `transformers` cannot run FP4."""
+    float_model(intermediate_size=256).to(stored).save_pretrained(tmp_path / "source")
+    assert_round_trip(hf.load(tmp_path / "source", "nvfp4", device="cpu"), tmp_path / "saved")
+    assert json.loads((tmp_path / "saved/config.json").read_text())["dtype"] == saved
+
+
 def test_a_model_changed_after_quantizing_is_described_by_its_layers(tmp_path):
     model = quantize_(float_model(intermediate_size=256), "w4a16")
     model.model.layers[0].mlp.down_proj = LinearW4(256, 128, bias=False, group_size=32)
