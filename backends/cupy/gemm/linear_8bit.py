@@ -8,10 +8,11 @@ from infiniops.ops.scaled_gemm import plain_form
 
 from ..elementwise.quantize import quantize
 from ..jit.arguments import copy_bytes
+from ..work_per_sm import tiles_per_sm
 from .hopper import linear_8bit as hopper
 from .hopper.linear_8bit import MOST_ROWS, Fused, fused_tilings
 from .hopper.tiling import ranked_tilings
-from .multistage import Tiling, tiles_per_sm
+from .multistage import Tiling
 from .scaled_mm import EitherTiling, scaled_mm
 
 

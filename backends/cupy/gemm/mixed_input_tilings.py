@@ -9,8 +9,9 @@ from infiniops.utils.arithmetic import ceil_div
 
 from ..formats.weight_formats import KERNEL_FORMATS
 from ..gemv.tiling import GemvTiling, beats_gemms, prepacked_tiling, serves_linear
+from ..work_per_sm import tiles_per_sm
 from .hopper.mixed_input import WgmmaTiling, ranked_tilings
-from .multistage import Tiling, tiles_per_sm, variations
+from .multistage import Tiling, variations
 
 AnyTiling = Tiling | WgmmaTiling | GemvTiling
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from infiniops.backend import Call, Device, Gemm, Plan
+from infiniops.backend import Device, Plan
 from infiniops.utils.arithmetic import ceil_div
 
 from ..jit.arguments import tile_bytes, view
@@ -64,15 +64,6 @@ def variations(default: Tiling) -> list[Tiling]:
         default._replace(row_warps=2 * default.row_warps, k_warps=default.k_warps // 2),
     ]
     return list(dict.fromkeys([default, *(each for each in others if each.outputs <= each.threads <= 512)]))
-
-
-def tiles_per_sm(call: Call[Gemm]) -> int:
-    """Return how many tiles of 16 outputs each SM has to compute.
-
-    Every block reads all of its tokens from L2. With one or two tokens that is cheap, and many small blocks balance
-    best. With more, one block should take all of its SM's outputs.
-    """
-    return ceil_div(call.problem.n, 16 * call.device.sm_count)
 
 
 class MultistageGemm:

@@ -15,12 +15,13 @@ from infiniops.ops.scaled_mm import ScaledMM
 from infiniops.utils.arithmetic import EXACT_INT32_TERMS
 
 from ..jit.arguments import copy_bytes, tile_bytes, view
+from ..work_per_sm import tiles_per_sm
 from .align_rows import aligned_buffer, has_aligned_rows, with_aligned_rows
 from .hopper import scaled_mm as hopper
 from .hopper.chunks import WHOLE, copy_pays, needs_aligned_copy, split_into_chunks
 from .hopper.tiling import Tiling as HopperTiling
 from .hopper.tiling import ranked_tilings
-from .multistage import MultistageGemm, Tiling, tiles_per_sm, variations
+from .multistage import MultistageGemm, Tiling, variations
 
 EitherTiling = Tiling | HopperTiling
 

@@ -7,7 +7,7 @@ import torch
 from infiniops.backend import Call, Gemm
 
 from ..formats.weight_formats import KERNEL_FORMATS
-from ..gemm.multistage import tiles_per_sm
+from ..work_per_sm import tiles_per_sm
 
 MOST_TOKENS = 16
 MOST_COPIED_ELEMENTS, MOST_PREPARED_ELEMENTS, MOST_NORMED_ELEMENTS = 64 * 1024, 28 * 1024, 16 * 1024

@@ -8,8 +8,8 @@ from infiniops.ops.scaled_gemm import ScaledGemm
 from infiniops.utils.arithmetic import ceil_div
 
 from ...jit.arguments import copy_bytes
+from ...work_per_sm import tiles_per_sm
 from ..align_rows import has_aligned_rows
-from ..multistage import tiles_per_sm
 
 _MOST_COPIED_BYTES = 60_000_000
 

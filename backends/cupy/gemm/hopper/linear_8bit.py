@@ -14,7 +14,8 @@ from infiniops.utils.arithmetic import ceil_div
 
 from ...jit.arguments import tile_bytes, view
 from ...jit.kernel import Kernel
-from ..multistage import WARP_K, Tiling, tiles_per_sm
+from ...work_per_sm import tiles_per_sm
+from ..multistage import WARP_K, Tiling
 
 MOST_ROWS = 16
 
