@@ -143,7 +143,7 @@ def _order_fault(order: Tensor | None, k: int) -> str | None:
 def _misfit(resident: W4Weight, group_size: int, order: Tensor | None, whole: bool) -> str | None:
     """Why a state cannot go into the `resident` tensors. A state that is not `whole` may lack its order."""
     or_assign = "or load all its tensors with assign=True"
-    if group_size != resident.group_size:
+    if not resident.has_groups_of(group_size):
         return (
             f"group_size must be the layer's {resident.group_size}, got {group_size}: "
             f"build the layer with group_size={group_size}, {or_assign}"

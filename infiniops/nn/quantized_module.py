@@ -38,6 +38,10 @@ class QuantizedModule(nn.Module):
         """The settings that its state must record, as they change the results and may show in no tensor's shape."""
         return {}
 
+    def _is_equivalent(self, setting: str, value: float) -> bool:
+        """Whether another value of a setting means the same for this module as its own."""
+        return False
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         stored = store_settings(self._settings(), next(self.buffers()).device)
@@ -56,7 +60,7 @@ class QuantizedModule(nn.Module):
         Scales of any float dtype become float32. Codes of another dtype are refused: a cast would corrupt them. So are
         other settings: if the module took them, a captured graph would keep the old ones.
         """
-        other_settings = take_settings(state_dict, prefix, self._settings())
+        other_settings = take_settings(state_dict, prefix, self._settings(), self._is_equivalent)
         for name, held in (*self.named_buffers(recurse=False), *self.named_parameters(recurse=False)):
             if not isinstance(given := state_dict.get(prefix + name), Tensor):
                 continue

@@ -1,6 +1,7 @@
 """The constructor arguments that change a layer's outputs and show in no tensor's shape, as scalars in its state."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ def store_settings(settings: Settings, device: torch.device) -> dict[str, Tensor
     return {_PREFIX + name: torch.tensor(settings[name], dtype=dtype, device=device) for name, dtype in dtypes.items()}
 
 
-def take_settings(state_dict: dict[str, Any], prefix: str, own: Settings) -> str | None:
+def take_settings(
+    state_dict: dict[str, Any], prefix: str, own: Settings, is_equivalent: Callable[[str, float], bool]
+) -> str | None:
     """Remove a state's settings, and say why they do not fit a layer with its `own`. A state need not have them."""
     stored = {name: state_dict.pop(prefix + _PREFIX + name) for name in own if prefix + _PREFIX + name in state_dict}
     for name, tensor in stored.items():
@@ -36,7 +39,7 @@ def take_settings(state_dict: dict[str, Any], prefix: str, own: Settings) -> str
             return f"{prefix}{_PREFIX}{name} must be a tensor of one number"
         # A cast of the whole state may have rounded it.
         rounded = torch.tensor(own[name], device="cpu", dtype=tensor.dtype if tensor.is_floating_point() else None)
-        if not tensor.is_meta and tensor.item() != rounded.item():
+        if not tensor.is_meta and tensor.item() != rounded.item() and not is_equivalent(name, tensor.item()):
             spell: Any = _ARGUMENTS.get(name, int)
             return (
                 f"{prefix}{_PREFIX}{name}: the state is of a layer with {name}={spell(tensor.item())}, and this one "

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..backend import PLAIN, QuantizedWeight
 from ..config import ConfigLike, QuantizationConfig
+from ..formats.integer import IntegerWeight
 from ..formats.packable import PackableWeight
 from ..formats.schemes import FORMATS
 from ..utils.slices import own
@@ -109,6 +110,10 @@ class WeightModule(QuantizedModule):
         super()._apply(fn, recurse)
         self._repack(self.quantized_weight.prepack())
         return self
+
+    def _is_equivalent(self, setting: str, value: float) -> bool:
+        weight = self.quantized_weight
+        return setting == "group_size" and isinstance(weight, IntegerWeight) and weight.has_groups_of(value)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -7,7 +7,7 @@ from support import DEFAULT_DISPATCH, FP8, relative_error
 from torch import nn
 
 import infiniops
-from infiniops.nn import DecodeAttention, GroupedLinear, LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
+from infiniops.nn import DecodeAttention, Experts, GroupedLinear, LinearFP8, LinearW4, LinearW8A8, QuantizedLinear
 
 LAYERS = pytest.mark.parametrize("kind", [LinearW8A8, LinearFP8, LinearW4])
 
@@ -93,6 +93,25 @@ def test_another_group_size_needs_assign():
     assert torch.equal(layer.dequantize(), before)
     layer.load_state_dict(saved.state_dict(), assign=True)
     assert torch.equal(layer.dequantize(), saved.dequantize())
+
+
+@pytest.mark.parametrize("kind", [QuantizedLinear, Experts])
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a8", "w8a16"])
+def test_group_sizes_that_span_a_row_are_interchangeable(kind, scheme):
+    """`hf.save` writes them as -1, and the loaded model must take the original's state."""
+
+    def build(group_size):
+        floats = [torch.randn(2, 192, 96), torch.randn(2, 96, 96)] if kind is Experts else [nn.Linear(96, 8)]
+        return kind.from_float(*floats, infiniops.QuantizationConfig(scheme, group_size))
+
+    def weights(layer):
+        return [each.dequantize() for each in ([layer.gate_up, layer.down] if kind is Experts else [layer])]
+
+    for source, layer in [map(build, sizes) for sizes in [(128, -1), (-1, 128), (96, 256)]]:
+        layer.load_state_dict(source.state_dict())
+        torch.testing.assert_close(weights(layer), weights(source), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="group_size"):  # Both have two groups.
+        build(64).load_state_dict(build(48).state_dict())
 
 
 @pytest.mark.parametrize("group_size", [128, torch.tensor([128, 128]), torch.tensor(24)])

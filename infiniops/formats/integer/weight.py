@@ -110,6 +110,11 @@ class IntegerWeight(PackableWeight):
         row = 128 * ceil_div(self.stored.shape[-1] or 1, 128)
         return row if self.group_size == -1 else min(self.group_size, row)
 
+    def has_groups_of(self, size: float) -> bool:
+        """Whether a group size divides the columns as this weight's does. All that span a whole row are alike."""
+        k = self.stored.shape[-1]
+        return (k if size == -1 else min(size, k)) == min(self.group_width, k)
+
     def is_symmetric(self) -> bool:
         """Whether every zero point is the middle of the range. This waits for the device."""
         return bool((self.unpack().zeros == 2 ** (self.bits - 1)).all())
