@@ -48,6 +48,17 @@ def test_a_models_sizes_and_the_same_bits_every_time(scheme, m, n, k, group_size
     assert all(torch.equal(gemv(x, packed, bias), first) for _ in range(10))
 
 
+def test_tokens_that_are_further_apart_than_32_bits_reach():
+    """The conformance cases with such strides have weights that are too small for these kernels."""
+    pool = torch.empty(9 * 2**28 + 2048, dtype=torch.bfloat16, device="cuda")
+    for scheme, m in [("w4a16", 2), ("nvfp4", 2), ("w8a16", 2), ("w4a16", 13)]:
+        weight, x = random_weight(scheme, 2048, 2048, "cuda"), pool.as_strided((m, 2048), (9 * 2**28 // (m - 1), 1))
+        x.copy_(torch.randn(m, 2048, device="cuda"))
+        assert_rows_close(gemv(x, weight.prepack()), exact(x, weight))
+    del pool, x
+    torch.cuda.empty_cache()
+
+
 @DTYPES
 @pytest.mark.parametrize(("m", "k", "group_size"), [(1, 4096, 128), (2, 14336, 16), (1, 28672, 96), (2, 2176, -1)])
 def test_an_outlier_leaves_the_other_activations_their_precision(m, k, group_size, dtype):
