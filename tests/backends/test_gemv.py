@@ -14,10 +14,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not ON_HOPPER, reason="needs H
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
-def gemv(x, weight, bias=None):
+def gemv(x, weight, bias=None, candidate=0):
     with trial(0) as found:
         infiniops.linear(x, weight, bias)
-    with trial([type(each).__name__ for each in found.candidates].index("GemvTiling")):
+    with trial([type(each).__name__ for each in found.candidates].index("GemvTiling") + candidate):
         return infiniops.linear(x, weight, bias, x.new_full((len(x), weight.shape[0]), torch.nan))
 
 
@@ -46,6 +46,7 @@ def test_a_models_sizes_and_the_same_bits_every_time(scheme, m, n, k, group_size
     first = gemv(x, packed, bias)
     assert_rows_close(first, exact(x, weight) + bias)
     assert all(torch.equal(gemv(x, packed, bias), first) for _ in range(10))
+    assert torch.equal(gemv(x, packed, bias, candidate=1), first)  # The tuner's other choice only orders the loads.
 
 
 def test_tokens_that_are_further_apart_than_32_bits_reach():

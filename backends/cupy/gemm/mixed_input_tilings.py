@@ -24,6 +24,8 @@ class Form(NamedTuple):
     int8: bool = False
     plain: bool = False
     float32: bool = False
+    float16: bool = False
+    """Only FP4 sets this, as its kernels differ between the two 16-bit dtypes."""
     scheme: str = "w4a16"
 
     @property
@@ -33,13 +35,15 @@ class Form(NamedTuple):
     def __str__(self) -> str:
         """Return the form's name in tuning tables."""
         name = "w4a8" if self.int8 else "w4" if self.scheme == "w4a16" else self.scheme
-        return name + "_act_order" * self.gathering + "_plain" * self.plain + "_float32" * self.float32
+        dtype = "_float32" * self.float32 + "_float16" * self.float16
+        return name + "_act_order" * self.gathering + "_plain" * self.plain + dtype
 
 
 def choose_tilings(call: Call[Gemm], rows: int, gathering: bool, scheme: str) -> list[AnyTiling]:
     """Return the tilings to build, of which the first runs. See `Tunable.choose_by_subrange`."""
     int8, float32 = call.options >= INT8_ACTIVATIONS, call.dtype == torch.float32
-    form = Form(gathering, int8, call.layout == PLAIN, float32, scheme)
+    float16 = call.dtype == torch.float16 and scheme in ("mxfp4", "nvfp4")
+    form = Form(gathering, int8, call.layout == PLAIN, float32, float16, scheme)
     if not form.allows_wgmma:
         return [TILINGS.choose(call, form)]
     return [tiling for _, tiling in TILINGS.choose_by_subrange(call, form, rows)]
@@ -126,7 +130,7 @@ def _gathering_tiling(call: Call[Gemm]) -> Tiling:
 
 def _candidates(call: Call[Gemm], form: Form) -> list[AnyTiling]:
     gemms = _gemm_candidates(call, form)
-    if form != Form(scheme=form.scheme) or not serves_linear(call, form.scheme):
+    if form.int8 or not form.allows_wgmma or not serves_linear(call, form.scheme):
         return gemms
     gemv = prepacked_tiling(call, form.scheme)
     gemvs = [gemv, gemv._replace(tokens_first=1 - gemv.tokens_first)]
