@@ -111,7 +111,7 @@ class WeightModule(QuantizedModule):
         self._repack(self.quantized_weight.prepack())
         return self
 
-    def _is_equivalent(self, setting: str, value: float) -> bool:
+    def _is_equivalent(self, setting: str, value: Any) -> bool:
         weight = self.quantized_weight
         return setting == "group_size" and isinstance(weight, IntegerWeight) and weight.has_groups_of(value)
 

@@ -10,6 +10,11 @@ def ceil_div(size: int, part: int) -> int:
     return -(-size // part)
 
 
+def columns_per_group(group_size: int, k: int) -> int:
+    """The width of the first group in a row of `k`. A group size of -1 means the whole row."""
+    return k if group_size == -1 else min(group_size, k)
+
+
 def next_power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 

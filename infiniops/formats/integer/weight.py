@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...backend import PLAIN
-from ...utils.arithmetic import ceil_div
+from ...utils.arithmetic import ceil_div, columns_per_group
 from ...utils.checks import INTEGERS, SCALES, Checks
 from ...utils.weight_checks import check_group_size
 from ..casts import SMALLEST_SCALE
@@ -110,10 +110,10 @@ class IntegerWeight(PackableWeight):
         row = 128 * ceil_div(self.stored.shape[-1] or 1, 128)
         return row if self.group_size == -1 else min(self.group_size, row)
 
-    def has_groups_of(self, size: float) -> bool:
+    def has_groups_of(self, size: int) -> bool:
         """Whether a group size divides the columns as this weight's does. All that span a whole row are alike."""
         k = self.stored.shape[-1]
-        return (k if size == -1 else min(size, k)) == min(self.group_width, k)
+        return columns_per_group(size, k) == columns_per_group(self.group_size, k)
 
     def is_symmetric(self) -> bool:
         """Whether every zero point is the middle of the range. This waits for the device."""
@@ -132,7 +132,7 @@ class IntegerWeight(PackableWeight):
     def _quantize(cls, matrix: Tensor, group_size: int, symmetric: bool) -> Self:
         """Round to the nearest of 2^bits even steps over each group's range, which is widened to hold zero."""
         k, largest = matrix.shape[1], 2**cls.bits - 1
-        width = max(k if group_size == -1 else min(group_size, k), 1)
+        width = max(columns_per_group(group_size, k), 1)
         groups = 1 if group_size == -1 else ceil_div(k, width)
         grouped = pad(matrix.float(), (0, groups * width - k)).unflatten(1, (groups, width))
         low, high = grouped.amin(2, keepdim=True).clamp(max=0), grouped.amax(2, keepdim=True).clamp(min=0)

@@ -6,6 +6,7 @@ from ...backend import QuantizedWeight
 from ...config import QuantizationConfig
 from ...formats.integer import IntegerWeight
 from ...nn import Experts, QuantizedLinear
+from ...utils.arithmetic import columns_per_group
 
 
 def config_describes(wanted: QuantizationConfig | None, layer: nn.Module | None) -> bool:
@@ -25,5 +26,5 @@ def _describes(wanted: QuantizationConfig, weight: QuantizedWeight) -> bool:
     stored = {"group_size": wanted.group_size, "symmetric": wanted.symmetric} | weight.settings
     if isinstance(weight, IntegerWeight):  # It has no such setting, as its zero points tell.
         stored["symmetric"] = weight.is_symmetric()
-    widths = {k if size == -1 else min(size, k) for size in (wanted.group_size, stored["group_size"])}
+    widths = {columns_per_group(size, k) for size in (wanted.group_size, stored["group_size"])}
     return len(widths) == 1 and wanted.symmetric == stored["symmetric"]
