@@ -113,9 +113,20 @@ def test_hopper_tilings_are_for_hopper_alone(gpu):
     assert not isinstance(scaled_mm.TILINGS.choose(CALL._replace(device=gpu), "fp8"), Tiling)
 
 
+@pytest.mark.parametrize(("layout", "dtype"), [("plain", torch.bfloat16), ("mma_fragments", torch.float32)])
+def test_a_call_with_other_candidates_has_another_entry(layout, dtype):
+    packed = Call("linear_w4", H100, torch.bfloat16, 64, Gemm(512, 512), "mma_fragments")
+    keys = set()
+    for call in (packed, packed._replace(layout=layout, dtype=dtype)):
+        with tuning.trial(0) as found:
+            mixed_input_tilings.choose_tilings(call, 64, gathering=False, scheme="w4a16")
+        keys.add(found.key)
+    assert len(keys) == 2
+
+
 @pytest.mark.parametrize("gpu", [H100, A100], ids=str)
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a16", "fp8a16", "mxfp4", "nvfp4"])
-def test_a_call_with_other_candidates_has_another_entry(gpu, scheme):
+def test_calls_that_share_an_entry_have_the_same_candidates(gpu, scheme):
     by_key, dtypes = {}, (torch.bfloat16, torch.float16, torch.float32)
     for rows, layout, dtype in product((1, 2, 16, 64, 4096), ("mma_fragments", "plain"), dtypes):
         call = Call("linear", gpu, dtype, rows, Gemm(4096, 4096), layout)
