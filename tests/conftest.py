@@ -25,6 +25,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+def pytest_runtest_logfinish():
+    torch.cuda.empty_cache()  # The workers share one GPU, and each would keep the memory of its largest test.
+
+
 @pytest.fixture
 def device(request):
     """A device, with one of its backends forced for the whole test. By default, a test runs on them all."""
