@@ -115,6 +115,15 @@ def test_one_graph_is_accurate_for_any_lengths(device, kv_cache, shape):
 
 
 @on([target("cpu", "cpu"), *GPU_TARGETS])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_more_tiles_of_queries_than_a_gpu_has_sms(device, head_dim):
+    cache, counts, lengths = random_cache(704, 8, head_dim, head_dim, None, device), [600, 1, 99], [704, 300, 99]
+    query = torch.randn(700, 32, head_dim, device=device).bfloat16()
+    result = attention_prefill(query, cache.keys, cache.values, *ragged(counts, lengths, device), in_order(cache, 3))
+    assert relative_error(result, exact(query, cache, counts, lengths)) < 0.006
+
+
+@on([target("cpu", "cpu"), *GPU_TARGETS])
 @pytest.mark.parametrize("page_size", [48, 528])
 @pytest.mark.parametrize("shape", [(8, 2, 128, 128), (4, 1, 576, 512)], ids=str)
 def test_pages_that_neither_divide_a_tile_of_keys_nor_hold_whole_ones(device, page_size, shape):

@@ -65,6 +65,10 @@ def choose_tiling(call: Call[Attention], operands: CacheAttention, itemsize: int
     tiling = tiling._replace(stages=2 if operands.block_table is None else 3)
     if widest > 256:
         return tiling._replace(rows=32, warps=8)
+    more_tiles_than_sms = call.rows * call.problem.heads > 128 * device.sm_count
+    if device.has_wgmma and widest <= 128 and operands.key_cache.itemsize == 2 and more_tiles_than_sms:
+        # A program waits for its loads and its MMAs in turn, so a second one in the SM fills those gaps.
+        return tiling._replace(rows=128, warps=8, programs_per_sm=2, registers=128)
     if device.has_wgmma and not extra_dim:
         return tiling._replace(rows=128, warps=8, keys=keys * operands.key_cache.itemsize)
     # Each warp keeps its own rows as long as the tile of results is no wider than it is tall.
