@@ -154,10 +154,11 @@ def run_attention():
 
 
 def run_fused():
-    x, cache = torch.empty(1, 1, 128).half(), torch.empty(1, 16, 1, 128, dtype=FP8)
+    x, cache, slots = torch.empty(1, 1, 128).half(), torch.empty(1, 16, 1, 128, dtype=FP8), torch.tensor([0])
     infiniops.add_rms_norm(x, x, x[0, 0])
     infiniops.silu_mul(x, x)
-    infiniops.rotate_and_cache(x, x, x, x[0], x[0], cache, cache.clone(), torch.tensor([0]))
+    infiniops.rotate_and_cache(x, x, x, x[0], x[0], cache, cache.clone(), slots)
+    infiniops.rotate_and_attend(x, x, x, x[0], x[0], cache, cache.clone(), slots, slots + 1, q_norm=x[0, 0])
 
 
 @contextmanager
@@ -191,6 +192,7 @@ def main(backend, target, cases=0):
             "route",
             "linear_route",
             "add_rms_norm_linear",
+            "rotate_and_attend",
             *["linear", "attention_prefill"] * (backend != "cupy"),
         ]
         operators = [name for name in operators if name not in slow]

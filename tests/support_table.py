@@ -27,8 +27,8 @@ def status(backend, device):
 def support(backend, operator):
     """Say whether a backend has an operator. If it serves `linear` for only some schemes, name those."""
     device = next(each for each in RUN_ON if status(backend, each) != "no")
-    if operator == "add_rms_norm_linear":
-        return "on Hopper" if operator in load_backend(backend, device).implementations else "unfused"
+    if fused := {"add_rms_norm_linear": "on Hopper", "rotate_and_attend": "yes"}.get(operator):
+        return fused if operator in load_backend(backend, device).implementations else "unfused"
     if operator != "linear":
         return "yes" if operator in load_backend(backend, device).implementations else "no"
     served = [f"`{scheme}`" for scheme in FORMATS if accepts(backend, linear_call(scheme)._replace(device=device))]

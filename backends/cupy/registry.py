@@ -26,6 +26,7 @@ from infiniops.backend import (
 )
 from infiniops.formats.schemes import FORMATS
 
+from .attention import rotate_and_attend as fused_attention
 from .attention.selection import attention, declines_attention, rank_attention
 from .elementwise.add_rms_norm import add_rms_norm
 from .elementwise.quantize import quantize
@@ -88,6 +89,9 @@ REGISTRY = Registry(
         "attention_prefill": _attention,
         "write_kv_cache": _tuned(plan=write_kv_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),
         "rotate_and_cache": _tuned(plan=rotate_and_cache, declines=needs_a_block_a_row, options=CACHE_OPTIONS),
+        "rotate_and_attend": _tuned(
+            plan=fused_attention.rotate_and_attend, declines=fused_attention.declines, options=ATTENTION_OPTIONS
+        ),
         "add_rms_norm": _tuned(plan=add_rms_norm, declines=needs_a_block_a_row),
         "add_rms_norm_linear": _tuned(
             plan=fused.add_rms_norm_linear,

@@ -4,3 +4,9 @@
   m: [1, 2, 4, 16]
   n: 28672
   k: 4096
+
+# Attention with the rotary embedding and the cache write inside it, and without them.
+- workloads: [rotate_and_attend, decode_bf16]
+  m: [1, 16, 32]
+  context: [256, 4096]
+  head_dim: 128

@@ -27,7 +27,7 @@
   n: 512
   k: 1024
 
-- workloads: [decode_bf16, decode_fp8, write_kv_cache, rotate_and_cache]
+- workloads: [decode_bf16, decode_fp8, write_kv_cache, rotate_and_cache, rotate_and_attend]
   m: [1, 4]
   context: 256
   head_dim: 64

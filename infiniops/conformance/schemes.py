@@ -20,6 +20,8 @@ def reached_operators(operator: str) -> set[str]:
     """Return the operators that backends are asked for when `operator` is called. Most reach only themselves."""
     if operator == "add_rms_norm_linear":  # Unfused, it begins with the norm.
         return {operator, "add_rms_norm"}
+    if operator == "rotate_and_attend":
+        return {operator, "rotate_and_cache"}
     return {linear_call(scheme).operator for scheme in FORMATS} if operator == "linear" else {operator}
 
 

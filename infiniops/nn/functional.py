@@ -14,6 +14,7 @@ from ..ops.linear_w4 import linear_w4 as linear_w4
 from ..ops.moe import moe as moe
 from ..ops.quantize import quantize_fp8 as quantize_fp8
 from ..ops.quantize import quantize_int8 as quantize_int8
+from ..ops.rotate_and_attend import rotate_and_attend as rotate_and_attend
 from ..ops.rotate_and_cache import rotate_and_cache as rotate_and_cache
 from ..ops.route import linear_route as linear_route
 from ..ops.route import route as route

@@ -49,7 +49,26 @@ def rotate_and_cache(
         k_norm: likewise, for the key.
         eps: of those norms.
     """
-    check = Checks("rotate_and_cache")
+    tensors = query, key, value, cos, sin, key_cache, value_cache, slots, q_norm, k_norm
+    return run_rotation(check_rotation(Checks("rotate_and_cache"), *tensors, eps, k_scale, v_scale))
+
+
+def check_rotation(
+    check: Checks,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+    k_scale: CacheScale,
+    v_scale: CacheScale,
+) -> "RotateAndCache":
     check.tensor("query", query, ACTIVATIONS, ("tokens", "H", "D"))
     tokens, heads, head_dim = query.shape
     if heads == 0 or head_dim % 2:
@@ -61,14 +80,18 @@ def rotate_and_cache(
     for name, weight in (("q_norm", q_norm), ("k_norm", k_norm)):
         if weight is not None:
             check.tensor(name, weight, ACTIVATIONS, (head_dim,))
-    rotation = (query, cos, sin, q_norm, k_norm, check_eps(check, eps))
+    eps = check_eps(check, eps)
     write = check_write(check, key, value, key_cache, value_cache, slots, k_scale, v_scale)
+    return RotateAndCache(query, cos, sin, q_norm, k_norm, eps, write)
+
+
+def run_rotation(rotation: "RotateAndCache") -> Tensor:
     with torch.no_grad():
-        if torch.compiler.is_compiling() or write.without_kernels():  # These writes cannot use the fused kernel.
-            rotated, write = RotateAndCache(*rotation, write).rotate()
+        if rotation.needs_separate_write():
+            rotated, write = rotation.rotate()
             run_write(write)
         else:
-            rotated = _OPERATOR(*rotation, *write.arguments())
+            rotated = _OPERATOR(*rotation.arguments())
     return rotated
 
 
@@ -101,6 +124,13 @@ class RotateAndCache(Operands):
     def check_indices(self) -> None:
         check_slots("rotate_and_cache", self.write.slots, self.write.capacity)
 
+    def needs_separate_write(self) -> bool:
+        """Whether the write cannot be part of a fused kernel. compiled_write.py says why for `torch.compile`."""
+        return torch.compiler.is_compiling() or self.write.without_kernels() is not None
+
+    def arguments(self) -> list[Any]:
+        return [self.query, self.cos, self.sin, self.q_norm, self.k_norm, self.eps, *self.write.arguments()]
+
     def rotate(self) -> tuple[Tensor, WriteKVCache]:
         """Return the rotated query and the write that remains. This is the operator's reference definition."""
         key = self._rotate(self.write.key, self.k_norm)
@@ -112,16 +142,15 @@ class RotateAndCache(Operands):
         return (x * self.cos[:, None] + torch.cat([-b, a], dim=-1) * self.sin[:, None]).to(heads.dtype)
 
 
-def _gather(
+def gather_rotation(
     query: Tensor, cos: Tensor, sin: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float, *write: Any
 ) -> RotateAndCache:
     return RotateAndCache(query, cos, sin, q_norm, k_norm, eps, WriteKVCache(*write))
 
 
-_OPERATOR = Operator(
-    "rotate_and_cache",
-    _gather,
+PARAMETERS = (
     "Tensor query, Tensor cos, Tensor sin, Tensor? q_norm, Tensor? k_norm, float eps, "
     "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots, "
-    "Tensor(c!)? k_scale, Tensor(d!)? v_scale, float k_factor, float v_factor",
+    "Tensor(c!)? k_scale, Tensor(d!)? v_scale, float k_factor, float v_factor"
 )
+_OPERATOR = Operator("rotate_and_cache", gather_rotation, PARAMETERS)

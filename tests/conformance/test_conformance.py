@@ -28,7 +28,7 @@ def suits_the_interpreter(operator, seed):
     many_blocks = blocked and re.search(r"\bM=\d\d", description)
     by_token = ("moe", "route", "linear_route", "rotate_and_cache", "add_rms_norm", "silu_mul")
     many_tokens = operator in by_token and re.search(r"\b([TM]|tokens)=\d\d", description)
-    many_keys = operator.startswith("attention") and re.search(
+    many_keys = ("attention" in operator or "attend" in operator) and re.search(
         r"\b(B=\d\d|(longest|context)=([3-9]|\d\d)\d\d)", description
     )
     return "bfloat16" not in description and not many_blocks and not many_tokens and not many_keys
@@ -52,12 +52,12 @@ def check_slice(operator, where, part):
     seeds = NEAR_SEEDS[part::SLICES]
     if where == ("nvidia", "cpu"):
         counts = {"linear_w4": 3, "moe": 3 if part else 1, "attention_decode": 2}
-        counts |= dict.fromkeys(("linear", "route", "linear_route", "attention_prefill"), 1)
+        counts |= dict.fromkeys(("linear", "route", "linear_route", "attention_prefill", "rotate_and_attend"), 1)
         counts |= dict.fromkeys(("add_rms_norm", "add_rms_norm_linear", "silu_mul", "rotate_and_cache"), 1)
         count = counts.get(operator, 5)
         seeds = list(islice((seed for seed in seeds if suits_the_interpreter(operator, seed)), count))
-    if operator == "add_rms_norm_linear" and backend not in ("cupy", "reference"):
-        seeds = seeds[:1]  # These backends run it as three operators, which have cases of their own.
+    if operator in ("add_rms_norm_linear", "rotate_and_attend") and backend not in ("cupy", "reference"):
+        seeds = seeds[:1]  # These backends run it as separate operators, which have cases of their own.
     assert seeds
     for seed in seeds:
         check_if_served(operator, seed, backend, device)

@@ -54,6 +54,10 @@ def test_the_fused_pass_generates_as_transformers(device, model_type, settings):
         assert decoder_of(model)._fused
 
 
+def attention_operators(device):
+    return ["rotate_and_cache", "attention_decode"] if device == "cpu" else ["rotate_and_attend"]
+
+
 class Kernels(TorchDispatchMode):
     """Counts the operators that do more than make a view."""
 
@@ -79,11 +83,11 @@ class Kernels(TorchDispatchMode):
         ("qwen3", QuantizationConfig("fp8"), "linear_fp8"),
     ],
 )
-def test_a_step_runs_six_operators_for_each_layer_and_ten_more(device, model_type, config, gemm):
+def test_a_step_runs_five_or_six_operators_for_each_layer_and_ten_more(device, model_type, config, gemm):
     model = build(device, model_type, config, torch.bfloat16)
     with prefilled(model, PROMPTS[:1].repeat(2, 1)) as decoder, torch.inference_mode(), Kernels() as kernels:
         decoder._sequences.decode()
-    layer = Counter({"add_rms_norm_linear": 2, gemm: 2, "rotate_and_cache": 1, "attention_decode": 1})
+    layer = Counter({"add_rms_norm_linear": 2, gemm: 2}) + Counter(attention_operators(device))
     # The first norm has nothing to add, so it and its GEMM stay apart. The last one is fused with the head.
     rest = ["add_", "index_select", "embedding", "add_rms_norm", gemm, "max", "max", "gather", "add", "ne"]
     assert +kernels.counts == layer + layer + Counter(rest)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from models.test_families import HYBRID, LATENT, tiny
-from models.test_fused_pass import Kernels, prefilled
+from models.test_fused_pass import Kernels, attention_operators, prefilled
 from support import DEFAULT_DISPATCH, on, relative_error, target
 from tiny_mixtures import experts_of
 from tiny_models import FUSED, OURS, PROMPTS, WITH_LOGITS, Scores, decoder_of, forcing, reference
@@ -85,13 +85,11 @@ def test_one_recorded_step_serves_any_routing(device, model_type):
     [("qwen3_moe", W4, "linear_w4"), ("gpt_oss", EXPERTS_ALONE, "addmm")],
     ids=["w4", "fp4"],
 )
-def test_a_step_runs_seven_operators_for_each_sparse_layer(device, model_type, config, gemm):
+def test_a_step_runs_six_or_seven_operators_for_each_sparse_layer(device, model_type, config, gemm):
     model = mixture(device, model_type, config, torch.bfloat16)
     with prefilled(model, PROMPTS[:1].repeat(2, 1)) as decoder, torch.inference_mode(), Kernels() as kernels:
         decoder._sequences.decode()
-    layer = Counter(
-        ["add_rms_norm_linear", "rotate_and_cache", "attention_decode", gemm, "add_rms_norm", "linear_route", "moe"]
-    )
+    layer = Counter(["add_rms_norm_linear", *attention_operators(device), gemm, "add_rms_norm", "linear_route", "moe"])
     rest = ["add_", "index_select", "embedding", "add_rms_norm", gemm, "max", "max", "gather", "add", "ne"]
     assert +kernels.counts == layer + layer + Counter(rest)
 

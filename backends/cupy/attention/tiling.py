@@ -1,4 +1,4 @@
-"""How attention_decode.cu divides a call among warps. kernels/attention/arguments.cuh explains the terms."""
+"""How decode.cuh divides a call among warps. kernels/attention/arguments.cuh explains the terms."""
 
 from functools import cache
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The launcher of rotate_and_cache.cu: RoPE, fused with the QK norm and the KV cache write."""
+"""The launcher of rotate_and_cache.cu, and the arguments of rotary.cuh, which rotate_and_attend.cu also uses."""
 
 from torch import Tensor
 
@@ -7,17 +7,32 @@ from infiniops.ops.rotate_and_cache import RotateAndCache
 from infiniops.utils.arithmetic import ceil_div
 
 from ..jit.arguments import dtype_of, view
-from ..jit.kernel import cached_kernel
-from .write_kv_cache import WARPS, write_fields, write_floats, write_settings
+from ..jit.compiler import Setting
+from ..jit.kernel import Field, cached_kernel
+from .write_kv_cache import WARPS, write_fields, write_settings
 
 
 def rotate_and_cache(plan: Plan, call: Call, operands: RotateAndCache, out: Tensor) -> None:
-    write, (tokens, heads, _) = operands.write, out.shape
-    types = {"CosSin": operands.cos.dtype, "QueryNorm": dtype_of(operands.q_norm), "KeyNorm": dtype_of(operands.k_norm)}
-    cached_kernel("elementwise/rotate_and_cache", call.device, 32 * WARPS, **write_settings(write), **types).plan(
-        plan,
-        ceil_div(tokens * (heads + 2 * write.key.shape[1]), WARPS),
-        *(*view(operands.query), *view(operands.cos), *view(operands.sin)),
-        *(*view(operands.q_norm), *view(operands.k_norm), out, heads, *write_fields(write)),
-        floats=(*write_floats(write), operands.eps),
+    (tokens, heads, _), settings = out.shape, rotation_settings(operands)
+    kernel = cached_kernel("elementwise/rotate_and_cache", call.device, 32 * WARPS, WARPS=WARPS, **settings)
+    tasks = tokens * (heads + 2 * operands.write.key.shape[1])
+    kernel.plan(plan, ceil_div(tasks, WARPS), *rotation_fields(operands, out))
+
+
+def rotation_settings(rotation: RotateAndCache) -> dict[str, Setting]:
+    return write_settings(rotation.write) | {
+        "CosSin": rotation.cos.dtype,
+        "QueryNorm": dtype_of(rotation.q_norm),
+        "KeyNorm": dtype_of(rotation.k_norm),
+        "QUERY_NORM": rotation.q_norm is not None,
+        "KEY_NORM": rotation.k_norm is not None,
+    }
+
+
+def rotation_fields(rotation: RotateAndCache, out: Tensor) -> tuple[Field, ...]:
+    """Return the fields of a `Rotation`."""
+    return (
+        *(*view(rotation.query), *view(rotation.cos), *view(rotation.sin)),
+        *(*view(rotation.q_norm), *view(rotation.k_norm), out, out.shape[1]),
+        *(*write_fields(rotation.write), float(rotation.eps)),
     )

@@ -16,8 +16,8 @@ from infiniops.utils.torch_internals import current_gpu, current_stream
 from .compiler import Setting, build, checked
 from .tensor_map import Geometry, TensorMap, encode
 
-Field = int | Tensor | None
-"""An integer of a kernel's argument struct, or a pointer to a tensor's first element, or a null pointer."""
+Field = int | float | Tensor | None
+"""An i64 or a double of a kernel's argument struct, or a pointer to a tensor's first element, or a null pointer."""
 
 
 class _Loaded(NamedTuple):
@@ -68,6 +68,8 @@ class Kernel:
                 head[slot] = 0
             elif field is None:
                 head[slot] = 0
+            elif isinstance(field, float):
+                (head[slot],) = struct.unpack("q", struct.pack("d", field))
         words = array("q", struct.pack(f"{len(head)}q{len(floats)}d", *head, *floats))
         if workspace is not None:
             slots.append(len(words))

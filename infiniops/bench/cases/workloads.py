@@ -19,6 +19,7 @@ from ..problems.gemm_w4 import GemmW4
 from ..problems.linear import Linear
 from ..problems.problem import Problem
 from ..problems.quantize import Quantization
+from ..problems.rotate_and_attend import RotateAndAttend
 
 Size = int | str
 """The value of a dimension. That of `scheme` is a name, and every other is a number."""
@@ -92,6 +93,7 @@ WORKLOADS = {
     "add_rms_norm_linear": Workload("add_rms_norm_linear", ("scheme", *_DENSE), AddRMSNormLinear),
     "silu_mul": Workload("silu_mul", ("m", "k"), SiluMul),
     "rotate_and_cache": Workload("rotate_and_cache", ("m", "head_dim"), RotateAndCache),
+    "rotate_and_attend": Workload("rotate_and_attend", _DECODE, RotateAndAttend),
 }
 DIMENSIONS = tuple(dict.fromkeys(name for workload in WORKLOADS.values() for name in workload.dimensions))
 

@@ -39,7 +39,7 @@ def attention_decode(draw: Draw) -> Case:
         tokens = draw.pick("T", 1, 2) if batch > 9 else draw.size("T", (1, 1, 1, 4), (1, 2, 3, 5, 9))
     lead = (batch, tokens) if tokens > 1 or draw.sometimes("query_4d", 0.15) else (batch,)
     starts = [tokens * b for b in range(batch + 1)]
-    return _case(draw, functional.attention_decode, heads, lead, starts, _lengths(draw, batch, tokens))
+    return _case(draw, functional.attention_decode, heads, lead, starts, draw_lengths(draw, batch, tokens))
 
 
 @case_generator(large=("key_cache", "value_cache", "query"))
@@ -90,8 +90,8 @@ def _case(
     stored = draw.pick("cache", dtype, dtype, FP8, dtype if ordinary else torch.int8)
     fp8_query = stored != dtype and not ordinary and draw.sometimes("fp8_query", 0.15)
     result = draw.note("result", torch.bfloat16) if fp8_query else dtype
-    options = {} if ordinary and not draw.sometimes("options", 0.4) else _options(draw, kv_heads * ratio, head_dim)
-    table, valid = _pages(draw, lengths, torch.tensor(starts).diff(), options.get("window", 2**40), ordinary)
+    options = {} if ordinary and not draw.sometimes("options", 0.4) else draw_options(draw, kv_heads * ratio, head_dim)
+    table, valid = draw_pages(draw, lengths, torch.tensor(starts).diff(), options.get("window", 2**40), ordinary)
 
     slots, size = (*valid.shape, kv_heads), 1 if stored == dtype else draw.pick("code_size", 3, 40, 100)
     # Key scales only shrink the logits, so that `spread` stays their bound.
@@ -140,7 +140,7 @@ def _scales(
     return k_scale, k_scale if heads.latent else v_scale
 
 
-def _lengths(draw: Draw, batch: int, tokens: int) -> Tensor:
+def draw_lengths(draw: Draw, batch: int, tokens: int) -> Tensor:
     choices = [5, 40 // tokens] if batch > 9 else [1, 17, 100, 500 // tokens, 2100 // tokens // max(batch, 1)]
     if ragged := batch > 2 and draw.sometimes("ragged", 0.4):
         choices = [(300 if batch > 9 else 2000) // tokens]
@@ -150,7 +150,7 @@ def _lengths(draw: Draw, batch: int, tokens: int) -> Tensor:
     return lengths[draw.permutation(batch)]
 
 
-def _options(draw: Draw, heads: int, head_dim: int) -> dict[str, Any]:
+def draw_options(draw: Draw, heads: int, head_dim: int, alibi: bool = True) -> dict[str, Any]:
     options: dict[str, Any] = {"scale": 0.7 * head_dim**-0.5} if draw.sometimes("scale", 0.3) else {}
     if draw.sometimes("windowed", 0.3):
         options["window"] = draw.pick("window", 1, 2, 7, 16, 37, 128, 300, 2**40)
@@ -159,13 +159,15 @@ def _options(draw: Draw, heads: int, head_dim: int) -> dict[str, Any]:
     if draw.sometimes("sinks", 0.25):
         sinks = (2 + 3 * draw.normal(heads)).where(draw.normal(heads) < 1, -torch.inf)
         options["sinks"] = sinks.to(draw.size("sinks_dtype", (torch.float32,), FLOATS))
-    if draw.sometimes("alibi", 0.25):
+    if alibi and draw.sometimes("alibi", 0.25):
         slopes = 2 ** (-8 * (1 + draw.permutation(heads)) / heads)
         options["alibi_slopes"] = slopes.to(draw.size("slopes_dtype", (torch.float32,), FLOATS))
     return options
 
 
-def _pages(draw: Draw, lengths: Tensor, tokens: Tensor, window: int, ordinary: bool) -> tuple[Tensor | None, Tensor]:
+def draw_pages(
+    draw: Draw, lengths: Tensor, tokens: Tensor, window: int, ordinary: bool
+) -> tuple[Tensor | None, Tensor]:
     """Draw a block table, with -1 for each page that no token sees, and a [pages, page_size] mask of the seen slots."""
     longest = max(lengths.tolist(), default=0)
     dense = draw.sometimes("dense", 0.1 if ordinary else 0.25)

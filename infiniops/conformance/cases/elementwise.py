@@ -44,7 +44,7 @@ def silu_mul(draw: Draw) -> Case:
     gate = (draw.pick("gate_spread", 1, 1, 30) * draw.activations(dtype, m, n)).view(*lead, n)
     up = draw.normal(*lead, n).to(dtype)
     expected = expected_silu_mul(gate.double(), up.double(), dtype)
-    gate, up = _place_joined(draw, -1, gate=gate, up=up)
+    gate, up = place_joined(draw, -1, gate=gate, up=up)
     return draw.case(draw.into(lambda out: functional.silu_mul(gate, up, out), expected), expected)
 
 
@@ -82,8 +82,8 @@ def rotate_and_cache(draw: Draw) -> Case:
     after.flatten(1, 2)[:, slots[kept]] = torch.stack([rotated_key.exact, value.double()])[:, kept]
     allowed.flatten(0, 1)[slots[kept]] = torch.as_tensor(rotated_key.allowed)[kept]
 
-    query, key, value = _place_joined(draw, 1, query=query, key=key, value=value)
-    cos, sin = _place_joined(draw, 1, cos=cos, sin=sin)
+    query, key, value = place_joined(draw, 1, query=query, key=key, value=value)
+    cos, sin = place_joined(draw, 1, cos=cos, sin=sin)
     caches = draw.place("key_cache", before[0]), draw.place("value_cache", before[1])
     slots, before = draw.place("slots", slots.to(draw.pick("index", *INDICES))), before.to(draw.device)
     q_norm, k_norm = (None if each is None else draw.place("norm", each) for each in (q_norm, k_norm))
@@ -99,7 +99,7 @@ def rotate_and_cache(draw: Draw) -> Case:
 def _quarter_turn(draw: Draw, key: Tensor, value: Tensor) -> Callable[..., Tensor]:
     """Rotate by 90 degrees, which rounds nothing, so that the cache must hold the exact codes of `write_kv_cache`."""
     first, second = key.chunk(2, dim=-1)
-    query, key, value = _place_joined(draw, 1, query=value, key=torch.cat([second, -first], dim=-1), value=value)
+    query, key, value = place_joined(draw, 1, query=value, key=torch.cat([second, -first], dim=-1), value=value)
     cos = key.new_zeros(len(key), key.shape[2], device=draw.device)
     return partial(functional.rotate_and_cache, query, key, value, cos, cos + 1)
 
@@ -112,7 +112,7 @@ def parameter_dtype(draw: Draw, name: str, usual: torch.dtype) -> torch.dtype:
     return draw.pick(f"{name}_dtype", *ACTIVATIONS) if draw.sometimes(f"own_{name}_dtype", 0.2) else usual
 
 
-def _place_joined(draw: Draw, dim: int, **parts: Tensor) -> tuple[Tensor, ...]:
+def place_joined(draw: Draw, dim: int, **parts: Tensor) -> tuple[Tensor, ...]:
     """Put tensors on the device, usually as slices of one, as a fused QKV or gate-up GEMM leaves them."""
     if draw.sometimes(f"{'_'.join(parts)}_apart", 0.4):
         return tuple(draw.place(name, part, chance=0.3) for name, part in parts.items())

@@ -64,7 +64,7 @@ def cache_write_case(
     expected: list[Expected] = []
     targets: list[Tensor] = []
     for i, name in enumerate(("key", "value") if widths[1] else ("key",)):
-        after = _written(rows[i][slots >= 0], slots[slots >= 0], caches[i], scales[i])
+        after = written(rows[i][slots >= 0], slots[slots >= 0], caches[i], scales[i])
         expected += [Expected(f"{name}_cache", stored, after[0].double())]
         expected += [Expected(f"{name[0]}_scale", each.dtype, each.double()) for each in after[1:]]
         targets += placed[i::2][: len(after)]
@@ -118,7 +118,7 @@ def place_cache(
     return tuple(map(place, names, (keys, values, k_scale, v_scale), (0.08, 0.08, 0.2, 0.2)))
 
 
-def _written(new: Tensor, slots: Tensor, cache: Tensor, scale: CacheScale) -> list[Tensor]:
+def written(new: Tensor, slots: Tensor, cache: Tensor, scale: CacheScale) -> list[Tensor]:
     """The cache after a write, and any computed scales. Rounding a float64 quotient to float32 divides exactly."""
     after = [cache.double()]
     divisor = scale if isinstance(scale, Tensor) else torch.tensor(scale or 1, dtype=torch.float32)

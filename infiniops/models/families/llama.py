@@ -55,7 +55,7 @@ class LlamaPass(FusedPass):
             cache, window = self.caches.allocate(key, attention.head_dim, batch), window_of(attention.config, index)
             layer = LayerAttention(cache, window, scale=attention.scaling, sinks=self.sinks(attention))
             self.caches.layers[index] = layer
-        attended = self.rotate_and_attend(layer, query, key, value, cos, sin, batch, **self.qk_norm(attention))
+        attended = layer.rotate_and_attend(query, key, value, cos, sin, batch, **self.qk_norm(attention))
         output: Tensor = attention.o_proj(attended.view(len(cos), -1))
         return output
 

@@ -1,7 +1,8 @@
 """Our forward pass for a pre-norm decoder with rotary embeddings, which each family completes with its own layers.
 
 Kernel launches are most of the cost of a decoding step in `transformers`. This pass fuses each residual addition with
-the next norm and GEMM, and the rotary embedding with the cache write. Projections of the same input are one GEMM.
+the next norm and GEMM, and the rotary embedding with the cache write and attention. Projections of the same input are
+one GEMM.
 """
 
 from abc import ABC, abstractmethod
@@ -14,13 +15,13 @@ from torch import Tensor, nn
 
 from ...backend import CACHE_SCALES, EIGHT_BIT_CACHE, NO_OPTIONS
 from ...device import describe_device
-from ...nn.functional import rotate_and_cache, silu_mul
+from ...nn.functional import silu_mul
 from ...nn.join import find_joined, take_the_same_input
 from ...runtime.discovery import load_backends
 from ...runtime.dispatch import forced_backend
 from .batch import Batch, chunk_tokens
 from .block_input import BlockInput
-from .layer_caches import LayerAttention, LayerCaches
+from .layer_caches import LayerCaches
 
 Projections = tuple[nn.Module, ...]
 """Linear layers that take the same input."""
@@ -143,23 +144,6 @@ class FusedPass(ABC):
         if (joined := self._joined.get(id(gate_and_up[0]))) is None:
             return silu_mul(*self.project(gate_and_up, x))
         return x.through(joined, gated=True)
-
-    @staticmethod
-    def rotate_and_attend(
-        layer: LayerAttention,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        batch: Batch,
-        **qk_norm: Any,
-    ) -> Tensor:
-        """Apply the rotary embedding, write to the layer's cache, and attend. The inputs are [tokens, heads, D]."""
-        cache = layer.cache
-        options: dict[str, Any] = qk_norm | {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
-        query = rotate_and_cache(query, key, value, cos, sin, cache.keys, cache.values, batch.slots, **options)
-        return layer(query, batch)
 
     def _all_projections(self, model: Any) -> list[Projections]:
         return [group for layer in model.model.layers for group in self.joinable_projections(layer)]

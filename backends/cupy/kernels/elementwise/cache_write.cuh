@@ -59,11 +59,12 @@ struct CacheWrite {
   i64 tokens, kv_heads, page_size, capacity;
   QuantParams key_params, value_params;
 
-  __device__ void store_key(const Head& key, i64 slot, u32 head) const { store(keys, key_params, key, slot, head); }
-
-  __device__ void copy_value(i64 token, i64 slot, u32 head) const {
-    store(values, value_params, Head::load(&values.tokens.at(token, head, 0), values.tokens.stride[2]), slot, head);
+  __device__ Head value(i64 token, u32 head) const {
+    return Head::load(&values.tokens.at(token, head, 0), values.tokens.stride[2]);
   }
+
+  __device__ void store_key(const Head& x, i64 slot, u32 head) const { store(keys, key_params, x, slot, head); }
+  __device__ void store_value(const Head& x, i64 slot, u32 head) const { store(values, value_params, x, slot, head); }
 
  private:
   template <class Scale>

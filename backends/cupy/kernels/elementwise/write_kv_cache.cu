@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) write_kv_cache(const __
   if (token >= write.tokens) return;
   const i64 slot = write.slots.at(token);
   if (task % 2)
-    write.copy_value(token, slot, head);
+    write.store_value(write.value(token, head), slot, head);
   else
     write.store_key(Head::load(&write.keys.tokens.at(token, head, 0), write.keys.tokens.stride[2]), slot, head);
 }
