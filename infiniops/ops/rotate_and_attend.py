@@ -1,5 +1,6 @@
 """A decoding step's attention, fused: the QK norm, the rotary embedding, the KV cache write and attention."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backend import Attention
+from ..runtime.library import define
 from ..runtime.operands import FusedOperands
 from ..runtime.operator import Operator, operator
 from ..utils.checks import Checks
@@ -47,7 +49,7 @@ def rotate_and_attend(
 
     Args:
         query: [B, H, D].
-        slots: [B]. Each is negative, or the slot of its sequence's last key, which no other sequence may see.
+        slots: [B]. Each is negative, or the slot of its sequence's last key, which no other key may share.
         seq_lens: [B] counts of keys, the new ones included.
     """
     check, caches = Checks("rotate_and_attend"), (key_cache, value_cache)
@@ -58,6 +60,8 @@ def rotate_and_attend(
     )
     arguments = seq_lens, block_table, scale, window, softcap, sinks
     with torch.no_grad():
+        if torch.compiler.is_compiling() and slots.is_cpu:
+            rotation.write.slots = _checked_last_slots(*rotation.arguments(), *arguments)
         if rotation.needs_separate_write():
             return RotateAndAttend(rotation, *arguments).run_unfused()[0]
         attended: Tensor = _OPERATOR(*rotation.arguments(), *arguments)
@@ -66,7 +70,7 @@ def rotate_and_attend(
 
 @dataclass(slots=True)
 class RotateAndAttend(FusedOperands):
-    """The output is the result, [B, H, D]. A kernel may count on each slot being seen by its own sequence alone."""
+    """The output is the result, [B, H, D]. A kernel may count on each slot being seen as its sequence's last alone."""
 
     rotation: RotateAndCache
     seq_lens: Tensor
@@ -96,10 +100,12 @@ class RotateAndAttend(FusedOperands):
         check, write = Checks("rotate_and_attend"), self.rotation.write
         self.attention(self.rotation.query).check_sequences(check, np.array(1))
         slots, lengths = write.slots.numpy(), self.seq_lens.numpy().astype(np.int64)
-        [rows], page_size = np.nonzero((slots >= 0) & (lengths > 0)), write.key_cache.shape[1]
+        [rows], page_size = lengths.nonzero(), write.key_cache.shape[1]
         columns, offsets = np.divmod(lengths[rows] - 1, page_size)
         pages = rows if self.block_table is None else self.block_table.numpy()[rows, columns].astype(np.int64)
-        if (bad := slots[rows][slots[rows] != pages * page_size + offsets]).size:
+        last_slots = np.full_like(lengths, -1)
+        last_slots[rows] = pages * page_size + offsets
+        if (bad := slots[(slots >= 0) & (slots != last_slots)]).size:
             raise ValueError(check.wrong("slots", "negative, or those of the sequences' last keys", bad[0]))
 
     def run_unfused(self) -> tuple[Tensor, ...]:
@@ -123,8 +129,20 @@ def _gather(*arguments: Any) -> RotateAndAttend:
     return RotateAndAttend(gather_rotation(*arguments[:-6]), *arguments[-6:])
 
 
-_OPERATOR = Operator(
-    "rotate_and_attend",
-    _gather,
-    f"{PARAMETERS}, Tensor seq_lens, Tensor? block_table, float scale, SymInt? window, float? softcap, Tensor? sinks",
+def _check_last_slots(*arguments: Any) -> Tensor:
+    """A compiled graph writes to the slots that this returns, so the check comes before the write."""
+    operands = _gather(*arguments)
+    operands.check_indices()
+    return operands.rotation.write.slots.clone()
+
+
+_PARAMETERS = (
+    f"{PARAMETERS}, Tensor seq_lens, Tensor? block_table, float scale, SymInt? window, float? softcap, Tensor? sinks"
+)
+_READ_ONLY_PARAMETERS = re.sub(r"\(\w!\)", "", _PARAMETERS)
+_OPERATOR = Operator("rotate_and_attend", _gather, _PARAMETERS)
+_checked_last_slots = define(
+    f"_checked_last_slots({_READ_ONLY_PARAMETERS}) -> Tensor",
+    _check_last_slots,
+    lambda *arguments: _gather(*arguments).rotation.write.slots.clone(),
 )

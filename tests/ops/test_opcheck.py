@@ -9,6 +9,7 @@ import torch.distributed as dist
 from support import DEFAULT_DISPATCH
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import infiniops.nn.linear_16bit  # noqa: F401 (it defines an overload, and is otherwise imported with a model)
 from infiniops.conformance import OPERATORS, SEEDS, make_case
 from infiniops.conformance.schemes import reached_operators
 
@@ -72,6 +73,7 @@ def test_opcheck(device, name):
 
 def test_every_internal_overload_has_a_test_below():
     tested = {"_write_to_new_page", "_checked_slots", "all_reduce_", "_linear_16bit", "_linear_16bit.out"}
+    tested |= {"_checked_last_slots"}
     assert set(OVERLOADS) - set(PUBLIC_OVERLOADS) == tested | {"_refuse_backward"}  # That one can only raise.
 
 
@@ -84,6 +86,10 @@ def test_opcheck_of_the_compiled_cache_write(device):
 
 def test_opcheck_of_the_slot_check():
     torch.library.opcheck(find_overload("_checked_slots"), (torch.tensor([5, -1, 63]), 64))
+
+
+def test_opcheck_of_the_check_of_last_slots():
+    torch.library.opcheck(find_overload("_checked_last_slots"), sample_arguments("rotate_and_attend", "cpu"))
 
 
 def test_opcheck_of_the_16bit_linear():

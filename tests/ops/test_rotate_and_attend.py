@@ -70,18 +70,34 @@ def test_it_compiles_into_one_graph(device):
     assert torch.equal(given["value_cache"], after["value_cache"])
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
 @pytest.mark.parametrize(
     ("name", "change"),
     [
         ("slots", lambda slots: slots.flip(0)),
         ("seq_lens", lambda lengths: lengths + 100),
-        ("seq_lens", lambda lengths: lengths[:1]),
         ("block_table", lambda table: table + 100),
-        ("cos", lambda cos: cos[:1]),
     ],
 )
-def test_a_bad_argument_is_named_and_nothing_is_written(name, change):
+def test_a_bad_index_is_named_and_nothing_is_written(name, change, backend):
+    given = step([5, 33])
+    operator = torch.compile(rotate_and_attend, fullgraph=True, backend=backend) if backend else rotate_and_attend
+    with pytest.raises(ValueError, match=f"rotate_and_attend: {name} must be"):
+        operator(**given | {name: change(given[name])})
+    assert given["key_cache"].flatten(0, 1)[given["slots"]].isnan().all()
+
+
+@pytest.mark.parametrize("name", ["seq_lens", "cos"])
+def test_an_argument_of_another_batch_is_named(name):
     given = step([5, 33])
     with pytest.raises(ValueError, match=f"rotate_and_attend: {name} must be"):
-        rotate_and_attend(**given | {name: change(given[name])})
-    assert given["key_cache"].flatten(0, 1)[given["slots"]].isnan().all()
+        rotate_and_attend(**given | {name: given[name][:1]})
+
+
+def test_padding_with_no_keys_must_have_a_negative_slot():
+    """Padding that is filled with zeros would overwrite another sequence's key."""
+    given = step([5, 33]) | {"seq_lens": torch.tensor([5, 0])}
+    with pytest.raises(ValueError, match="slots must be negative, or those of the sequences' last keys"):
+        rotate_and_attend(**given)
+    given["slots"][1] = -1
+    assert not rotate_and_attend(**given)[1].any()
