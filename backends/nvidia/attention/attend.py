@@ -4,6 +4,8 @@ A program takes one KV split of one sequence, for a tile of (token, head) pairs 
 reads only the keys that those tokens see. ragged.py finds a prefill's tiles, and split_kv.py combines the splits.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,11 +16,12 @@ from infiniops.ops.attention_prefill import AttentionPrefill
 from infiniops.utils.arithmetic import ceil_div, strides
 
 from ..codes import fit_float16, loadable
+from ..gemm.tiles import finish_step
 from ..kernel import Kernel, dependent_launch, wait_for_previous
-from .paging import find_slots, keep_layout, load_columns, load_scales, locate
-from .ragged import find_tile, most_tiles, tokens_of
+from .paging import find_slots, is_below, keep_layout, load_columns, load_scales, locate
+from .ragged import find_tile, likely_tiles, most_tiles, tokens_of
 from .softmax import LOG2_E, LOWEST, add_sink, advance, tanh
-from .split_kv import STATE_WIDTH, combine_splits, plan_splits, store_partial, store_result
+from .split_kv import STATE_WIDTH, combine_splits, plan_splits, store_count, store_partial, store_result
 from .tiling import choose_tiling
 
 
@@ -31,19 +34,25 @@ def attention(
 ) -> None:
     (heads, kv_heads, head_dim), (pages, page_size) = call.problem, operands.key_cache.shape[:2]
     tiling, batch, ratio = choose_tiling(call, operands, out.itemsize), len(operands.seq_lens), heads // kv_heads
+    value_parts = ceil_div(operands.value_dim, tiling.value_dim)
     if isinstance(operands, AttentionDecode):
         starts, tokens, query_stride = None, operands.tokens, operands.queries.stride()
-        tiles = batch * ceil_div(tokens * ratio, tiling.rows)
+        programs = batch * ceil_div(tokens * ratio, tiling.rows) * value_parts * kv_heads
+        splits, shortest_split = tiling.decode_splits(call.device, programs, operands.capacity), None
     else:
         starts, tokens, query_stride = operands.query_starts, len(out), (0, *operands.query.stride())
-        tiles = most_tiles(tokens * ratio, batch, tiling.rows)
-    value_parts = ceil_div(operands.value_dim, tiling.value_dim)
-    programs = tiles * value_parts * kv_heads
-    partials = plan_splits(plan, out, *tiling.splits(call.device, programs, operands.capacity))
+        programs = most_tiles(tokens * ratio, batch, tiling.rows) * value_parts * kv_heads
+        busy = likely_tiles(tokens, ratio, batch, tiling.rows) * value_parts * kv_heads
+        shortest_split = tiling.shortest_split(busy)
+        splits = tiling.prefill_splits(call.device, busy), max(operands.capacity // shortest_split, 1)
+    partials = plan_splits(plan, out, *splits)
     tensors = [loadable(each, call.device) for each in (operands.query, operands.key_cache, operands.value_cache)]
-    scales = operands.k_scale, operands.v_scale
-    vectors = operands.seq_lens, starts, operands.sinks, operands.alibi_slopes
+    scales, slopes = (operands.k_scale, operands.v_scale), operands.alibi_slopes
+    vectors = operands.seq_lens, starts, operands.sinks, slopes
     table, capacity, num_splits = operands.block_table, operands.capacity, partials.shape[1]
+    # The softmax applies a positive scale for free, if only the mask comes between them.
+    scale_last = starts is not None and operands.scale > 1e-30 and operands.softcap is None and slopes is None
+    widths = tiling.head_dim + tiling.extra_dim, tiling.value_dim * value_parts
     _attention.plan(
         plan,
         programs * num_splits,
@@ -52,9 +61,10 @@ def attention(
         *(None if each is None else strides(each, 3) for each in scales),
         *(0 if each is None else each.stride(0) for each in vectors),
         *((0, 0) if table is None else table.stride()),
-        *(num_splits, batch, tokens, kv_heads, ratio, head_dim, operands.value_dim, pages, capacity),
+        *(num_splits, shortest_split, batch, tokens, kv_heads, ratio, head_dim, operands.value_dim, pages, capacity),
         *(min(operands.window or capacity, capacity), operands.scale, operands.softcap, operands.v_factor),
         PAGE_SIZE=None if table is None else page_size or 1,
+        RUN=1 if starts is None or table is None else math.gcd(page_size, tiling.keys),
         ROWS=tiling.rows,
         KEYS=tiling.keys,
         HEAD_DIM=tiling.head_dim,
@@ -63,20 +73,23 @@ def attention(
         VALUE_PARTS=value_parts,
         LATENT=operands.latent and tiling.head_dim == tiling.value_dim >= operands.value_dim,
         IN_FLOAT16=tiling.in_float16,
+        PADDED=starts is None or (head_dim, operands.value_dim) != widths,
+        SCALE_LAST=scale_last,
+        FINISH_STEPS=tiling.finish_steps,
         PRECISION=tiling.precision,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **({"maxnreg": tiling.registers} if tiling.registers else {}),
         **dependent_launch(call.device),
     )
-    combine_splits(plan, call.device, partials, out, lse, operands.v_factor)
+    combine_splits(plan, call.device, partials, out, lse, operands.v_factor, counted=starts is not None)
 
 
 @Kernel
 @triton.jit(
     do_not_specialize=[
-        *("length_stride", "start_stride", "sink_stride", "slope_stride", "table_row_stride", "table_column_stride"),
-        *("num_splits", "batch", "tokens", "kv_heads", "gqa_ratio", "pages", "capacity", "window"),
+        *("length_stride", "start_stride", "sink_stride", "slope_stride", "table_row_stride"),
+        *("num_splits", "shortest_split", "batch", "tokens", "kv_heads", "gqa_ratio", "pages", "capacity", "window"),
     ],
     do_not_specialize_on_alignment=["k_scales", "v_scales", "lengths", "starts", "sinks", "slopes", "table", "lse"],
 )
@@ -106,6 +119,7 @@ def _attention(
     table_row_stride: tl.tensor,
     table_column_stride: tl.tensor,
     num_splits: tl.tensor,
+    shortest_split: tl.tensor,
     batch: tl.tensor,
     tokens: tl.tensor,
     kv_heads: tl.tensor,
@@ -119,6 +133,7 @@ def _attention(
     softcap: tl.tensor,
     v_factor: tl.tensor,
     PAGE_SIZE: tl.constexpr,
+    RUN: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -127,11 +142,16 @@ def _attention(
     VALUE_PARTS: tl.constexpr,
     LATENT: tl.constexpr,
     IN_FLOAT16: tl.constexpr,
+    PADDED: tl.constexpr,
+    SCALE_LAST: tl.constexpr,
+    FINISH_STEPS: tl.constexpr,
     PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`tokens` counts the whole query's if there are `starts`, and otherwise each sequence's."""
     DTYPE: tl.constexpr = tl.float16 if IN_FLOAT16 else out.dtype.element_ty
+    if not PADDED:  # Constant widths remove the columns' masks.
+        head_dim, value_dim = HEAD_DIM + EXTRA_DIM, VALUE_DIM * VALUE_PARTS
     # The programs go backwards, so that a prompt's last tiles, which have the most keys, start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, rest = (program % kv_heads).to(tl.int64), program // kv_heads
@@ -148,8 +168,24 @@ def _attention(
         first_token, count = tokens_of(sequence, (starts, start_stride, batch, tokens))
         sequence, first_token = sequence.to(tl.int64), first_token.to(tl.int64)
         query += first_token * query_stride[1]
-    if tile * ROWS >= count * gqa_ratio:
+
+    is_sequence = (sequence >= 0) & (sequence < batch)
+    length = tl.load(lengths + sequence * length_stride, mask=is_sequence, other=0)
+    cached = tl.minimum(tl.maximum(length, 0), capacity).to(capacity.dtype) - count
+    oldest = cached + tile * ROWS // gqa_ratio  # These are the positions of the tile's first and last tokens.
+    newest = cached + tl.minimum((tile * ROWS + ROWS - 1) // gqa_ratio, count - 1)
+    first = tl.maximum(oldest + 1, window) - window
+    start = first // RUN * RUN
+    span, splits, idle = tl.maximum(newest + 1 - start, 0), num_splits, tile * ROWS >= count * gqa_ratio
+    if starts is not None:
+        splits = tl.minimum(tl.maximum(span // shortest_split, 1), num_splits)
+        idle |= split >= splits
+    if idle:
         return
+    split_length = tl.cdiv(span, splits * KEYS) * KEYS
+    start += split * split_length
+    end = tl.minimum(newest + 1, start + split_length)
+
     pairs = tile * ROWS + tl.arange(0, ROWS)
     token, head = pairs // gqa_ratio, kv_head * gqa_ratio + pairs % gqa_ratio
     query += token.to(tl.int64) * query_stride[1] + head * query_stride[2]
@@ -160,72 +196,71 @@ def _attention(
         q_extra = load_columns(query, query_stride[3], token < count, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE)
     if slopes is not None:
         slope = tl.load(slopes + head * slope_stride).to(tl.float32)[:, None] * LOG2_E
-
-    is_sequence = (sequence >= 0) & (sequence < batch)
-    length = tl.load(lengths + sequence * length_stride, mask=is_sequence, other=0)
-    cached = tl.minimum(tl.maximum(length, 0), capacity).to(capacity.dtype) - count
-    oldest = cached + tile * ROWS // gqa_ratio  # These are the positions of the tile's first and last tokens.
-    newest = cached + tl.minimum((tile * ROWS + ROWS - 1) // gqa_ratio, count - 1)
-    first = tl.maximum(oldest + 1, window) - window
-    split_length = tl.cdiv(tl.maximum(newest + 1 - first, 0), num_splits * KEYS) * KEYS
-    first += split * split_length
-    end = tl.minimum(newest + 1, first + split_length)
-    # Every row sees the keys from `whole_first` on, for `whole` keys. A prefill has a loop with no masks for them.
-    whole_first = first + tl.cdiv(tl.maximum(tl.maximum(newest + 1, window) - window - first, 0), KEYS) * KEYS
-    whole = 0 if starts is None else tl.maximum(tl.minimum(oldest + 1, end) - whole_first, 0) // KEYS * KEYS
     if table is not None:
         table += sequence * table_row_stride
+    paging = (table, table_column_stride, sequence, kv_head, pages)
     values += column.to(tl.int64) * value_stride[3]
 
     acc, acc_unit = tl.zeros((ROWS, VALUE_DIM), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     row_max, row_sum = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
-    for MASKED in tl.static_range(1 if starts is None else 0, 2):
-        for step in range(first if MASKED else whole_first, end - whole if MASKED else whole_first + whole, KEYS):
-            positions, valid = step + tl.arange(0, KEYS), tl.full((KEYS,), True, tl.int1)
-            if MASKED:
-                positions += tl.where(step < whole_first, 0, whole)
-                valid = positions < end  # Later slots may hold NaN, which a weight of zero would not hide.
-            slots = find_slots(table, table_column_stride, sequence, positions, valid, kv_head, pages, PAGE_SIZE)
-            key_rows = locate(keys, key_stride, slots)
-            k = load_columns(key_rows, key_stride[3], valid, 0, HEAD_DIM, head_dim, DTYPE)
-            logits = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-            if EXTRA_DIM:
-                k_extra = load_columns(key_rows, key_stride[3], valid, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE)
-                logits = tl.dot(q_extra, tl.trans(k_extra), logits, input_precision=PRECISION)
-            if IN_FLOAT16:
-                logits *= q_unit
-            if k_scales is not None:
-                logits *= load_scales(k_scales, k_scale_stride, slots, valid)
+    for step in range(start, end, KEYS):
+        finish_step(FINISH_STEPS)  # The last step's `wgmma` has run while this one's loads were issued.
+        positions = step + tl.arange(0, KEYS)
+        # Other slots may hold NaN, which a weight of zero would not hide.
+        valid = positions < end if RUN == 1 else is_below(positions - first, end - first)
+        slots = find_slots(paging, step, end, KEYS, PAGE_SIZE, RUN)
+        key_rows = locate(keys, key_stride, slots)
+        k = load_columns(key_rows, key_stride[3], valid, 0, HEAD_DIM, head_dim, DTYPE)
+        logits = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+        if EXTRA_DIM:
+            k_extra = load_columns(key_rows, key_stride[3], valid, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE)
+            logits = tl.dot(q_extra, tl.trans(k_extra), logits, input_precision=PRECISION)
+        if IN_FLOAT16:
+            logits *= q_unit
+        if k_scales is not None:
+            logits *= load_scales(k_scales, k_scale_stride, slots, valid)
+        if not SCALE_LAST:
             logits = logits * (scale * LOG2_E) if softcap is None else softcap * LOG2_E * tanh(logits * scale / softcap)
-            distance = (cached + token)[:, None] - positions[None, :]
-            if slopes is not None:
-                logits -= slope * distance.to(tl.float32)
-            if MASKED:
-                logits = tl.where((distance >= 0) & (distance < window), logits, float("-inf"))
+        distance = (cached + token)[:, None] - positions[None, :]
+        if slopes is not None:
+            logits -= slope * distance.to(tl.float32)
+        # In most steps of a prefill every row sees every key. A branch, unlike a second loop, keeps the loads flowing.
+        hides_keys, masked = starts is None or (oldest - step < KEYS - 1) | (newest - step >= window), logits
+        if hides_keys:
+            masked = tl.where(is_below(distance, window), logits, float("-inf"))
+        # This costs nothing. Triton gives two MMAs one layout only if it sees, outside a branch, one feed the other.
+        logits = tl.where(hides_keys, masked, logits)
 
-            weights, decay, row_max, row_sum = advance(logits, row_max, row_sum, DTYPE)
-            if v_scales is not None:
-                # `acc` counts in units of the largest scaled weight so far, so that float16 can hold any scales.
-                weights *= load_scales(v_scales, v_scale_stride, slots, valid)
-                decay *= acc_unit
-                acc_unit = tl.maximum(tl.maximum(decay, tl.max(tl.abs(weights), 1, keep_dims=True)), 2.0**-126)
-                weights, decay = weights * (1 / acc_unit), decay / acc_unit
-            if LATENT:
-                v = k
-            else:
-                value_rows = locate(values, value_stride, slots)
-                v = load_columns(value_rows, value_stride[3], valid, 0, VALUE_DIM, value_dim - column, DTYPE)
-                if IN_FLOAT16:
-                    v = keep_layout(v)
-            acc = tl.dot(weights.to(DTYPE), v, acc * decay, input_precision=PRECISION)
+        unit = scale * LOG2_E if SCALE_LAST else 1.0
+        weights, decay, row_max, row_sum = advance(logits, unit, row_max, row_sum, DTYPE)
+        if v_scales is not None:
+            # `acc` counts in units of the largest scaled weight so far, so that float16 can hold any scales.
+            weights *= load_scales(v_scales, v_scale_stride, slots, valid)
+            decay *= acc_unit
+            acc_unit = tl.maximum(tl.maximum(decay, tl.max(tl.abs(weights), 1, keep_dims=True)), 2.0**-126)
+            weights, decay = weights * (1 / acc_unit), decay / acc_unit
+        if LATENT:
+            v = k
+        else:
+            value_rows = locate(values, value_stride, slots)
+            v = load_columns(value_rows, value_stride[3], valid, 0, VALUE_DIM, value_dim - column, DTYPE)
+            if IN_FLOAT16:
+                v = keep_layout(v)
+        acc = tl.dot(weights.to(DTYPE), v, acc * decay, input_precision=PRECISION)
 
+    if starts is not None:
+        # The minimum changes nothing. It makes the compiler compute these again, and not hold them through the loop.
+        pairs = tl.minimum(tile, tokens * gqa_ratio) * ROWS + tl.arange(0, ROWS)
+        token, head = pairs // gqa_ratio, kv_head * gqa_ratio + pairs % gqa_ratio
     state = (acc if v_scales is None else acc * acc_unit, row_max, row_sum)
     if sinks is not None:
         sink = tl.load(sinks + head * sink_stride).to(tl.float32)[:, None] * LOG2_E
         state = add_sink(state, tl.where(is_sequence & (split == 0), sink, float("-inf")))
     rows, row_mask = ((first_token + token) * kv_heads * gqa_ratio + head)[:, None], (token < count)[:, None]
-    if num_splits == 1:
+    partial_rows = partials + (rows * num_splits + split) * (value_dim + STATE_WIDTH)
+    if starts is not None and num_splits > 1:
+        store_count(partial_rows, splits, row_mask, value_dim)
+    if splits == 1:
         store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)
     else:
-        partial_rows = partials + (rows * num_splits + split) * (value_dim + STATE_WIDTH)
         store_partial(partial_rows, state, row_mask, column, value_dim)

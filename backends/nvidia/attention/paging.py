@@ -26,23 +26,34 @@ def _unsigned(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def find_slots(
-    table: tl.tensor,
-    stride: tl.tensor,
-    sequence: tl.tensor,
-    positions: tl.tensor,
-    valid: tl.tensor,
-    kv_head: tl.tensor,
-    pages: tl.tensor,
-    PAGE_SIZE: tl.constexpr,
+    paging: tl.tuple, step: tl.tensor, end: tl.tensor, KEYS: tl.constexpr, PAGE_SIZE: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tuple:
-    """Return the slots of a sequence's positions. `table` points to its row of the block table, or is None."""
-    if table is None:
-        page, offset = sequence, positions
+    """Return the slots of a sequence's `KEYS` positions from `step` on. Those from `end` on are arbitrary.
+
+    `paging` is `(the sequence's row of the block table or None, its stride, sequence, kv_head, pages)`. `RUN` divides
+    `step`, `KEYS` and `PAGE_SIZE`, so each run of that many positions lies in one page, and needs only one division.
+    """
+    table, stride, sequence, kv_head, pages = paging
+    keys = tl.arange(0, KEYS)
+    if PAGE_SIZE is None:
+        page, offset = sequence, step + keys
     else:
-        unsigned = positions.to(tl.uint32) if positions.dtype == tl.int32 else positions  # These divide faster.
-        page = tl.load(table + _unsigned(unsigned // PAGE_SIZE) * _unsigned(stride), mask=valid, other=0)
-        page, offset = tl.minimum(tl.maximum(page, 0), pages - 1), unsigned % PAGE_SIZE
+        runs = step + keys // RUN * RUN
+        if RUN == PAGE_SIZE:
+            index, offset = _unsigned(step // RUN) + keys // RUN, keys % RUN
+        else:
+            unsigned = runs.to(tl.uint32) if runs.dtype == tl.int32 else runs  # These divide faster.
+            index, offset = _unsigned(unsigned // PAGE_SIZE), unsigned % PAGE_SIZE + keys % RUN
+        page = tl.load(table + index * _unsigned(stride), mask=runs < end, other=0)
+        page = tl.minimum(tl.maximum(page, 0), pages - 1)
     return page, offset, kv_head
+
+
+@triton.jit
+def is_below(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Return `0 <= x < limit` in one comparison. `limit` must not be negative."""
+    UNSIGNED: tl.constexpr = tl.uint32 if x.dtype == tl.int32 and limit.dtype == tl.int32 else tl.uint64
+    return x.to(tl.int64).to(UNSIGNED) < limit.to(UNSIGNED)
 
 
 @triton.jit

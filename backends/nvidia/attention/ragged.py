@@ -7,12 +7,19 @@ two more sequences, -1 and B, which have no keys.
 import triton
 import triton.language as tl
 
+from infiniops.utils.arithmetic import ceil_div
+
 _SCAN = tl.constexpr(256)
 
 
 def most_tiles(rows: int, batch: int, tile_rows: int) -> int:
     """The most tiles that a batch can have: each sequence may end in a partial one."""
     return min(rows // tile_rows + batch + 2, rows)
+
+
+def likely_tiles(tokens: int, gqa_ratio: int, batch: int, tile_rows: int) -> int:
+    """The fewest tiles that a batch can have without padding or empty sequences. Most batches have about as many."""
+    return max(ceil_div(tokens * gqa_ratio, tile_rows), min(batch, tokens), 1)
 
 
 @triton.jit

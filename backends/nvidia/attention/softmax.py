@@ -15,13 +15,18 @@ LOWEST = tl.constexpr(-3.4e38)
 
 
 @triton.jit
-def advance(logits: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """Return a tile's weights, the factor by which `acc` decays, and the new `row_max` and `row_sum`."""
-    tile_max = tl.max(logits, 1, keep_dims=True)
+def advance(
+    logits: tl.tensor, unit: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """Return a tile's weights, the factor by which `acc` decays, and the new `row_max` and `row_sum`.
+
+    `logits` count in a positive `unit`, which costs nothing here: its product fuses with the subtraction.
+    """
+    tile_max = tl.max(logits, 1, keep_dims=True) * unit
     if tl.float16 == DTYPE:  # The weights go up to 2^7, which keeps more of them out of float16's subnormals.
         tile_max -= 7
     new_max = tl.maximum(row_max, tile_max)
-    weights, decay = tl.exp2(logits - new_max), tl.exp2(row_max - new_max)
+    weights, decay = tl.exp2(logits * unit - new_max), tl.exp2(row_max - new_max)
     return weights, decay, new_max, row_sum * decay + tl.sum(weights, 1, keep_dims=True)
 
 

@@ -2,6 +2,9 @@
 
 The number of splits never depends on the lengths. Each program finds its own split on the device, so a captured graph
 stays right as the lengths change. A second kernel combines the splits.
+
+A prefill's states are large, so each of its tiles uses only as many of the splits as its keys are worth, and stores
+that count. A tile that uses one stores its own result.
 """
 
 import torch
@@ -13,30 +16,45 @@ from infiniops.backend import Device, Plan
 from infiniops.utils.arithmetic import ceil_div
 
 from ..kernel import Kernel, dependent_launch, wait_for_previous
-from .softmax import LOG2_E
+from .softmax import LOG2_E, LOWEST
 
-_MOST_SPLITS = tl.constexpr(64)
-_COLUMNS = tl.constexpr(32)
-"""The columns of a row that a program combines."""
+_MOST_SPLITS = 64
 STATE_WIDTH = tl.constexpr(4)
-"""The floats that follow a split's `acc`: its `row_max` and `row_sum`, and padding that keeps the next one aligned."""
+"""The floats that follow a split's `acc`: its `row_max` and `row_sum`, a prefill's count, and padding for alignment."""
 
 
 def plan_splits(plan: Plan, out: Tensor, wanted: int, most: int) -> Tensor:
     """Declare the workspace of the splits' states, float32 [rows, num_splits, Dv + 4]. With one split it is empty."""
-    num_splits, width = min(max(wanted, 1), _MOST_SPLITS.value), out.shape[-1]
+    num_splits, width = min(max(wanted, 1), _MOST_SPLITS), out.shape[-1]
     rows = out.numel() // width if num_splits > 1 else 0
     return plan.workspace(out.new_empty((rows, num_splits, width + STATE_WIDTH.value), dtype=torch.float32))[:, :most]
 
 
 def combine_splits(
-    plan: Plan, device: Device, partials: Tensor, out: Tensor, lse: Tensor | None, v_factor: float
+    plan: Plan, device: Device, partials: Tensor, out: Tensor, lse: Tensor | None, v_factor: float, *, counted: bool
 ) -> None:
-    """Add the combine kernel to the plan, if there is more than one split."""
-    (rows, num_splits, _), parts = partials.shape, ceil_div(out.shape[-1], _COLUMNS.value)
-    if rows:
-        arguments = partials, out, lse, num_splits, out.shape[-1], v_factor
-        _combine_splits.plan(plan, (rows, parts), *arguments, **dependent_launch(device))
+    """Add the combine kernel to the plan, if there is more than one split. A prefill's splits are `counted`."""
+    (rows, num_splits, _), width = partials.shape, out.shape[-1]
+    if not rows or num_splits == 1:
+        return
+    # Few splits come with many rows. The tile follows the splits that were wanted, so the capacity changes no bits.
+    wanted = partials.stride(0) // partials.stride(1) if counted else _MOST_SPLITS
+    tile_rows, splits, columns = (8, 4, 128) if wanted <= 4 else (2, 16, 128) if wanted <= 16 else (1, _MOST_SPLITS, 32)
+    _combine_splits.plan(
+        plan,
+        (ceil_div(rows, tile_rows), ceil_div(width, columns)),
+        *(partials, out, lse, rows, num_splits, width, v_factor),
+        ROWS=tile_rows,
+        SPLITS=splits,
+        COLUMNS=columns,
+        COUNTED=counted,
+        **dependent_launch(device),
+    )
+
+
+@triton.jit
+def store_count(partials: tl.tensor, splits: tl.tensor, row_mask: tl.tensor, value_dim: tl.tensor) -> None:
+    tl.store(partials + value_dim + 2, splits.to(tl.float32), mask=row_mask)
 
 
 @triton.jit
@@ -71,25 +89,35 @@ def store_result(
 
 
 @Kernel
-@triton.jit(do_not_specialize=["num_splits"], do_not_specialize_on_alignment=["out", "lse"])
+@triton.jit(do_not_specialize=["num_rows", "num_splits"], do_not_specialize_on_alignment=["out", "lse"])
 def _combine_splits(
     partials: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    num_rows: tl.tensor,
     num_splits: tl.tensor,
     value_dim: tl.tensor,
     v_factor: tl.tensor,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    COUNTED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS
-    split, d = tl.arange(0, _MOST_SPLITS)[:, None], column + tl.arange(0, _COLUMNS)[None, :]
-    partials += (row * num_splits + split) * (value_dim + STATE_WIDTH)
+    rows, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
+    split, d = tl.arange(0, SPLITS)[None, :, None], column + tl.arange(0, COLUMNS)[None, None, :]
+    partials += rows * num_splits * (value_dim + STATE_WIDTH)
+    row_mask, used = rows < num_rows, split < num_splits
     wait_for_previous(PDL)
-    acc = tl.load(partials + d, mask=(split < num_splits) & (d < value_dim), other=0.0)
-    split_max = tl.load(partials + value_dim, mask=split < num_splits, other=float("-inf"))
-    split_sum = tl.load(partials + value_dim + 1, mask=split < num_splits, other=0.0)
-    row_max = tl.max(split_max, 0, keep_dims=True)
-    weights = tl.exp2(split_max - row_max)
-    state = (tl.sum(weights * acc, 0, keep_dims=True), row_max, tl.sum(weights * split_sum, 0, keep_dims=True))
-    rows, row_mask = tl.full((1, 1), row, tl.int64), tl.full((1, 1), 1, tl.int1)
+    if COUNTED:
+        count = tl.load(partials + value_dim + 2, mask=row_mask, other=0.0)
+        row_mask = count > 1
+        used &= row_mask[:, :, None] & (split < count[:, :, None])
+    states = partials[:, :, None] + split * (value_dim + STATE_WIDTH)
+    acc = tl.load(states + d, mask=used & (d < value_dim), other=0.0)
+    split_max = tl.load(states + value_dim, mask=used, other=LOWEST)
+    split_sum = tl.load(states + value_dim + 1, mask=used, other=0.0)
+    row_max = tl.max(split_max, 1)
+    weights = tl.exp2(split_max - row_max[:, :, None])
+    state = (tl.sum(weights * acc, 1), row_max, tl.sum(weights * split_sum, 1))
     store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)
