@@ -89,7 +89,8 @@ def test_a_step_runs_five_or_six_operators_for_each_layer_and_ten_more(device, m
         decoder._sequences.decode()
     layer = Counter({"add_rms_norm_linear": 2, gemm: 2}) + Counter(attention_operators(device))
     # The first norm has nothing to add, so it and its GEMM stay apart. The last one is fused with the head.
-    rest = ["add_", "index_select", "embedding", "add_rms_norm", gemm, "max", "max", "gather", "add", "ne"]
+    embedding = "index" if device == "cuda" else "embedding"
+    rest = ["add_", "index", embedding, "add_rms_norm", gemm, "max", "max", "gather", "add", "ne"]
     assert +kernels.counts == layer + layer + Counter(rest)
 
 

@@ -90,7 +90,8 @@ def test_a_step_runs_six_or_seven_operators_for_each_sparse_layer(device, model_
     with prefilled(model, PROMPTS[:1].repeat(2, 1)) as decoder, torch.inference_mode(), Kernels() as kernels:
         decoder._sequences.decode()
     layer = Counter(["add_rms_norm_linear", *attention_operators(device), gemm, "add_rms_norm", "linear_route", "moe"])
-    rest = ["add_", "index_select", "embedding", "add_rms_norm", gemm, "max", "max", "gather", "add", "ne"]
+    embedding = "index" if device == "cuda" else "embedding"
+    rest = ["add_", "index", embedding, "add_rms_norm", gemm, "max", "max", "gather", "add", "ne"]
     assert +kernels.counts == layer + layer + Counter(rest)
 
 

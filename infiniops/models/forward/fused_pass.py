@@ -119,8 +119,11 @@ class FusedPass(ABC):
     def __call__(self, model: Any, batch: Batch) -> Tensor:
         """The logits of the tokens that need them, [count, vocabulary]. If none does, the result has no rows."""
         body, needed = model.model, batch.logit_indices
-        cos, sin = self._cos_sin.index_select(0, batch.positions).unbind(dim=1)
-        residual: Tensor = body.embed_tokens(batch.input_ids)
+        # For up to 16 rows on a GPU, indexing is several times as fast as `index_select` or an embedding.
+        cos, sin = self._cos_sin[batch.positions].unbind(dim=1)
+        embedding, ids = body.embed_tokens, batch.input_ids
+        indexes = ids.is_cuda and needed is None and embedding.max_norm is None
+        residual: Tensor = embedding.weight[ids] if indexes else embedding(ids)
         update = None
         for count, layer in enumerate(body.layers, start=1):
             x = BlockInput(layer.input_layernorm, residual, update)
