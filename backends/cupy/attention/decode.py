@@ -18,10 +18,10 @@ from .tiling import STAGES, Tiling, choose_tiling
 _NO_WINDOW = 2**31
 
 
-class Prologue(NamedTuple):
+class DecodeKernel(NamedTuple):
     """A kernel, with the fields that precede attention's `Arguments` and the settings that it adds."""
 
-    kernel: str
+    name: str
     fields: tuple[Field, ...]
     settings: Mapping[str, Setting]
 
@@ -29,22 +29,22 @@ class Prologue(NamedTuple):
 def attention_decode(
     plan: Plan, call: Call[Attention], operands: AttentionDecode, out: Tensor, lse: Tensor | None = None
 ) -> None:
-    plan_decode(plan, call, operands, out, lse, Prologue("attention/attention_decode", (), {}))
+    plan_decode(plan, call, operands, out, lse, DecodeKernel("attention/attention_decode", (), {}))
 
 
 def plan_decode(
-    plan: Plan, call: Call[Attention], operands: AttentionDecode, out: Tensor, lse: Tensor | None, prologue: Prologue
+    plan: Plan, call: Call[Attention], operands: AttentionDecode, out: Tensor, lse: Tensor | None, kernel: DecodeKernel
 ) -> None:
     keys, batch = operands.key_cache, operands.query.shape[0]
     tiling = choose_tiling(call, operands.tokens, keys.itemsize)
     query_tiles = tiling.workers * tiling.tiles_per_worker
     # Each query tile has two sets of partial rows and an arrival counter. A lone worker splits nothing and needs none.
     workspace_bytes = query_tiles * (2 * tiling.partials_bytes + 8) if tiling.workers > 1 else 8
-    settings = {**_settings(call, operands, tiling, out), **prologue.settings}
-    cached_kernel(prologue.kernel, call.device, 32 * tiling.warps, tiling.shared_bytes, **settings).plan(
+    settings = {**_settings(call, operands, tiling, out), **kernel.settings}
+    cached_kernel(kernel.name, call.device, 32 * tiling.warps, tiling.shared_bytes, **settings).plan(
         plan,
         ceil_div(query_tiles * tiling.tile_warps, tiling.warps),
-        *prologue.fields,
+        *kernel.fields,
         *(*view(operands.queries), *view(keys), *view(operands.value_cache)),
         *(*view(operands.k_scale, rank=3), *view(operands.v_scale, rank=3)),
         *(*view(operands.seq_lens), *view(operands.block_table, rank=2)),

@@ -7,13 +7,14 @@ from infiniops.backend import Attention, Call, Plan
 from infiniops.ops.rotate_and_attend import RotateAndAttend
 
 from ..elementwise.rotate_and_cache import rotation_fields, rotation_settings
-from .decode import Prologue, plan_decode
+from .decode import DecodeKernel, plan_decode
 
 
 def rotate_and_attend(plan: Plan, call: Call[Attention], operands: RotateAndAttend, out: Tensor) -> None:
     rotation, rotated = operands.rotation, plan.workspace(torch.empty_like(out))
-    prologue = Prologue("attention/rotate_and_attend", rotation_fields(rotation, rotated), rotation_settings(rotation))
-    plan_decode(plan, call, operands.attention(rotated), out, None, prologue)
+    fields = rotation_fields(rotation, rotated)
+    kernel = DecodeKernel("attention/rotate_and_attend", fields, rotation_settings(rotation))
+    plan_decode(plan, call, operands.attention(rotated), out, None, kernel)
 
 
 def declines(call: Call[Attention]) -> str | None:
