@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import torch
-from support import A100, FP8, H100, RTX_4090, each_candidate
+from support import A100, FP8, H100, RTX_4090, each_candidate, run_with
 
 import infiniops
 from infiniops.conformance import make_case
@@ -121,8 +121,16 @@ def run_gemvs():
     infiniops.linear_w4(torch.empty(2, 14336).half(), weight)
     for scheme in ("w4a16", "w8a16"):
         weight = FORMATS[scheme].quantize(torch.zeros(1600, 4096), 16).prepack()
-        with patch("infiniops_backends.cupy.gemm.mixed_input_tilings.beats_gemms", return_value=True):
-            infiniops.linear(torch.empty(16, 4096).half(), weight)
+        run_with("GemvTiling", partial(infiniops.linear, torch.empty(16, 4096).half(), weight))
+
+
+def run_skinny_gemms():
+    """Build the narrowest and the widest tile, with the groups that make the largest stages, and with the gate."""
+    x = torch.empty(16, 128, dtype=torch.bfloat16)
+    for scheme, n in [("w4a16", 2048), ("w4a16", 28672), ("w8a16", 8192)]:
+        weight = FORMATS[scheme].quantize(torch.zeros(n, 128), 16).prepack()
+        with patch("infiniops_backends.cupy.gemm.hopper.skinny.beats_other_kernels", return_value=True):
+            infiniops.add_rms_norm_linear(x, x, x[0], weight, gated=n > 2048)
 
 
 def run_experts(schemes, batches, dtypes):
@@ -184,6 +192,7 @@ def main(backend, target, cases=0):
             run_irregular_experts()
         if backend == "cupy" and TARGETS[target].has_wgmma:
             run_gemvs()
+            run_skinny_gemms()
         # The GEMMs of `moe`, and Triton's `linear`, take seconds for each format. `all_formats` builds the others,
         # and `all_heads` builds Triton's prefill.
         run_experts(["mxfp4"], [1, 64] if backend == "cupy" else [1], [torch.bfloat16])

@@ -39,6 +39,10 @@ def on(targets):
 DEFAULT_DISPATCH = on([target(None, "cpu"), target(None, "cuda")])
 
 
+_ON_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+NEEDS_HOPPER = [pytest.mark.gpu, pytest.mark.skipif(not _ON_HOPPER, reason="needs Hopper")]
+
+
 def relative_error(got, expected):
     return float((got.double().cpu() - expected.double().cpu()).norm() / expected.double().norm())
 
@@ -56,6 +60,14 @@ def gloo_threads_have_ended():
                 return True
         time.sleep(0.1)
     return False
+
+
+def run_with(tiling_type, run, later=0):
+    """Run a GEMM on its first candidate of the type with this name, or on a `later` one."""
+    with trial(0) as found:
+        run()
+    with trial([type(each).__name__ for each in found.candidates].index(tiling_type) + later):
+        return run()
 
 
 def each_candidate(run):

@@ -34,10 +34,10 @@ from .elementwise.rotate_and_cache import rotate_and_cache
 from .elementwise.silu_mul import silu_mul
 from .elementwise.write_kv_cache import write_kv_cache
 from .formats.fragment_layout import FRAGMENTS
+from .gemm import add_rms_norm_linear as fused
 from .gemm.linear_8bit import linear_8bit
 from .gemm.mixed_input import linear, linear_w4
 from .gemm.scaled_mm import scaled_mm
-from .gemv import add_rms_norm_linear as fused
 from .moe.moe import declines_moe, moe
 from .moe.route import declines_route, linear_route, route
 

@@ -1,7 +1,6 @@
 # The tilings that beat the kernels' rules on an NVIDIA H100 80GB HBM3, from scripts/tune.
 cupy.linear_w4:
   w4 32x28672x4096: {tokens: 32, outputs: 128, multicast: 1, splits: 1, depth: 8}
-  w4 4x4096x14336: {tokens: 4, row_tiles: 2, row_warps: 1, k_warps: 8, stages: 5, cluster: 1}
   w4_act_order 1x4096x4096: {tokens: 1, row_tiles: 1, row_warps: 1, k_warps: 8, stages: 3, cluster: 1}
 cupy.scaled_mm:
   int8 16x6144x4096: {tokens: 16, row_tiles: 3, row_warps: 1, k_warps: 8, stages: 3, cluster: 1}

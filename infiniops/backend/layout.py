@@ -25,6 +25,8 @@ class Layout:
     suits: Callable[[Device], bool] = lambda device: True
     schemes: tuple[str, ...] = W4_SCHEMES
     """The schemes whose weights it packs."""
+    narrow_scales: bool = False
+    """Whether an integer weight's packed scales may be cast to a 16-bit dtype, which `unpack` and every reader take."""
 
     @property
     def readers(self) -> set[str]:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from ..backend import ACT_ORDER, NO_OPTIONS, PLAIN, Call, Gemm, Mixture, QuantizedWeight, scheme_options
+from ..backend import ACT_ORDER, NO_OPTIONS, PLAIN, Call, Gemm, Layout, Mixture, QuantizedWeight, scheme_options
 from ..device import Device, describe_device
 from ..runtime.dispatch import choose_layout, find_layout, forced_backend
 from ..utils.slices import own
@@ -47,11 +47,13 @@ class PackableWeight(QuantizedWeight):
         experts, hidden, intermediate = self.shape
         return Call("moe", device, torch.bfloat16, 1, Mixture(experts, hidden, intermediate, 1), PLAIN, options)
 
+    def _find_layout(self, name: str) -> Layout:
+        return find_layout(name, describe_device(self.device))
+
     def _repack(self, layout: str) -> Self:
-        device = describe_device(self.device)
         if layout == PLAIN:
-            tensors = find_layout(self.layout, device).unpack(self.stored)
-        elif self.scheme in (found := find_layout(layout, device)).schemes:
+            tensors = self._find_layout(self.layout).unpack(self.stored)
+        elif self.scheme in (found := self._find_layout(layout)).schemes:
             tensors = found.pack(self.stored.unpack())
         else:
             raise ValueError(f"the layout {layout!r} is for {' and '.join(found.schemes)} weights, not {self.scheme}")

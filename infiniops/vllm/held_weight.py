@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from ..backend import QuantizedWeight
+from ..formats.integer import IntegerWeight
 from . import record
 from .interfaces import replace_parameter
 
@@ -15,9 +16,15 @@ class HeldWeight:
     _form: tuple[Any, ...] | None = None
 
     def store(self, layer: nn.Module, weight: QuantizedWeight, *names: str | None) -> None:
-        """Prepack the weight, and let its tensors replace the parameters of these names, in the order of its fields."""
-        weight = weight.prepack()
-        shapes = {name: each.shape for name, each in weight.tensors.items()}
+        """Prepack the weight, and let its tensors replace the parameters of these names, in the order of its fields.
+
+        Integer weights' scales keep their parameter's dtype, in which those of any later reload are exact too.
+        """
+        if isinstance(weight, IntegerWeight):
+            weight = weight.prepack(getattr(layer, str(names[1])).dtype)
+        else:
+            weight = weight.prepack()
+        shapes = {name: (each.shape, each.dtype) for name, each in weight.tensors.items()}
         form = weight.scheme, weight.layout, weight.settings, shapes
         if self._form not in (None, form):  # Compiled and captured graphs would go on reading the old form.
             raise ValueError("InfiniOps cannot reload a layer whose act-order now needs other padding: restart vLLM")

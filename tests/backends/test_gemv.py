@@ -3,22 +3,20 @@
 import pytest
 import torch
 from random_weights import WEIGHT_ONLY, every_value, random_weight
-from support import HAS_GPU, assert_rows_close, relative_error
+from support import NEEDS_HOPPER, assert_rows_close, relative_error, run_with
 
 import infiniops
 from infiniops import QuantizationConfig, quantize_weight
-from infiniops.backend.tuning import trial
 
-ON_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not ON_HOPPER, reason="needs Hopper")]
+pytestmark = NEEDS_HOPPER
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
 def gemv(x, weight, bias=None, candidate=0):
-    with trial(0) as found:
-        infiniops.linear(x, weight, bias)
-    with trial([type(each).__name__ for each in found.candidates].index("GemvTiling") + candidate):
+    def run():
         return infiniops.linear(x, weight, bias, x.new_full((len(x), weight.shape[0]), torch.nan))
+
+    return run_with("GemvTiling", run, candidate)
 
 
 def exact(x, weight):

@@ -55,7 +55,7 @@ def test_a_models_sizes_give_what_the_separate_operators_do(scheme, m, n, k, gat
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a16", "nvfp4"])
-@pytest.mark.parametrize(("m", "n", "k"), [(5, 14336, 3584), (13, 28672, 4096)])
+@pytest.mark.parametrize(("m", "n", "k"), [(5, 14336, 3584), (13, 28672, 4096), (7, 28672, 4096), (16, 4576, 1088)])
 def test_the_gate_of_a_wide_weight_for_more_tokens(scheme, m, n, k):
     """A separate GEMM may round the weights, so the halves come from float64. The second call reuses a plan."""
     add_rms_norm_linear(*operands(m, n, k, scheme, "cuda"), gated=True)
@@ -64,6 +64,15 @@ def test_the_gate_of_a_wide_weight_for_more_tokens(scheme, m, n, k):
     halves = (normed.double() @ weight.dequantize(torch.float64).T + bias).to(out.dtype).chunk(2, dim=1)
     assert torch.equal(total, expected_total)
     assert relative_error(out, silu_mul(*halves)) < 0.002
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "k", "gated"), [(5, 1088, True), (13, 4096, False)])
+def test_a_16_bit_head_for_more_tokens(m, k, gated):
+    arguments = operands(m, 40000, k, None, "cuda")
+    (out, total), (expected, expected_total) = add_rms_norm_linear(*arguments, gated=gated), unfused(*arguments, gated)
+    assert torch.equal(total, expected_total)
+    assert relative_error(out, expected) < 0.002
 
 
 @DEFAULT_DISPATCH

@@ -15,6 +15,7 @@ from support import assert_rows_close
 from vllm_checkpoints import FORMATS, NO_VLLM, OLD, SAVED, write_saved
 
 import infiniops
+from infiniops.backend import Layout
 
 pytest.importorskip("vllm", reason=NO_VLLM)
 
@@ -173,6 +174,23 @@ def test_reloaded_weights_keep_the_addresses_that_cuda_graphs_hold(tmp_path, mon
             assert_right(model, floats, format)
             after = {name: each.data_ptr() for name, each in model.named_parameters()}
             assert after == {name: each.data_ptr() for name, each in before.items()}
+
+
+@pytest.mark.parametrize("mode", sorted({mode for _, mode in RELOADS}))
+def test_scales_stay_in_16_bits_through_a_reload_where_the_layout_allows(tmp_path, monkeypatch, mode):
+    def unpack(weight):
+        return weight.codes, weight.scales.float(), weight.zeros
+
+    layout = Layout("narrow", unpack, unpack, narrow_scales=True)
+    monkeypatch.setattr("infiniops.formats.packable.choose_layout", lambda *_: layout)
+    monkeypatch.setattr("infiniops.formats.packable.find_layout", lambda *_: layout)
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    checkpoint(tmp_path, "awq")
+    with loaded(tmp_path) as (model, config):
+        before, floats = model.qkv_proj.scales.data, checkpoint(tmp_path / "next", "awq")
+        reload(model, config, tmp_path / "next", mode == "direct")
+        assert_right(model, floats, "awq")
+        assert (model.qkv_proj.scales.data_ptr(), model.qkv_proj.scales.itemsize) == (before.data_ptr(), 2)
 
 
 if OLD:

@@ -14,7 +14,12 @@ def add_rms_norm(plan: Plan, call: Call, operands: AddRMSNorm, normed: Tensor, t
     residual, addend, weight, (m, k) = operands.residual, operands.addend, operands.weight, normed.shape
     vec_size = vector_size(residual, addend, weight, normed)
     threads = min(32 * ceil_div(k, 32 * vec_size), 1024)
-    settings = {"ADDS": total is not None, "VEC_SIZE": vec_size, "THREADS": threads}
+    settings = {
+        "ADDS": total is not None,
+        "VEC_SIZE": vec_size,
+        "THREADS": threads,
+        "ONE_PASS": k <= threads * vec_size,
+    }
     cached_kernel("elementwise/add_rms_norm", call.device, threads, T=call.dtype, Weight=weight.dtype, **settings).plan(
         plan,
         m,

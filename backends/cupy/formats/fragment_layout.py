@@ -8,14 +8,13 @@ four mmas of 4-bit codes or two of 8-bit codes:
             4-bit integers are in nibble 4 odd + 2 right + lower, so that a shift and a mask yield two adjacent columns
             E2M1 codes have the bits of those nibbles moved to `_E2M1_BITS`
             8-bit codes are in byte 4 right + 2 lower + odd
-    scales  float32 [tile, (group, quad, lower)]
+    scales  float32 [tile, (group, quad, lower)], or in 16 bits for integer weights
             For FP4 a group is 64 columns, and an element is an int16 or an int32 of their two or four scales.
     zeros   uint8   likewise
 
 A scale for each output stays as it is. Columns keep their order, so tokens need no shuffle.
 """
 
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -24,7 +23,8 @@ from torch.nn.functional import pad
 
 from infiniops.backend import Layout, QuantizedWeight
 from infiniops.formats.fp4 import FP4Weight, NVFP4Weight
-from infiniops.formats.nibbles import pack_nibbles, pack_pairs, pack_words, unpack_pairs, unpack_words
+from infiniops.formats.nibbles import pack_words, unpack_pairs, unpack_words
+from infiniops.formats.row_tiles import PLAIN_CODES, by_row, by_tile
 from infiniops.utils.arithmetic import ceil_div
 from infiniops.utils.checks import FP8
 
@@ -50,46 +50,28 @@ def _pack(weight: QuantizedWeight) -> list[Tensor]:
         codes, size = _move_bits(codes, _E2M1_BITS), found.scale_bytes
         scales = pad(weight.scales.view(torch.uint8), (0, -weight.scales.shape[1] % size))
         scales = scales.flatten().view(torch.int16 if size == 2 else torch.int32).view(n, ceil_div(k, 64))
-    by_tile = (_by_tile(each) for each in (scales, zeros) if each is not None)
-    return [each for each in (codes, *by_tile, output_scales) if each is not None]
+    grouped = (by_tile(each) for each in (scales, zeros) if each is not None)
+    return [each for each in (codes, *grouped, output_scales) if each is not None]
 
 
 def _unpack(weight: QuantizedWeight) -> list[Tensor]:
-    (n, k), bits = weight.shape, KERNEL_FORMATS[weight.scheme].bits
+    (n, k), (bits, to_plain) = weight.shape, PLAIN_CODES[weight.scheme]
     codes, scales, zeros, output_scales = weight_tensors(weight)
-    by_row = [_by_row(each)[:n] for each in (scales, zeros) if each is not None]
-    if isinstance(weight, FP4Weight):
-        codes, scales = _move_bits(codes, _NIBBLE_BITS), by_row[0].contiguous().unsqueeze(2).view(torch.uint8)
+    scales, zeros = (None if each is None else by_row(each)[:n] for each in (scales, zeros))
+    if scales is not None and isinstance(weight, FP4Weight):
+        codes, scales = _move_bits(codes, _NIBBLE_BITS), scales.contiguous().unsqueeze(2).view(torch.uint8)
         scales = scales.flatten(1)[:, : ceil_div(k, weight.block[1])]
-        by_row = [scales.view(FP8) if isinstance(weight, NVFP4Weight) else scales]
+        scales = scales.view(FP8) if isinstance(weight, NVFP4Weight) else scales
+    elif scales is not None:
+        scales = scales.float()
     shape, order = _fragment_shape(n, k, bits), _ORDERS[bits]
     codes = unpack_words(codes, bits).view([shape[each] for each in order]).permute([*map(order.index, range(8))])
-    codes = _PLAIN_CODES[weight.scheme](codes.flatten(3).flatten(0, 2)[:n, :k])
-    return [each for each in (codes, *by_row, output_scales) if each is not None]
-
-
-_PLAIN_CODES: dict[str, Callable[[Tensor], Tensor]] = {
-    "w4a16": pack_nibbles,
-    "w4a8": pack_nibbles,
-    "w8a16": lambda codes: codes,
-    "fp8a16": lambda codes: codes.view(FP8),
-    "mxfp4": pack_pairs,
-    "nvfp4": pack_pairs,
-}
-"""By scheme, how codes of a byte each become those of the plain layout."""
+    codes = to_plain(codes.flatten(3).flatten(0, 2)[:n, :k])
+    return [each for each in (codes, scales, zeros, output_scales) if each is not None]
 
 
 def _fragment_shape(n: int, k: int, bits: int) -> tuple[int, ...]:
     return ceil_div(n, 16), 2, 8, ceil_div(k, 64) * bits // 4, 16 // bits, 2, 4, 2
-
-
-def _by_tile(values: Tensor) -> Tensor:
-    n, groups = values.shape
-    return pad(values, (0, 0, 0, -n % 16)).view(ceil_div(n, 16), 2, 8, groups).permute(0, 3, 2, 1).flatten(1)
-
-
-def _by_row(values: Tensor) -> Tensor:
-    return values.view(len(values), values.shape[1] // 16, 8, 2).permute(0, 3, 2, 1).flatten(0, 2)
 
 
 def _move_bits(words: Tensor, places: tuple[int, ...]) -> Tensor:
@@ -109,4 +91,4 @@ def _byte_tables(places: tuple[int, ...]) -> list[list[int]]:
     ]
 
 
-FRAGMENTS = Layout("mma_fragments", _pack, _unpack, schemes=tuple(KERNEL_FORMATS))
+FRAGMENTS = Layout("mma_fragments", _pack, _unpack, schemes=tuple(KERNEL_FORMATS), narrow_scales=True)

@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from infiniops.backend import PLAIN, QuantizedWeight
 from infiniops.formats.integer import IntegerWeight
 from infiniops.utils.arithmetic import ceil_div, strides
+
+from ..jit.arguments import tile_bytes
+from ..jit.compiler import Setting
 
 
 class KernelFormat(NamedTuple):
@@ -21,9 +25,11 @@ class KernelFormat(NamedTuple):
     """The sizes of one row's scale and zero point for a group. They are 0 where the format has none."""
     output_scales: str | None = None
     """The weight's field that holds a float32 scale for each output."""
+    integer_scale: torch.dtype = torch.float32
+    """The dtype of an integer weight's scales."""
 
-    def settings(self) -> dict[str, int | str]:
-        return {"Format": f"struct {self.name}", "GROUP_WIDTH": self.group_width}
+    def settings(self) -> dict[str, Setting]:
+        return {"Format": f"struct {self.name}", "GROUP_WIDTH": self.group_width, "IntegerScale": self.integer_scale}
 
     def stage_groups(self, columns: int, start: int | None = None) -> int:
         """Return the most groups that a pipeline stage can touch: `StageGroups::COUNT` in format.cuh."""
@@ -35,6 +41,11 @@ class KernelFormat(NamedTuple):
         """Return the sizes of one output's codes, scales and zero points in a prepacked stage."""
         groups = self.stage_groups(columns, start)
         return columns * self.bits // 8, groups * self.scale_bytes, groups * self.zero_bytes
+
+    def tma_bytes(self, tiles: int, columns: int) -> int:
+        """Return the size of a `TmaWeights` in tma_weights.cuh. An array that a format lacks takes a byte."""
+        codes, scales, zeros = (16 * tiles * each for each in self.row_bytes(columns))
+        return codes + (tile_bytes(1, scales) + tile_bytes(1, zeros) if zeros else tile_bytes(1, scales + 2))
 
     def stage_bytes(self, outputs: int, columns: int, plain: bool, start: int | None = None) -> int:
         """Return the size of a `Stage` in weight_loaders.cuh, whose tiles have rows of a multiple of 128 bytes."""
@@ -54,12 +65,15 @@ KERNEL_FORMATS = {
     "mxfp4": KernelFormat("Mxfp4Format", bits=4, group_width=64, scale_bytes=2),
     "nvfp4": KernelFormat("Nvfp4Format", bits=4, group_width=64, scale_bytes=4, output_scales="global_scales"),
 }
-"""The formats by scheme. An integer weight has a group width of its own, which `kernel_format` fills in."""
+"""The formats by scheme. An integer weight has a group width and scales of its own, which `kernel_format` fills in."""
 
 
 def kernel_format(weight: QuantizedWeight) -> KernelFormat:
     found = KERNEL_FORMATS[weight.scheme]
-    return found._replace(group_width=weight.group_width) if isinstance(weight, IntegerWeight) else found
+    if not isinstance(weight, IntegerWeight):
+        return found
+    scales = weight.scales
+    return found._replace(group_width=weight.group_width, scale_bytes=scales.itemsize, integer_scale=scales.dtype)
 
 
 class WeightTensors(NamedTuple):

@@ -1,7 +1,7 @@
 """The launchers of `linear_w4` and of `linear` for weight-only formats, which are both mixed-input GEMMs.
 
-They choose among Hopper's wgmma kernel, its GEMV, and the multistage kernel. The last, gemm/mixed_input.cu, accepts any
-operands and is launched from here.
+They choose among Hopper's wgmma kernel, its skinny GEMM, its GEMV, and the multistage kernel. The last,
+gemm/mixed_input.cu, accepts any operands and is launched from here.
 """
 
 from functools import cache
@@ -21,6 +21,7 @@ from ..gemv.gemv import plan_gemv, prepacked_weights
 from ..gemv.tiling import GemvTiling
 from ..jit.arguments import copy_bytes, tile_bytes, view
 from .hopper import mixed_input as hopper
+from .hopper import skinny
 from .mixed_input_tilings import choose_tilings, multistage_tiling
 from .multistage import WARP_K, MultistageGemm, Tiling
 
@@ -44,6 +45,8 @@ def linear(plan: Plan, call: Call[Gemm], operands: Linear | LinearW4A16, out: Te
         _plan_multistage(plan, call.device, gemm, order, out, tiling)
     elif isinstance(tiling, GemvTiling) and copy_bytes(tokens) == 16:
         plan_gemv(plan, call, tokens, prepacked_weights(call, weight, tiling), operands.bias, out, norm=None)
+    elif isinstance(tiling, skinny.SkinnyTiling):
+        skinny.plan_gemm(plan, call.device, tokens, weight, operands.bias, out, tiling)
     elif isinstance(tiling, hopper.WgmmaTiling) and hopper.supports(tokens, weight, out):
         wgmma = [each for each in tilings if isinstance(each, hopper.WgmmaTiling)]
         hopper.plan_gemm(plan, call.device, gemm, out, wgmma)

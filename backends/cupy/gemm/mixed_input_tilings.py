@@ -1,4 +1,4 @@
-"""The tilings of the multistage, wgmma and GEMV mixed-input kernels, with the heuristic's choice first."""
+"""The tilings of the multistage, wgmma, skinny and GEMV mixed-input kernels, with the heuristic's choice first."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,11 @@ from infiniops.utils.arithmetic import ceil_div
 from ..formats.weight_formats import KERNEL_FORMATS
 from ..gemv.tiling import GemvTiling, beats_gemms, prepacked_tiling, serves_linear
 from ..work_per_sm import tiles_per_sm
+from .hopper import skinny
 from .hopper.mixed_input import WgmmaTiling, ranked_tilings
 from .multistage import Tiling, variations
 
-AnyTiling = Tiling | WgmmaTiling | GemvTiling
+AnyTiling = Tiling | WgmmaTiling | skinny.SkinnyTiling | GemvTiling
 
 
 class Form(NamedTuple):
@@ -102,14 +103,13 @@ def _large_batch_tilings(call: Call[Gemm], form: Form) -> list[Tiling]:
     """
     if call.rows < 64 or form.int8:
         return []
-    n, k, _ = call.problem
+    n = call.problem.n
     tilings = [Tiling(32, 2, 2, 4, 3), Tiling(32, 3, 2, 4, 3), Tiling(64, 2, 2, 4, 3), Tiling(64, 2, 4, 2, 3)]
     tilings.append(Tiling(64, 2, 8, 1, 3))
     # MXFP4 in fp16 needs the registers for its partial sums. In 99 KB, 8-bit codes would leave room for two warps.
     cramped = KERNEL_FORMATS[form.scheme].bits == 8 and call.device.shared_memory < 128 * 1024
     if (form.scheme, call.dtype) != ("mxfp4", torch.float16) and not cramped:
-        # Two blocks in an SM hide each other's epilogues. With a long K, one wider block saves more in traffic.
-        tilings += [Tiling(64, 3, 4, 2, 3), Tiling(128, 2, 4, 1, 2) if k <= 8192 else Tiling(128, 2, 8, 1, 3)]
+        tilings += [Tiling(64, 3, 4, 2, 3), Tiling(128, 2, 8, 1, 3), Tiling(128, 2, 4, 1, 2)]
 
     def cost(tiling: Tiling) -> int:
         """The number of waves times one tile's work. The coefficients were fitted on an H100."""
@@ -129,12 +129,17 @@ def _gathering_tiling(call: Call[Gemm]) -> Tiling:
 
 
 def _candidates(call: Call[Gemm], form: Form) -> list[AnyTiling]:
-    gemms = _gemm_candidates(call, form)
-    if form.int8 or not form.allows_wgmma or not serves_linear(call, form.scheme):
-        return gemms
-    gemv = prepacked_tiling(call, form.scheme)
-    gemvs = [gemv, gemv._replace(tokens_first=1 - gemv.tokens_first)]
-    return [*gemvs, *gemms] if beats_gemms(call, form.scheme) else [*gemms, *gemvs]
+    candidates = _gemm_candidates(call, form)
+    if form.int8 or not form.allows_wgmma:
+        return candidates
+    if serves_linear(call, form.scheme):
+        gemv = prepacked_tiling(call, form.scheme)
+        gemvs = [gemv, gemv._replace(tokens_first=1 - gemv.tokens_first)]
+        candidates = [*gemvs, *candidates] if beats_gemms(call, form.scheme) else [*candidates, *gemvs]
+    if skinny.serves(call):
+        tiling = skinny.choose_tiling(call)
+        candidates = [tiling, *candidates] if skinny.beats_other_kernels(call, form.scheme) else [*candidates, tiling]
+    return candidates
 
 
 def _gemm_candidates(call: Call[Gemm], form: Form) -> list[AnyTiling]:

@@ -16,7 +16,7 @@ WARP_K = 128
 
 
 class Tiling(NamedTuple):
-    """The constants of multistage.cuh and mainloop.cuh. The second of those has a diagram."""
+    """The constants of multistage.cuh. warp_tiling.cuh has a diagram."""
 
     tokens: int
     row_tiles: int

@@ -9,7 +9,7 @@ from infiniops.backend import Call, Gemm, Plan, QuantizedWeight
 from infiniops.formats.casts import LARGEST_CODE, SMALLEST_SCALE
 
 from ..formats.weight_formats import kernel_format, weight_views
-from ..jit.arguments import copy_bytes, dtype_of, tile_bytes, view
+from ..jit.arguments import copy_bytes, dtype_of, view
 from ..jit.compiler import Setting
 from ..jit.kernel import Field, cached_kernel
 from .tiling import GemvTiling, prepacked_kernel
@@ -40,15 +40,13 @@ class GemvWeights(NamedTuple):
 def prepacked_weights(call: Call[Gemm], weight: QuantizedWeight, tiling: GemvTiling) -> GemvWeights:
     """Describe a weight in the layout of fragment_layout.py."""
     (n, k), found, kernel = weight.shape, kernel_format(weight), prepacked_kernel(call, weight.scheme)
-    sizes = found.row_bytes(tiling.stage_k)
-    stage_bytes = tile_bytes(1, 16 * sum(sizes) + (0 in sizes))  # This is a `TmaWeights`.
+    stage_bytes = found.tma_bytes(1, tiling.stage_k)
     token_bytes = {
         "int4": 3 * (k + 16) + 16 * k // min(found.group_width & -found.group_width, 128),
         "fp4": 2 * k + k // 64 + 2 * tiling.warp_k + 32,
         "mixed_input": 2 * k + 16,
     }
-    settings: dict[str, Setting] = {**found.settings()}
-    return GemvWeights(kernel, tiling, n, weight_views(weight), settings, stage_bytes, token_bytes[kernel])
+    return GemvWeights(kernel, tiling, n, weight_views(weight), found.settings(), stage_bytes, token_bytes[kernel])
 
 
 def row_major_weights(codes: Tensor, scales: Tensor | None, tiling: GemvTiling) -> GemvWeights:
@@ -80,7 +78,7 @@ def plan_gemv(
         *(f"gemv/{weights.kernel}_gemv", device, threads, shared_bytes, tiling.cluster),
         **{field.upper(): value for field, value in tiling._replace(stages=stages)._asdict().items()},
         **weights.settings,
-        COPIES_TOKENS=weights.kernel == "mixed_input" and norm is None,
+        COPIES_TOKENS=weights.kernel in ("mixed_input", "row_major") and norm is None,
         EPILOGUE_WARPS=epilogue_warps,
         In=x.dtype,
         Bias=dtype_of(bias, x.dtype),

@@ -91,4 +91,6 @@ def prepacked_tiling(call: Call[Gemm], scheme: str, normalizes: bool = False) ->
 
 def row_major_tiling(call: Call[Gemm], itemsize: int) -> GemvTiling:
     warp_k = 128 // itemsize
+    if call.rows > 4:  # Longer stages would not fit beside the tokens.
+        return GemvTiling(warps=8, warp_k=warp_k, stages=6)
     return GemvTiling(warps=16, warp_k=warp_k, stages=3, keeps_tokens=int(call.problem.k <= 16 * warp_k))

@@ -65,7 +65,8 @@ class ExpertGemm(NamedTuple):
     def settings(self) -> dict[str, Setting]:
         blocks, token = self.weight.scheme == "fp8_block", self.tokens.dtype
         if isinstance(self.weight, EightBitWeight):
-            weights: dict[str, Setting] = {"WEIGHTS": Macro(" EightBitWeights<In>"), "GROUP_WIDTH": 128}
+            weights: dict[str, Setting] = {"WEIGHTS": Macro(" EightBitWeights<In>")}
+            weights |= {"GROUP_WIDTH": 128, "IntegerScale": torch.float32}  # The formats' headers need these.
         else:
             weights = {"WEIGHTS": Macro(" MixedInputWeights<Format>"), **kernel_format(self.weight).settings()}
         return {

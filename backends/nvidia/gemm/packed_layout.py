@@ -17,7 +17,6 @@ Tokens in float16 need the exponent of each row's largest scale, which fills two
 point or FP4 scale. In FP4 it passes over blocks of zeros, which may have any scale.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,26 +26,18 @@ from torch.nn.functional import pad
 from infiniops.backend import Layout
 from infiniops.formats.fp4 import FP4Weight, NVFP4Weight
 from infiniops.formats.integer import IntegerWeight
-from infiniops.formats.nibbles import pack_nibbles, pack_pairs, pack_words, unpack_pairs, unpack_words
+from infiniops.formats.nibbles import pack_words, unpack_pairs, unpack_words
+from infiniops.formats.row_tiles import PLAIN_CODES, by_row, by_tile
 from infiniops.utils.arithmetic import ceil_div
 from infiniops.utils.checks import FP8
-
-_CODES: dict[str, tuple[int, Callable[[Tensor], Tensor]]] = {
-    "w4a16": (4, pack_nibbles),
-    "w4a8": (4, pack_nibbles),
-    "w8a16": (8, lambda codes: codes),
-    "fp8a16": (8, lambda codes: codes.view(FP8)),
-    "mxfp4": (4, pack_pairs),
-    "nvfp4": (4, pack_pairs),
-}
-"""By scheme, the bits of a code, and how codes of a byte each become those of the plain layout."""
 
 _ORDER = (0, 3, 2, 5, 6, 4, 1)
 """The stored order of [tile, lower, quad, block, right, pair, odd]."""
 
 
 def _pack(weight: Any) -> list[Tensor]:
-    (n, k), (bits, _), (codes, scales, *others) = weight.shape, _CODES[weight.scheme], weight.tensors.values()
+    (n, k), (bits, _) = weight.shape, PLAIN_CODES[weight.scheme]
+    codes, scales, *others = weight.tensors.values()
     codes = unpack_words(codes, 8) if codes.dtype == torch.int32 else codes.view(torch.uint8)
     codes = pad(codes, (0, 4 * bits * ceil_div(k, 32) - codes.shape[1], 0, -n % 16))
     if isinstance(weight, FP4Weight):
@@ -54,20 +45,21 @@ def _pack(weight: Any) -> list[Tensor]:
         in_use = (codes[:n, : groups * width] & 0x77).unflatten(1, (groups, width)).any(dim=2)
         scales = _pack_bytes(scales.view(torch.uint8), scales.view(torch.uint8) * in_use)
     elif isinstance(weight, IntegerWeight):
-        scales, others = _by_tile(scales), [_pack_bytes(others[0], (scales.view(torch.int32) >> 23).byte())]
+        scales, others = by_tile(scales), [_pack_bytes(others[0], (scales.view(torch.int32) >> 23).byte())]
     codes = (unpack_pairs(codes) if bits == 4 else codes).reshape(_code_shape(n, k, bits)).permute(_ORDER)
     return [pack_words(codes.flatten(1), bits), scales, *others]
 
 
 def _unpack(weight: Any) -> list[Tensor]:
-    (n, k), (bits, to_plain), (codes, scales, *others) = weight.shape, _CODES[weight.scheme], weight.tensors.values()
+    (n, k), (bits, to_plain) = weight.shape, PLAIN_CODES[weight.scheme]
+    codes, scales, *others = weight.tensors.values()
     shape = _code_shape(n, k, bits)
     codes = unpack_words(codes, bits).view([shape[each] for each in _ORDER]).permute([*map(_ORDER.index, range(7))])
     if isinstance(weight, FP4Weight):
         scales = _unpack_bytes(scales, n, ceil_div(k, weight.block[1]))
         scales = scales.view(FP8) if isinstance(weight, NVFP4Weight) else scales
     elif isinstance(weight, IntegerWeight):
-        scales, others = _by_row(scales)[:n], [_unpack_bytes(others[0], n, scales.shape[1] // 16)]
+        scales, others = by_row(scales)[:n], [_unpack_bytes(others[0], n, scales.shape[1] // 16)]
     return [to_plain(codes.flatten(3).flatten(0, 2)[:n, :k]), scales, *others]
 
 
@@ -75,26 +67,15 @@ def _pack_bytes(values: Tensor, exponents: Tensor) -> Tensor:
     """Pack a byte for each group, after the largest of the row's `exponents`."""
     values = pad(values, (2, values.shape[1] % 2))
     values[:, :2] = pad(exponents, (0, 1)).amax(dim=1, keepdim=True)
-    return pack_words(_by_tile(values, 2), 8)
+    return pack_words(by_tile(values, 2), 8)
 
 
 def _unpack_bytes(words: Tensor, n: int, groups: int) -> Tensor:
-    return _by_row(unpack_words(words, 8), 2)[:n, 2 : 2 + groups]
+    return by_row(unpack_words(words, 8), 2)[:n, 2 : 2 + groups]
 
 
 def _code_shape(n: int, k: int, bits: int) -> tuple[int, ...]:
     return ceil_div(n, 16), 2, 8, ceil_div(k, 32) * bits // 4, 8 // bits, 8, 2
 
 
-def _by_tile(values: Tensor, run: int = 1) -> Tensor:
-    """Rearrange [row, (group, run)] as [tile, (group, quad, lower, run)]."""
-    n, length = values.shape
-    return pad(values, (0, 0, 0, -n % 16)).reshape(ceil_div(n, 16), 2, 8, length // run, run).transpose(1, 3).flatten(1)
-
-
-def _by_row(values: Tensor, run: int = 1) -> Tensor:
-    tiles, length = len(values), values.shape[1] // 16
-    return values.reshape(tiles, length // run, 8, 2, run).transpose(1, 3).reshape(16 * tiles, length)
-
-
-PACKED = Layout("triton_words", _pack, _unpack, schemes=tuple(_CODES))
+PACKED = Layout("triton_words", _pack, _unpack, schemes=tuple(PLAIN_CODES))

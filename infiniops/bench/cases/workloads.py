@@ -47,6 +47,7 @@ WORKLOADS = {
     "linear": Workload("linear", ("scheme", *_DENSE), Linear),
     "w4": Workload("linear_w4", _DENSE, GemmW4),
     "w4_fp16": Workload("linear_w4", _DENSE, partial(GemmW4, dtype=torch.float16)),
+    "w4_bf16_scales": Workload("linear_w4", _DENSE, partial(GemmW4, scale_dtype=torch.bfloat16)),
     "w4_act_order": Workload("linear_w4", _DENSE, partial(GemmW4, act_order=True)),
     "w4a8": Workload("linear_w4", _DENSE, partial(GemmW4, activation="int8")),
     **{name: Workload("linear", _DENSE, _linear_in(name)) for name in ("w8a16", "fp8a16", "mxfp4", "nvfp4")},

@@ -34,15 +34,17 @@ class GemmW4(Linear):
         dtype: torch.dtype = torch.bfloat16,
         act_order: bool = False,
         activation: str | None = None,
+        scale_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__(device, "w4a8" if activation else "w4a16", m, n, k, dtype=dtype)
-        self.activation = activation
-        self.weight = replace(self.weight, zeros=torch.full_like(self.weight.zeros, ZERO_POINT))
+        self.activation, self.scale_dtype = activation, scale_dtype
+        scales = self.weight.scales.to(scale_dtype).float()
+        self.weight = replace(self.weight, scales=scales, zeros=torch.full_like(self.weight.zeros, ZERO_POINT))
         if act_order:
             self.weight = replace(self.weight, order=self._shuffled(k))
 
     def entry(self) -> Entry:
-        return Entry(partial(linear_w4, self.x, activation=self.activation), (self.weight.prepack(),))
+        return Entry(partial(linear_w4, self.x, activation=self.activation), (self.weight.prepack(self.scale_dtype),))
 
     def codes(self) -> Tensor:
         """Return the codes as uint8 [N, K]."""

@@ -89,8 +89,8 @@ template <bool SPECULATIVE> class KvLoader {
       for (int vector = 0; vector < VECS; vector += LANES_PER_KEY) {
         const int d = (vector + lane_id() % LANES_PER_KEY) * VEC_SIZE;
         const bool valid = key < valid_keys() && (HEAD_DIM == PADDED_DIM || d < HEAD_DIM);
-        rows.copy_vector(rows.add_offsets(lane_offset, rows.offset(pass, first_column + vector * VEC_SIZE)),
-                         from + d * column_stride, valid);
+        rows.copy_vector(lane_offset, rows.offset(pass, first_column + vector * VEC_SIZE), from + d * column_stride,
+                         valid);
       }
     }
   }

@@ -6,6 +6,14 @@ extern __shared__ __align__(1024) u8 shared_memory[];
 
 __device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Returns `base + bytes` in shared memory, such that a constant `bytes` becomes the instruction's immediate offset. The
+// compiler would otherwise add it to the loop-invariant part of `base`, and keep a register for each such sum.
+__device__ inline u8* with_immediate(const void* base, u32 bytes) {
+  u32 address = shared_address(base);
+  asm("" : "+r"(address));
+  return static_cast<u8*>(__cvta_shared_to_generic(address + bytes));
+}
+
 // Returns the block's shared memory as a Storage. The shuffle keeps its address in a register; otherwise the compiler
 // recomputes it from a slow special register before every copy.
 template <class Storage> __device__ Storage& shared_storage() {

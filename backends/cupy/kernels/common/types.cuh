@@ -22,6 +22,10 @@ template <> constexpr bool IS_FP16<Half> = true;
 template <class T> constexpr bool IS_INT8 = false;
 template <> constexpr bool IS_INT8<Int8> = true;
 
+template <bool FIRST, class A, class B> struct Selection { using Type = A; };
+template <class A, class B> struct Selection<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Select = typename Selection<FIRST, A, B>::Type;
+
 // A Vector is N adjacent columns that move in one vectorized access. N is 1 where a row is strided or misaligned.
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
   T at[N];

@@ -6,9 +6,9 @@
 #include "common/tile.cuh"
 #include "ptx/pdl.cuh"
 
-template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int THREADS> struct TileLoader {
+template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int THREADS, bool SWIZZLED = true> struct TileLoader {
   static_assert((THREADS & (THREADS - 1)) == 0, "swizzled offsets are added bit by bit");
-  using SmemTile = Tile<T, ROWS, COLUMNS, COPY_BYTES>;
+  using SmemTile = Tile<T, ROWS, COLUMNS, COPY_BYTES, 0, SWIZZLED>;
 
   // The loader covers `rows` rows from `first_row`. It leaves a tile's other rows as they are: in a GEMM they affect
   // only accumulators that are never stored.
@@ -24,15 +24,14 @@ template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int THREADS> struct Ti
   // Starts copying the tile that begins at `column`.
   __device__ void load(SmemTile& tile, int column) const {
     constexpr int UNROLL = COPY_BYTES == 16 ? ROWS : 2;
-    const T* from = source + u32(column) * column_stride;
+    const T* from = source + u32(column) * (COPY_BYTES ? 1 : column_stride);
 #pragma unroll UNROLL
     for (int r = 0; r < ROWS; r += THREAD_ROWS, from += THREAD_ROWS * row_stride) {
 #pragma unroll
       for (int c = 0; c < COLUMNS; c += THREADS_PER_ROW * SmemTile::VEC_SIZE) {
         const bool inside = SmemTile::VECS_PER_ROW % THREADS_PER_ROW == 0 || thread_column() < COLUMNS - c;
         if (inside && r < rows_below)
-          tile.copy_vector(SmemTile::add_offsets(smem_offset, SmemTile::offset(r, c)), from + c * column_stride,
-                           c < columns_right - column);
+          tile.copy_vector(smem_offset, SmemTile::offset(r, c), from + c * column_stride, c < columns_right - column);
       }
     }
   }
@@ -46,9 +45,12 @@ template <class T, int ROWS, int COLUMNS, int COPY_BYTES, int THREADS> struct Ti
   }
 
  private:
-  // The thread layout is THREAD_ROWS by THREADS_PER_ROW, and is repeated until it covers the tile.
+  // The thread layout is THREAD_ROWS by THREADS_PER_ROW, and is repeated until it covers the tile. Each further
+  // row of a thread needs an address and a predicate, so the layout is as tall as whole cache lines allow. The
+  // 8-bit GEMMs are bound by memory instead, which serves a warp's longer runs faster.
   __device__ static constexpr int threads_per_row(int threads) {
-    return threads % 2 == 0 && threads / 2 >= SmemTile::VECS_PER_ROW ? threads_per_row(threads / 2) : threads;
+    const bool taller = COPY_BYTES == 16 && sizeof(T) > 1 && threads > 8 && ROWS % (2 * THREADS / threads) == 0;
+    return taller || threads / 2 >= SmemTile::VECS_PER_ROW ? threads_per_row(threads / 2) : threads;
   }
   static constexpr int THREADS_PER_ROW = threads_per_row(THREADS), THREAD_ROWS = THREADS / THREADS_PER_ROW;
   __device__ static int thread_row() { return THREAD_ROWS == 1 ? 0 : threadIdx.x / THREADS_PER_ROW; }

@@ -1,6 +1,6 @@
-// The warp-level MMA for int8 or fp8 operands: one warp's part of a stage of mainloop.cuh.
+// The warp-level MMA for int8 or fp8 operands: one warp's part of a stage (warp_tiling.cuh).
 #pragma once
-#include "gemm/mainloop.cuh"
+#include "gemm/warp_tiling.cuh"
 
 // Multiplies WARP_K columns of each `Tile`, starting from `weight_k` and `token_k`. It calls `visit(i, a)` with each
 // fragment of weights.

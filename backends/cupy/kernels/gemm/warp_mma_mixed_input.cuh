@@ -1,4 +1,4 @@
-// The warp-level MMA for mixed-input operands: one warp's part of a stage of mainloop.cuh. Weights of any `Format`
+// The warp-level MMA for mixed-input operands: one warp's part of a stage (warp_tiling.cuh). Weights of any `Format`
 // (formats/format.cuh) are decoded in registers, and multiply floating-point tokens. Int4Format also takes int8 ones.
 //
 // Where the tokens' type cannot hold code times scale, the tensor cores see only the codes, and a group's scale
@@ -6,7 +6,7 @@
 // integer weights to the tokens' type.
 #pragma once
 #include "gemm/formats/promotion.cuh"
-#include "gemm/mainloop.cuh"
+#include "gemm/warp_tiling.cuh"
 
 template <class Sum, class T> __device__ void mma_step(Sum (&acc)[4], Fragment<T> a, Fragment<T> b, int step) {
   if constexpr (sizeof(T) == 1)
@@ -29,7 +29,7 @@ __device__ void warp_mma_mixed_input(WarpAcc<float>& acc, const Weights& weights
   for (int k = 0; k < WARP_K; k += 16) {
 #pragma unroll
     for (int j = 0; j < TOKEN_TILES; ++j)
-      if (k % (sizeof(In) == 1 ? 64 : 32) == 0) b[j] = tokens.b_fragments(8 * j, offset + k);
+      if (k % (sizeof(In) == 1 ? 64 : 32) == 0) b[j] = tokens.from_column(offset).b_fragments(8 * j, k);
 #pragma unroll
     for (int i = 0; i < ROW_TILES; ++i) {
       if (k % 64 == 0) codes[i] = weights.codes(stage, row_tile(i), offset + k);
@@ -40,7 +40,7 @@ __device__ void warp_mma_mixed_input(WarpAcc<float>& acc, const Weights& weights
 #pragma unroll
         for (int j = 0; j < TOKEN_TILES; ++j) {
           mma_step(partial[i][j], a, b[j], step);
-          if ((k + 16) % PROMOTION_K == 0) promote(acc[i][j], partial[i][j], groups[i], step);
+          if ((k + 16) % PROMOTION_K == 0) promote<In>(acc[i][j], partial[i][j], groups[i], step);
         }
       } else {
         const Fragment<In> a = Format::template dequantize<In>(codes[i], step, groups[i]);

@@ -43,7 +43,7 @@ template <class Format, class T, int OUTPUTS, int STAGE_K, int THREADS, int COPY
         const int row = 16 * tile + quad_id() + m % 2 * 8, first_word = offset / PER_WORD + 2 * WORDS * step;
         if constexpr (sizeof(T) > 1) {
           const u32 byte = stage.codes.offset(row, first_word + m / 2 * WORDS) + int(sizeof(Two)) * lane_in_quad();
-          codes.at[step][m] = Format::plain_codes(stage.codes.template at<Two>(byte));
+          codes.at[step][m] = Format::plain_codes(stage.codes.template at<Two>(byte), m % 2);
         } else {  // Only Int4Format takes int8 tokens.
           const u32 four = stage.codes.template at<u16>(stage.codes.offset(row, first_word) + 2 * lane_in_quad());
           codes.at[step][m] = __byte_perm(four, four >> 4, 0x5140);
@@ -89,9 +89,10 @@ template <class Format, class T, int OUTPUTS, int STAGE_K, int THREADS, int STAR
   using Scale = typename Format::Scale;
   using Groups = StageGroups<STAGE_K, START>;
   static constexpr int TILES = OUTPUTS / 16, WORDS = Format::BITS / 2;  // A tile's column takes this many words.
+  template <class Element, int COLUMNS> using Loader = TileLoader<Element, TILES, COLUMNS, 16, THREADS, false>;
   template <bool PRESENT, class Element>
-  using GroupLoader = Select<PRESENT, TileLoader<Element, TILES, 16 * Groups::COUNT, 16, THREADS>, AbsentLoader>;
-  using CodeLoader = TileLoader<u32, TILES, WORDS * STAGE_K, 16, THREADS>;
+  using GroupLoader = Select<PRESENT, Loader<Element, 16 * Groups::COUNT>, AbsentLoader>;
+  using CodeLoader = Loader<u32, WORDS * STAGE_K>;
   using ScaleLoader = GroupLoader<Format::HAS_SCALES, Scale>;
   using ZeroLoader = GroupLoader<Format::HAS_ZEROS, u8>;
   struct Stage {

@@ -106,8 +106,8 @@ struct Int4Operands : FragmentOperands<Int4Format> {
         const auto [sum, unit] = tokens.groups[k / K_PER_SCALE];
         const int low_nibbles = sums[0] + second_digit * sums[1];
         const int high_nibbles = sums[2] + second_digit * sums[3] - low_nibbles;
-        upper += (low_nibbles - int(zeros[0]) * sum) * (scales[0] * unit);
-        lower += (high_nibbles - int(zeros[1]) * 16 * sum) * (scales[1] * unit);
+        upper += (low_nibbles - int(zeros[0]) * sum) * (to_float(scales[0]) * unit);
+        lower += (high_nibbles - int(zeros[1]) * 16 * sum) * (to_float(scales[1]) * unit);
         sums[0] = sums[1] = sums[2] = sums[3] = 0;
       }
     }

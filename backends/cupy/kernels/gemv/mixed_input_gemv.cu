@@ -24,7 +24,7 @@ template <class Format> struct MixedInputOperands : FragmentOperands<Format> {
           tokens.multiply(partial, Format::template decode<In>(codes, step, group), k / 16);
 #pragma unroll
           for (int j = 0; j < TOKEN_TILES; ++j)
-            if ((k + 16) % PROMOTION_K == 0) promote(sums[j], partial[j], group, step);
+            if ((k + 16) % PROMOTION_K == 0) promote<In>(sums[j], partial[j], group, step);
         } else {
           tokens.multiply(sums, Format::template dequantize<In>(codes, step, group), k / 16);
         }

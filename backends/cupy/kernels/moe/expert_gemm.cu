@@ -4,6 +4,7 @@
 // If it SUMS, a cluster has the same outputs of one token's TOP_K unsorted pairs. Its first block adds their results
 // through distributed shared memory, and writes the layer's output, which saves the launch of sum_pairs.cu.
 #include "common/dsmem_buffer.cuh"
+#include "gemm/mainloop.cuh"
 #include "moe/expert_weights.cuh"
 
 using Weights = WEIGHTS;
@@ -53,7 +54,7 @@ __device__ void multiply(SharedStorage& shared, const Arguments& args, const Exp
 }
 
 __device__ float result(const SharedStorage& shared, int token, int column) {
-  auto sum_of = [&](int half) { return shared.mainloop.reduce(token, column + half * UP_OFFSET); };
+  auto sum_of = [&](int half) { return shared.mainloop.sums.reduce(token, column + half * UP_OFFSET); };
   return shared.inputs.result(token, column, sum_of);
 }
 

@@ -3,6 +3,10 @@
 #pragma once
 #include "ptx/mbarrier.cuh"
 
+// This cache hint is for bytes that are read only once. L2 evicts them first, and so keeps the activations and the KV
+// cache. It is what `createpolicy.fractional.L2::evict_first` returns.
+constexpr u64 L2_EVICT_FIRST = 0x12f0000000000000;
+
 #define BULK_COPY(SUFFIX, LAST_OPERAND, ...)                                                                      \
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" SUFFIX " [%0], [%1], %2, [%3]" \
                LAST_OPERAND ";" ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(full.address()), __VA_ARGS__ \
@@ -17,9 +21,7 @@ template <int BLOCKS> __device__ void bulk_copy(void* to, const void* from, u32 
     BULK_COPY(".multicast::cluster", ", %4", "h"(BLOCK_MASK));
 }
 
-// This is for bytes that are read only once. L2 evicts them first, and so keeps the activations and the KV cache.
 __device__ inline void bulk_copy_streaming(void* to, const void* from, u32 bytes, Mbarrier& full) {
-  constexpr u64 EVICT_FIRST = 0x12f0000000000000;  // This is what `createpolicy.fractional.L2::evict_first` returns.
-  BULK_COPY(".L2::cache_hint", ", %4", "l"(EVICT_FIRST));
+  BULK_COPY(".L2::cache_hint", ", %4", "l"(L2_EVICT_FIRST));
 }
 #undef BULK_COPY

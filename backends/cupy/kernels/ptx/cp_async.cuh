@@ -6,14 +6,17 @@
 // around the source, 128 or 256, for whoever reads them next.
 // It takes no L2 eviction hint: with one, NVRTC 13.0 can emit an illegal instruction for sm_90.
 template <int BYTES, int L2_PREFETCH_BYTES = 0> __device__ void cp_async(void* to, const void* from, bool valid) {
-  const u32 address = shared_address(to), read = valid ? BYTES : 0;
+  // The ignore-src predicate is free, where a src-size operand costs several instructions.
+#define CP_ASYNC(LEVEL, SUFFIX)                                                                                      \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async" LEVEL ".shared.global" SUFFIX " [%0], [%1], %3, p; }" \
+               ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "n"(BYTES), "n"(L2_PREFETCH_BYTES) : "memory")
   if constexpr (BYTES == 16 && L2_PREFETCH_BYTES > 0)
-    asm volatile("cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, %2;"
-                 ::"r"(address), "l"(from), "r"(read), "n"(L2_PREFETCH_BYTES) : "memory");
+    CP_ASYNC(".cg", ".L2::%4B");
   else if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
+    CP_ASYNC(".cg", "");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
+    CP_ASYNC(".ca", "");
+#undef CP_ASYNC
 }
 
 // Copies the first `bytes` of 16, and writes zeros for the rest.

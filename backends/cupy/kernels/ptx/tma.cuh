@@ -1,7 +1,7 @@
 // TMA, the Tensor Memory Accelerator (sm_90): asynchronous copies of whole boxes between global and shared memory.
 // Whatever part of a box lies outside the tensor reads as zero, and is not written.
 #pragma once
-#include "ptx/mbarrier.cuh"
+#include "ptx/bulk_copy.cuh"
 
 // A TMA descriptor (CUtensorMap) gives a batch of matrices and the size of a box. tensor_map.py encodes it. It must be
 // a `__grid_constant__` parameter.
@@ -17,12 +17,18 @@ struct alignas(64) TensorMap {
   }
 
   // With BLOCKS > 1 the load is multicast: the box arrives at the same place in each block, and counts on its barrier.
-  template <int BLOCKS> __device__ void load(void* to, Mbarrier& full, int matrix, int row, int column) const {
-#define LOAD(SUFFIX, BLOCK_MASK)                                                                             \
+  // A STREAMING box is read only once.
+  template <int BLOCKS, bool STREAMING = false>
+  __device__ void load(void* to, Mbarrier& full, int matrix, int row, int column) const {
+    static_assert(BLOCKS == 1 || !STREAMING);
+#define LOAD(SUFFIX, LAST_OPERAND)                                                                           \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" SUFFIX          \
-               " [%0], [%1, {%2, %3, %4}], [%5]" BLOCK_MASK ";" ::"r"(shared_address(to)), "l"(this),        \
-               "r"(column), "r"(row), "r"(matrix), "r"(full.address()), "h"(u16((1 << BLOCKS) - 1)) : "memory")
-    if constexpr (BLOCKS == 1)
+               " [%0], [%1, {%2, %3, %4}], [%5]" LAST_OPERAND ";" ::"r"(shared_address(to)), "l"(this),      \
+               "r"(column), "r"(row), "r"(matrix), "r"(full.address()), "h"(u16((1 << BLOCKS) - 1)),         \
+               "l"(L2_EVICT_FIRST) : "memory")
+    if constexpr (STREAMING)
+      LOAD(".L2::cache_hint", ", %7");
+    else if constexpr (BLOCKS == 1)
       LOAD("", "");
     else
       LOAD(".multicast::cluster", ", %6");

@@ -12,11 +12,12 @@ struct ByteFormat : FormatDefaults {
     return {{{a.x, a.x, a.y, a.y}, {a.z, a.z, a.w, a.w}, {b.x, b.x, b.y, b.y}, {b.z, b.z, b.w, b.w}}};
   }
 
-  __device__ static u32 plain_codes(u32 two) { return both_halves(two); }
+  __device__ static u32 plain_codes(u32 two, int) { return both_halves(two); }
 };
 
 // A weight is (code - zero) * scale. Both 16-bit types hold code - zero exactly, and `decode` returns it over 64.
 struct Int8Format : ByteFormat {
+  using Scale = IntegerScale;
   using Group = GroupScales<Int8Format>;
   static constexpr bool HAS_ZEROS = true;
   template <class T> static constexpr int PROMOTION_K = K_PER_SCALE;
@@ -30,12 +31,14 @@ struct Int8Format : ByteFormat {
     });
   }
 
-  __device__ static float promotion_scale(const Group& group, int, int lower) { return 64 * group.scale[lower]; }
+  template <class T> __device__ static float promotion_scale(const Group& group, int, int lower) {
+    return 64 * to_float(group.scale[lower]);
+  }
 
   template <class T> __device__ static Fragment<T> dequantize(const Codes& codes, int step, const Group& group) {
     return make_fragment<T>([&](int i) {
       const u32 word = codes.at[step][i], zero = group.zero[i % 2];
-      const float scale = group.scale[i % 2];
+      const float scale = to_float(group.scale[i % 2]);
       if constexpr (IS_FP16<T>) {
         // A small scale is multiplied by 256, and its codes are embedded at 4, where an ulp is 1/256. That keeps the
         // scale from losing digits as an fp16 subnormal before its weights would.
@@ -60,8 +63,8 @@ struct Int8Format : ByteFormat {
   // Returns (code - zero) / 64. A bf16 magic number has no room for a byte, but the subnormal numbers and the first
   // binade together do: the bits of any integer below 256 read as 2^-133 times that integer.
   __device__ static Pack<BFloat> bf16_difference(u32 word, int half, u32 zero) {
-    constexpr Pack<BFloat> FACTOR = power_of_two<BFloat>(127), NEGATED = {FACTOR.bits | 0x80008000};
-    return multiply_add({widen(word, half, 0)}, FACTOR, Pack<BFloat>{both_halves(zero)} * NEGATED);
+    constexpr Pack<BFloat> FACTOR = power_of_two<BFloat>(127);
+    return multiply_add({widen(word, half, 0)}, FACTOR, Pack<BFloat>{both_halves(zero)} * -FACTOR);
   }
 };
 

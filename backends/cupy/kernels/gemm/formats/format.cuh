@@ -9,20 +9,16 @@
 //   Scale                                what a row stores for a group of GROUP_WIDTH columns
 //   fragment_codes<T>(words_of)          the `Codes`, where `words_of(lane, part)` loads a lane's 16 bytes of a part
 //                                        (fragment_layout.py). 64 columns have BITS / 4 parts.
-//   plain_codes(two)                     one entry of the `Codes`, from two adjacent codes in the plain layout
+//   plain_codes(two, lower)              one entry of the `Codes`, from two adjacent codes in the plain layout
 //   dequantize<T>(codes, step, group)    the weights, except for their output scale. They are exact if PROMOTION_K<T>
 //                                        is 0. Otherwise they are rounded to T, which must be a 16-bit float.
 //
 // Where PROMOTION_K<T> is not 0, a kernel that can afford it avoids that rounding. It multiplies by `decode<T>(codes,
 // step, group)`, which is exact. After every PROMOTION_K<T> columns it adds the partial sums to its accumulators, each
-// times `promotion_scale(group, step, lower)`.
+// times `promotion_scale<T>(group, step, lower)`.
 #pragma once
 #include "common/warp.cuh"
 #include "ptx/mma.cuh"
-
-template <bool FIRST, class A, class B> struct Selection { using Type = A; };
-template <class A, class B> struct Selection<false, A, B> { using Type = B; };
-template <bool FIRST, class A, class B> using Select = typename Selection<FIRST, A, B>::Type;
 
 // These are a lane's codes for 64 columns, in the form that their format decodes. Entry i of a step holds the codes of
 // Pack i of the A fragment (mma.cuh), which belongs to row `quad_id + 8 (i % 2)`. An int8 mma uses only two entries.

@@ -29,7 +29,7 @@ struct E2m1Format : FormatDefaults {
     return codes;
   }
 
-  __device__ static u32 plain_codes(u32 two) { return (two * 0x1001 & 0x000f000f) * 0x1040 & BF16_FIELDS; }
+  __device__ static u32 plain_codes(u32 two, int) { return (two * 0x1001 & 0x000f000f) * 0x1040 & BF16_FIELDS; }
 
   // Moves a pair to fp16's fields, where it is 2^14 times too small. The product keeps the sign and shifts the rest.
   __device__ static Pack<Half> in_fp16_fields(u32 pair) { return {pair * 9 & 0x8e008e00}; }
@@ -53,7 +53,7 @@ struct Mxfp4Format : E2m1Format {
     return make_fragment<Half>([&](int i) { return in_fp16_fields(codes.at[step][i]) * power_of_two<Half>(14); });
   }
 
-  __device__ static float promotion_scale(const Group& group, int step, int lower) {
+  template <class T> __device__ static float promotion_scale(const Group& group, int step, int lower) {
     return unpack<BFloat>(scales(group, step).bits, lower);
   }
 
@@ -98,7 +98,7 @@ template <> struct RowNormalizer<Mxfp4Format, Half> {
 
   // A NaN scale is the largest of its row, and so reaches the result through this.
   __device__ float factor(int lower) const {
-    return Mxfp4Format::promotion_scale(group_of(largest), 0, lower) / (1 << TARGET);
+    return Mxfp4Format::promotion_scale<Half>(group_of(largest), 0, lower) / (1 << TARGET);
   }
 
  private:

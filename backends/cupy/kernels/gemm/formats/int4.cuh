@@ -4,37 +4,39 @@
 #include "gemm/formats/format.cuh"
 #include "gemm/formats/packed_math.cuh"
 
-// Puts the codes at bits 0 and 16 into the low mantissa bits of two 16-bit `magic` numbers. Each code adds that many
-// units in the last place (ulps) to its number.
-__device__ inline u32 embed_codes(u32 codes, u32 magic) {
-  u32 bits;
-  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(bits) : "r"(codes), "r"(magic));  // (a & b) | c
+// In the following, a word has two codes of the upper row at bits 0 and 16, or two of the `lower` row at bits 4 and 20.
+// Both rows are decoded where they are, which saves the lower one a shift.
+
+// Puts the codes into the mantissas of two 16-bit `magic` numbers.
+__device__ inline u32 embed_codes(u32 codes, int lower, u32 magic) {
+  u32 bits;  // This computes (a & b) | c.
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(codes), "r"(0x000f000f << 4 * lower), "r"(magic));
   return bits;
 }
 
-__device__ inline Pack<Half> subtract_zero_at(u32 magic, u32 codes, u32 zero) {
-  return Pack<Half>{embed_codes(codes, magic)} - Pack<Half>{both_halves(zero) + magic};
+// Returns (code - zero) * 2^exponent exactly. The magic number is the one at which a code's lowest bit has that value.
+__device__ inline Pack<Half> fp16_difference(u32 codes, int lower, u32 zero, int exponent) {
+  const u32 magic = power_of_two<Half>(10 - 4 * lower + exponent).bits;
+  return Pack<Half>{embed_codes(codes, lower, magic)} - Pack<Half>{both_halves(zero << 4 * lower) + magic};
 }
 
-// Returns code - zero exactly. An ulp is 1 at 1024 in fp16, and at 128 in bf16. For int8, each byte holds a code.
-template <class T> __device__ Pack<T> subtract_zero(u32 codes, u32 zero);
+// Returns code - zero exactly, over 4 for the lower row. Its code does not fit bf16's mantissa, but the bits of any
+// integer below 256 read as 2^-133 times that integer. Both rows use a multiply-add, as sm_80 cannot subtract in bf16.
+__device__ inline Pack<BFloat> bf16_difference(u32 codes, int lower, u32 zero) {
+  constexpr Pack<BFloat> MAGIC = power_of_two<BFloat>(7), FACTOR = power_of_two<BFloat>(127);
+  if (lower) return multiply_add({codes & 0x00f000f0}, FACTOR, Pack<BFloat>{both_halves(zero << 4)} * -FACTOR);
+  const Pack<BFloat> offset = {both_halves(zero) + (-MAGIC).bits};
+  return multiply_add({embed_codes(codes, 0, MAGIC.bits)}, power_of_two<BFloat>(0), offset);
+}
 
-template <> __device__ inline Pack<Half> subtract_zero(u32 codes, u32 zero) {
-  return subtract_zero_at(0x64006400, codes, zero);
-}
-// This computes x * 1 + -(128 + zero), as sm_80 has no bf16 subtraction.
-template <> __device__ inline Pack<BFloat> subtract_zero(u32 codes, u32 zero) {
-  return multiply_add({embed_codes(codes, 0x43004300)}, power_of_two<BFloat>(0), {both_halves(zero) + 0xc300c300});
-}
-template <> __device__ inline Pack<float> subtract_zero(u32 codes, u32 zero) {
-  return from_bfloat2<float>(subtract_zero<BFloat>(codes, zero));
-}
-template <> __device__ inline Pack<Int8> subtract_zero(u32 codes, u32 zero) {
-  return {((codes & 0x0f0f0f0f) + (0x80808080 - zero * 0x01010101)) ^ 0x80808080};  // With 128 added, no byte borrows.
+// Returns code - zero for the low nibble of each byte. With 128 added, no byte borrows.
+__device__ inline Pack<Int8> int8_difference(u32 codes, u32 zero) {
+  return {((codes & 0x0f0f0f0f) + (0x80808080 - zero * 0x01010101)) ^ 0x80808080};
 }
 
 struct Int4Format : FormatDefaults {
   using Word = u32;
+  using Scale = IntegerScale;
   using Group = GroupScales<Int4Format>;
   static constexpr int BITS = 4;
   static constexpr bool HAS_ZEROS = true;
@@ -50,31 +52,41 @@ struct Int4Format : FormatDefaults {
     for (int step = 0; step < 4; ++step) {
       const u32 word = sizeof(T) > 1 ? as[step] : __byte_perm(as[step], bs[step], 0x6420 + lane_in_quad() / 2 * 0x1111);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) codes.at[step][i] = word >> 4 * i;
+      for (int i = 0; i < 4; ++i) codes.at[step][i] = word >> (sizeof(T) > 1 ? i / 2 * 8 : 4 * i);
     }
     return codes;
   }
 
-  __device__ static u32 plain_codes(u32 two) { return two * 0x1001u; }
+  __device__ static u32 plain_codes(u32 two, int lower) { return two * (0x1001u << 4 * lower); }
 
   template <class T> __device__ static Fragment<T> decode(const Codes& codes, int step, const Group& group) {
-    return make_fragment<T>([&](int i) { return subtract_zero<T>(codes.at[step][i], group.zero[i % 2]); });
+    return make_fragment<T>([&](int i) {
+      if constexpr (sizeof(T) == 1)
+        return int8_difference(codes.at[step][i], group.zero[i % 2]);
+      else if constexpr (IS_FP16<T>)
+        return fp16_difference(codes.at[step][i], i % 2, group.zero[i % 2], 0);
+      else
+        return from_bfloat2<T>(bf16_difference(codes.at[step][i], i % 2, group.zero[i % 2]));
+    });
   }
 
-  __device__ static float promotion_scale(const Group& group, int, int lower) { return group.scale[lower]; }
+  template <class T> __device__ static float promotion_scale(const Group& group, int, int lower) {
+    const float scale = to_float(group.scale[lower]);
+    return lower && sizeof(T) > 1 && !IS_FP16<T> ? 4 * scale : scale;
+  }
 
   template <class T> __device__ static Fragment<T> dequantize(const Codes& codes, int step, const Group& group) {
     return make_fragment<T>([&](int i) {
       const u32 pair = codes.at[step][i], zero = group.zero[i % 2];
-      const float scale = group.scale[i % 2];
+      const float scale = promotion_scale<T>(group, step, i % 2);
       if constexpr (IS_FP16<T>) {
-        // A small scale is multiplied by 16, and its codes are embedded at 64, where an ulp is 1/16. That keeps the
-        // scale from losing digits as an fp16 subnormal before its weights would.
+        // A small scale is multiplied by 16, and its codes are divided by 16. That keeps the scale from losing digits
+        // as an fp16 subnormal before its weights would.
         const bool small = fabsf(scale) < 1;
         const float factor = small ? 16 * scale : scale;
-        return subtract_zero_at(small ? 0x54005400 : 0x64006400, pair, zero) * pack<T>(factor, factor);
+        return fp16_difference(pair, i % 2, zero, small ? -4 : 0) * pack<T>(factor, factor);
       } else {
-        return subtract_zero<T>(pair, zero) * pack<T>(scale, scale);
+        return bf16_difference(pair, i % 2, zero) * pack<T>(scale, scale);
       }
     });
   }

@@ -13,6 +13,8 @@ template <class T> __device__ constexpr Pack<T> power_of_two(int exponent) {
   return {both_halves(IS_FP16<T> ? (exponent + 15) << 10 : (exponent + 127) << 7)};
 }
 
+__device__ constexpr Pack<BFloat> operator-(Pack<BFloat> a) { return {a.bits ^ 0x80008000}; }
+
 __device__ inline Pack<BFloat> multiply_add(Pack<BFloat> a, Pack<BFloat> b, Pack<BFloat> c) {
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a.bits) : "r"(a.bits), "r"(b.bits), "r"(c.bits));
   return a;

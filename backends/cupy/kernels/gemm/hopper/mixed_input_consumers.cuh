@@ -79,7 +79,7 @@ template <class MmaAccumulator> struct IntegerConsumer : StageReader {
 #pragma unroll
         for (int i = 0; i < 4 && subtile == 0; ++i) {
           const u32 word = halves[step / 2].at[(offset / 16 + 2 * step + i / 2) % 4][i % 2];
-          weights[step].at[i] = subtract_zero<Int8>(word, g.zero[i % 2]);
+          weights[step].at[i] = int8_difference(word, g.zero[i % 2]);
         }
         if (subtile == 0) fence_operand(weights[step]);
         if (subtile == 0 || step == 0) wgmma_fence();
@@ -97,7 +97,7 @@ template <class MmaAccumulator> struct IntegerConsumer : StageReader {
       fence_operand(partials[subtile % 2]);
 #pragma unroll
       for (int i = 0; i < WGMMA_N / 2; ++i)
-        acc[subtile * WGMMA_N / 2 + i] += partials[subtile % 2][i] * g.scale[i / 2 % 2];
+        acc[subtile * WGMMA_N / 2 + i] += partials[subtile % 2][i] * to_float(g.scale[i / 2 % 2]);
     }
   }
 };

@@ -25,15 +25,21 @@ template <class Format, int TILES, int COLUMNS> struct alignas(128) TmaWeights {
 
   uint4 words[TILES][COLUMNS / PART_K][32];
   Optional<Format::HAS_SCALES, Scales[TILES][Groups::COUNT][8]> scales;
-  Optional<Format::HAS_ZEROS, u16[TILES][Groups::COUNT][8]> zeros;
+  alignas(Format::HAS_ZEROS ? 128 : 1) Optional<Format::HAS_ZEROS, u16[TILES][Groups::COUNT][8]> zeros;
 
   static constexpr u32 BYTES = sizeof(words) + decltype(scales)::BYTES + decltype(zeros)::BYTES;
 
   // One thread calls this, after it has told `full` to expect BYTES.
-  __device__ void load(WeightMaps maps, Mbarrier& full, int first_tile, u32 k) {
-    maps.codes.load<1>(words, full, first_tile, k / PART_K, 0);
+  template <bool STREAMING = false> __device__ void load(WeightMaps maps, Mbarrier& full, int first_tile, u32 k) {
+    maps.codes.load<1, STREAMING>(words, full, first_tile, k / PART_K, 0);
     if constexpr (Format::HAS_SCALES) maps.scales.load<1>(&scales, full, first_tile, k / GROUP_WIDTH, 0);
     if constexpr (Format::HAS_ZEROS) maps.zeros.load<1>(&zeros, full, first_tile, k / GROUP_WIDTH, 0);
+  }
+
+  __device__ static void prefetch(WeightMaps maps, int first_tile, u32 k) {
+    maps.codes.prefetch(first_tile, k / PART_K, 0);
+    if constexpr (Format::HAS_SCALES) maps.scales.prefetch(first_tile, k / GROUP_WIDTH, 0);
+    if constexpr (Format::HAS_ZEROS) maps.zeros.prefetch(first_tile, k / GROUP_WIDTH, 0);
   }
 
   // In these two, `offset` counts columns from the start of the stage.
