@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..device import DeviceLike, describe_device, resolve_device
-from ..utils.checks import FLOATS, Checks
+from ..utils.checks import ACTIVATIONS, FLOATS, Checks
 from ..utils.slices import own, slice_of_rank
 from ..utils.weight_checks import EXPERTS, MATRIX, check_float_weight, check_group_size
 
@@ -224,8 +224,15 @@ class QuantizedWeight(ABC):
         weight = self if describe_device(device) == describe_device(self.device) else self.unpack()
         return weight.map_tensors(lambda tensor: tensor.to(device))
 
-    def prepack(self) -> Self:
-        """The same weight in the layout that is fastest on its device, or for the forced backend."""
+    def prepack(self, scale_dtype: torch.dtype = torch.float32) -> Self:
+        """The same weight in the layout that is fastest on its device, or for the forced backend.
+
+        Where that layout allows, an integer weight holds its scales in `scale_dtype`. Other formats keep their own.
+        """
+        Checks(f"{type(self).__name__}.prepack").dtype("scale_dtype", scale_dtype, ACTIVATIONS)
+        return self._prepack(scale_dtype)
+
+    def _prepack(self, scale_dtype: torch.dtype) -> Self:
         return self
 
     def unpack(self) -> Self:

@@ -24,7 +24,7 @@ class PackableWeight(QuantizedWeight):
         if not any("layout" in get_annotations(base) for base in formats):
             raise TypeError(f"{cls.__name__}: a PackableWeight needs the field `layout: str = PLAIN`")
 
-    def prepack(self) -> Self:
+    def _prepack(self, scale_dtype: torch.dtype) -> Self:
         describe = self._decode_call if len(self.shape) == 2 else self._experts_call
         layout = choose_layout(describe(describe_device(self.device)), forced_backend(), self.scheme)
         return self.repack(PLAIN if layout is None else layout.name)

@@ -32,7 +32,7 @@ class Checks:
 
     def dtype(self, name: str, dtype: torch.dtype, dtypes: Sequence[torch.dtype]) -> None:
         if dtype not in dtypes:
-            raise TypeError(self.wrong(name, " or ".join(map(str, dtypes)), dtype))
+            raise TypeError(self.wrong(name, " or ".join(map(str, dtypes)), repr(dtype)))
 
     def on_device(self, name: str, device: torch.device) -> None:
         if self.device is None:

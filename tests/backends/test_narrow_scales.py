@@ -50,6 +50,14 @@ def test_scales_that_would_be_rounded_are_refused(scale):
         weight.prepack(torch.float16)
 
 
+@pytest.mark.parametrize("scheme", ["w8a8", "mxfp4"])
+def test_other_schemes_ignore_the_dtype_but_check_it(scheme):
+    weight = infiniops.quantize_weight(torch.randn(32, 64), scheme)
+    assert torch.equal(weight.prepack(scale_dtype=torch.float16).dequantize(), weight.dequantize())
+    with pytest.raises(TypeError, match=r"scale_dtype must be .* got 'float16'"):
+        weight.prepack("float16")
+
+
 def test_other_layouts_keep_float32():
     plain = checkpoint_weight("w4a16", 32, 256, "cpu", torch.float16)
     torch.testing.assert_close(plain.prepack(torch.float16).tensors, plain.prepack().tensors, rtol=0, atol=0)

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from ...backend import PLAIN
 from ...utils.arithmetic import ceil_div, columns_per_group
-from ...utils.checks import ACTIVATIONS, INTEGERS, SCALES, Checks
+from ...utils.checks import INTEGERS, SCALES, Checks
 from ...utils.weight_checks import check_group_size
 from ..casts import SMALLEST_SCALE
 from ..packable import PackableWeight
@@ -115,19 +115,13 @@ class IntegerWeight(PackableWeight):
         k = self.stored.shape[-1]
         return columns_per_group(size, k) == columns_per_group(self.group_size, k)
 
-    def prepack(self, scale_dtype: torch.dtype = torch.float32) -> Self:
-        """The same weight in the layout that is fastest on its device, or for the forced backend.
-
-        Where that layout allows, it holds the scales in `scale_dtype`, and a kernel then reads fewer bytes. No value
-        changes: scales that are not exact in that dtype are refused. Checking that waits for the device.
-        """
-        check = Checks(f"{type(self).__name__}.prepack")
-        check.dtype("scale_dtype", scale_dtype, ACTIVATIONS)
+    def _prepack(self, scale_dtype: torch.dtype) -> Self:
+        """Scales that are not exact in the dtype are refused in any layout. Checking them waits for the device."""
         if scale_dtype != torch.float32 and not self.scales.is_meta:
             scales = self.unpack().scales
             if not torch.allclose(scales.to(scale_dtype).float(), scales, rtol=0, atol=0, equal_nan=True):
-                raise ValueError(f"{check.operator}: the scales are not exact in {scale_dtype}; leave scale_dtype out")
-        packed = super().prepack()
+                raise ValueError(f"prepack: the scales are not exact in {scale_dtype}; leave scale_dtype out")
+        packed = super()._prepack(scale_dtype)
         if packed.layout == PLAIN or not packed._find_layout(packed.layout).narrow_scales:
             return packed
         return packed if packed.scales.dtype == scale_dtype else replace(packed, scales=packed.scales.to(scale_dtype))
