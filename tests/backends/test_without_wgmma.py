@@ -30,7 +30,7 @@ def test_each_large_batch_tiling_is_right(monkeypatch, device, scheme, dtype, mo
             assert_rows_close(infiniops.linear(x, weight, bias, x.new_full(exact.shape, torch.nan)), exact)
 
 
-@pytest.mark.parametrize(("m", "tile"), [(32, (32, 48)), (64, (32, 96)), (256, (64, 192)), (4096, (128, 128))])
+@pytest.mark.parametrize(("m", "tile"), [(32, (32, 48)), (64, (32, 96)), (256, (64, 192)), (4096, (128, 256))])
 def test_a_larger_batch_takes_a_larger_tile(m, tile):
     tilings = pytest.importorskip("infiniops_backends.cupy.gemm.mixed_input_tilings")
     call = Call("linear_w4", A100, torch.bfloat16, m, Gemm(5120, 4096), "mma_fragments")
