@@ -234,7 +234,10 @@ def all_packed_tilings(target):
 
 
 def all_heads(backend, target):
-    """Build both attention operators for the widest keys and values of each tiling, paged and dense."""
+    """Build both attention operators for the widest keys and values of each tiling, paged and dense.
+
+    Decoding also has taller tiles for many heads, and tiles of its own for a latent cache.
+    """
     widths, index = [(128, 128), (256, 256), (576, 512)], torch.zeros(1, 2, dtype=torch.int32)
     with building(backend, TARGETS[target]) as built:
         for dtype, (head_dim, value_dim) in product([torch.bfloat16, torch.float32], widths):
@@ -243,6 +246,11 @@ def all_heads(backend, target):
                 infiniops.attention_prefill(keys[0], keys, values, index[0, :1], index[0], table)
             if head_dim > 256:
                 infiniops.attention_decode(keys, keys, values, index[0, :1], index)
+        for stored, heads, head_dim in product([torch.bfloat16, FP8], [16, 32, 128], [128, 576]):
+            query, keys = torch.empty(1, heads, head_dim).bfloat16(), torch.empty(1, 16, 1, head_dim, dtype=stored)
+            scales = dict.fromkeys(["k_scale", "v_scale"], torch.ones(1, 16, 1) if stored == FP8 else None)
+            options = {"softcap": 30.0, "sinks": torch.ones(heads), "alibi_slopes": torch.ones(heads), **scales}
+            infiniops.attention_decode(query, keys, keys[..., :512], index[0, :1], index, **options)
     assert "_attention" not in built, "attention is not on tensor cores"
     assert max(map(max, built.values())) <= TARGETS[target].shared_memory, built
 

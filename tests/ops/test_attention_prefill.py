@@ -126,7 +126,6 @@ def test_more_tiles_of_queries_than_a_gpu_has_sms(device, head_dim):
 
 @on(GPU_TARGETS)
 def test_a_chunk_of_many_thousand_tokens(device):
-    """Triton takes its tallest tile here."""
     cache, counts, lengths = random_cache(2400, 8, 128, 128, None, device), [2100] * 4 + [1], [2400, 2100] * 2 + [777]
     query = torch.randn(8403, 32, 128, device=device).bfloat16()
     result = attention_prefill(query, cache.keys, cache.values, *ragged(counts, lengths, device), in_order(cache, 5))
@@ -159,6 +158,31 @@ def test_pages_that_neither_divide_a_tile_of_keys_nor_hold_whole_ones(device, pa
     assert relative_error(prefilled, exact(query, cache, [150, 1, 49], lengths)) < 0.006
     decoded = attention_decode(query[:3], keys, values, ragged([1] * 3, lengths, device)[0], table)
     assert relative_error(decoded, exact(query[:3], cache, [1] * 3, lengths)) < 0.006
+
+
+@on(GPU_TARGETS)
+@pytest.mark.parametrize("kv_cache", [None, "fp8"])
+@pytest.mark.parametrize(
+    ("heads", "tokens", "head_dim", "page_size"),
+    [(16, 1, 576, 64), (12, 2, 576, 16), (128, 1, 576, 64), (20, 4, 576, 16), (24, 3, 128, 64), (20, 1, 80, 16)],
+)
+def test_decoding_with_many_rows_for_one_kv_head(device, kv_cache, heads, tokens, head_dim, page_size):
+    """Triton has tiles of 16, 32 and 64 rows, and a long sequence alone takes more than 64 splits."""
+    cache = random_cache(9216, 1, head_dim, min(head_dim, 512), kv_cache, device)
+    keys, values, k_scale, v_scale = (
+        None if each is None else each.unflatten(0, (-1, page_size // 16)).flatten(1, 2)
+        for each in (cache.keys, cache.values, cache.k_scale, cache.v_scale)
+    )
+    for lengths in ([9216], [4, 64, 65, 3001, 130]):
+        query, counts = (
+            torch.randn(len(lengths), tokens, heads, head_dim, device=device).bfloat16(),
+            [tokens] * len(lengths),
+        )
+        table = torch.arange(len(keys), dtype=torch.int32, device=device).repeat(len(lengths), 1)
+        seq_lens = ragged(counts, lengths, device)[0]
+        result = attention_decode(query, keys, values, seq_lens, table, k_scale=k_scale, v_scale=v_scale)
+        expected = exact(query.flatten(0, 1), cache, counts, lengths)
+        assert ((result.flatten(0, 1) - expected).norm(dim=(1, 2)) <= 0.006 * expected.norm(dim=(1, 2))).all()
 
 
 @pytest.mark.parametrize("kv_cache", [None, "fp8"])

@@ -18,7 +18,7 @@ from infiniops.utils.arithmetic import ceil_div, strides
 from ..codes import fit_float16, loadable
 from ..gemm.tiles import finish_step
 from ..kernel import Kernel, dependent_launch, wait_for_previous
-from .paging import find_slots, is_below, keep_layout, load_columns, load_scales, locate
+from .paging import find_offsets, find_pages, is_below, keep_layout, load_columns, load_scales, locate, prefetch_columns
 from .ragged import find_tile, likely_tiles, most_tiles, tokens_of
 from .softmax import LOG2_E, LOWEST, add_sink, advance, tanh
 from .split_kv import STATE_WIDTH, combine_splits, plan_splits, store_count, store_partial, store_result
@@ -51,7 +51,7 @@ def attention(
     vectors = operands.seq_lens, starts, operands.sinks, slopes
     table, capacity, num_splits = operands.block_table, operands.capacity, partials.shape[1]
     # The softmax applies a positive scale for free, if only the mask comes between them.
-    scale_last = starts is not None and operands.scale > 1e-30 and operands.softcap is None and slopes is None
+    scale_last = tiling.specialized and operands.scale > 1e-30 and operands.softcap is None and slopes is None
     widths = tiling.head_dim + tiling.extra_dim, tiling.value_dim * value_parts
     _attention.plan(
         plan,
@@ -64,18 +64,21 @@ def attention(
         *(num_splits, shortest_split, batch, tokens, kv_heads, ratio, head_dim, operands.value_dim, pages, capacity),
         *(min(operands.window or capacity, capacity), operands.scale, operands.softcap, operands.v_factor),
         PAGE_SIZE=None if table is None else page_size or 1,
-        RUN=1 if starts is None or table is None else math.gcd(page_size, tiling.keys),
+        RUN=math.gcd(page_size, tiling.keys) if tiling.specialized and table is not None else 1,
         ROWS=tiling.rows,
         KEYS=tiling.keys,
         HEAD_DIM=tiling.head_dim,
         EXTRA_DIM=tiling.extra_dim,
         VALUE_DIM=tiling.value_dim,
         VALUE_PARTS=value_parts,
-        LATENT=operands.latent and tiling.head_dim == tiling.value_dim >= operands.value_dim,
+        LATENT=tiling.keys_hold_values(operands),
         IN_FLOAT16=tiling.in_float16,
-        PADDED=starts is None or (head_dim, operands.value_dim) != widths,
+        PADDED=not tiling.specialized or (head_dim, operands.value_dim) != widths,
         SCALE_LAST=scale_last,
-        FINISH_STEPS=tiling.finish_steps,
+        SKIPS_MASKS=tiling.specialized,
+        SPLITS_COLUMNS=tiling.splits_columns,
+        PREFETCHES=tiling.prefetches and table is not None,
+        WGMMA=call.device.has_wgmma and tiling.rows >= 64,
         PRECISION=tiling.precision,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -144,7 +147,10 @@ def _attention(
     IN_FLOAT16: tl.constexpr,
     PADDED: tl.constexpr,
     SCALE_LAST: tl.constexpr,
-    FINISH_STEPS: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr,
+    SPLITS_COLUMNS: tl.constexpr,
+    PREFETCHES: tl.constexpr,
+    WGMMA: tl.constexpr,
     PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -198,23 +204,38 @@ def _attention(
         slope = tl.load(slopes + head * slope_stride).to(tl.float32)[:, None] * LOG2_E
     if table is not None:
         table += sequence * table_row_stride
-    paging = (table, table_column_stride, sequence, kv_head, pages)
+    paging = (table, table_column_stride, sequence, pages)
     values += column.to(tl.int64) * value_stride[3]
 
     acc, acc_unit = tl.zeros((ROWS, VALUE_DIM), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     row_max, row_sum = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    next_pages = find_pages(paging, start, end, KEYS, PAGE_SIZE, RUN)
+    if PREFETCHES:
+        later_pages = find_pages(paging, start + 2 * KEYS, end, KEYS, PAGE_SIZE, RUN)
     for step in range(start, end, KEYS):
-        finish_step(FINISH_STEPS)  # The last step's `wgmma` has run while this one's loads were issued.
+        finish_step(WGMMA)  # The last step's `wgmma` has run while this one's loads were issued.
         positions = step + tl.arange(0, KEYS)
         # Other slots may hold NaN, which a weight of zero would not hide.
         valid = positions < end if RUN == 1 else is_below(positions - first, end - first)
-        slots = find_slots(paging, step, end, KEYS, PAGE_SIZE, RUN)
+        # Pages are looked up a step early. Otherwise Triton would give half of the pipeline's stages to that load.
+        slots = (next_pages, find_offsets(step, KEYS, PAGE_SIZE, RUN), kv_head)
+        next_pages = find_pages(paging, step + KEYS, end, KEYS, PAGE_SIZE, RUN)
+        if PREFETCHES:
+            later_slots = (later_pages, find_offsets(step + 2 * KEYS, KEYS, PAGE_SIZE, RUN), kv_head)
+            later_pages = find_pages(paging, step + 3 * KEYS, end, KEYS, PAGE_SIZE, RUN)
+            later = locate(keys, key_stride, later_slots)
+            prefetch_columns(later, key_stride[3], 0, HEAD_DIM, head_dim)
+            if EXTRA_DIM:
+                prefetch_columns(later, key_stride[3], HEAD_DIM, EXTRA_DIM, head_dim)
         key_rows = locate(keys, key_stride, slots)
         k = load_columns(key_rows, key_stride[3], valid, 0, HEAD_DIM, head_dim, DTYPE)
         logits = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         if EXTRA_DIM:
             k_extra = load_columns(key_rows, key_stride[3], valid, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE)
-            logits = tl.dot(q_extra, tl.trans(k_extra), logits, input_precision=PRECISION)
+            if SPLITS_COLUMNS:  # Triton would turn an addition into an MMA that feeds another: see below.
+                logits = tl.fma(tl.dot(q_extra, tl.trans(k_extra), input_precision=PRECISION), 1.0, logits)
+            else:
+                logits = tl.dot(q_extra, tl.trans(k_extra), logits, input_precision=PRECISION)
         if IN_FLOAT16:
             logits *= q_unit
         if k_scales is not None:
@@ -224,12 +245,12 @@ def _attention(
         distance = (cached + token)[:, None] - positions[None, :]
         if slopes is not None:
             logits -= slope * distance.to(tl.float32)
-        # In most steps of a prefill every row sees every key. A branch, unlike a second loop, keeps the loads flowing.
-        hides_keys, masked = starts is None or (oldest - step < KEYS - 1) | (newest - step >= window), logits
+        # In most steps every row sees every key. A branch, unlike a second loop, keeps the loads flowing.
+        hides_keys, masked = not SKIPS_MASKS or (oldest - step < KEYS - 1) | (newest - step >= window), logits
         if hides_keys:
             masked = tl.where(is_below(distance, window), logits, float("-inf"))
-        # This costs nothing. Triton gives two MMAs one layout only if it sees, outside a branch, one feed the other.
-        logits = tl.where(hides_keys, masked, logits)
+        # This costs nothing. Triton gives each warp whole rows only if it sees, outside a branch, one MMA feed another.
+        logits = masked if SPLITS_COLUMNS else tl.where(hides_keys, masked, logits)
 
         unit = scale * LOG2_E if SCALE_LAST else 1.0
         weights, decay, row_max, row_sum = advance(logits, unit, row_max, row_sum, DTYPE)
@@ -248,7 +269,7 @@ def _attention(
                 v = keep_layout(v)
         acc = tl.dot(weights.to(DTYPE), v, acc * decay, input_precision=PRECISION)
 
-    if starts is not None:
+    if SKIPS_MASKS:
         # The minimum changes nothing. It makes the compiler compute these again, and not hold them through the loop.
         pairs = tl.minimum(tile, tokens * gqa_ratio) * ROWS + tl.arange(0, ROWS)
         token, head = pairs // gqa_ratio, kv_head * gqa_ratio + pairs % gqa_ratio

@@ -25,28 +25,42 @@ def _unsigned(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def find_slots(
+def find_pages(
     paging: tl.tuple, step: tl.tensor, end: tl.tensor, KEYS: tl.constexpr, PAGE_SIZE: tl.constexpr, RUN: tl.constexpr
-) -> tl.tuple:
-    """Return the slots of a sequence's `KEYS` positions from `step` on. Those from `end` on are arbitrary.
+) -> tl.tensor:
+    """Return the pages of a sequence's `KEYS` positions from `step` on, or the one page that holds them all.
 
-    `paging` is `(the sequence's row of the block table or None, its stride, sequence, kv_head, pages)`. `RUN` divides
-    `step`, `KEYS` and `PAGE_SIZE`, so each run of that many positions lies in one page, and needs only one division.
+    `paging` is `(the sequence's row of the block table or None, its stride, sequence, pages)`. `RUN` divides `step`,
+    `KEYS` and `PAGE_SIZE`, so each run of that many positions lies in one page, and needs only one division. Positions
+    from `end` on get an arbitrary page.
     """
-    table, stride, sequence, kv_head, pages = paging
+    table, stride, page, pages = paging
+    if PAGE_SIZE is not None:
+        run = 0 if RUN == KEYS else tl.arange(0, KEYS) // RUN
+        first = step + run * RUN
+        index = _unsigned(step // RUN) + run if RUN == PAGE_SIZE else _unsigned(_as_dividend(first) // PAGE_SIZE)
+        page = tl.load(table + index * _unsigned(stride), mask=first < end, other=0)
+        page = tl.minimum(tl.maximum(page, 0), pages - 1)
+    return page
+
+
+@triton.jit
+def find_offsets(step: tl.tensor, KEYS: tl.constexpr, PAGE_SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """Return where those positions lie in their pages."""
     keys = tl.arange(0, KEYS)
     if PAGE_SIZE is None:
-        page, offset = sequence, step + keys
+        offsets = step + keys
+    elif RUN == PAGE_SIZE:
+        offsets = keys % RUN
     else:
-        runs = step + keys // RUN * RUN
-        if RUN == PAGE_SIZE:
-            index, offset = _unsigned(step // RUN) + keys // RUN, keys % RUN
-        else:
-            unsigned = runs.to(tl.uint32) if runs.dtype == tl.int32 else runs  # These divide faster.
-            index, offset = _unsigned(unsigned // PAGE_SIZE), unsigned % PAGE_SIZE + keys % RUN
-        page = tl.load(table + index * _unsigned(stride), mask=runs < end, other=0)
-        page = tl.minimum(tl.maximum(page, 0), pages - 1)
-    return page, offset, kv_head
+        offsets = _as_dividend(step + (0 if RUN == KEYS else keys // RUN * RUN)) % PAGE_SIZE + keys % RUN
+    return offsets
+
+
+@triton.jit
+def _as_dividend(x: tl.tensor) -> tl.tensor:
+    """An unsigned number divides faster."""
+    return x.to(tl.uint32) if x.dtype == tl.int32 else x
 
 
 @triton.jit
@@ -69,6 +83,15 @@ def load_columns(
     """Load some columns of the `valid` rows, given a pointer to each row. All else is zero."""
     d = FIRST + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
     return widen(tl.load(rows[:, None] + d * stride, mask=valid[:, None] & (d < width), other=0.0), DTYPE)
+
+
+@triton.jit
+def prefetch_columns(
+    rows: tl.tensor, stride: tl.tensor, FIRST: tl.constexpr, COLUMNS: tl.constexpr, width: tl.tensor
+) -> None:
+    """Prefetch some 16-bit columns of the rows into an NVIDIA GPU's L2, a cache line at a time."""
+    d = tl.minimum(FIRST + 64 * tl.arange(0, (COLUMNS + 63) // 64), width - 1).to(tl.int64)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [rows[:, None] + d * stride], tl.int32, False, 1)
 
 
 @triton.jit

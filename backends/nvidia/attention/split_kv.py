@@ -18,14 +18,17 @@ from infiniops.utils.arithmetic import ceil_div
 from ..kernel import Kernel, dependent_launch, wait_for_previous
 from .softmax import LOG2_E, LOWEST
 
-_MOST_SPLITS = 64
+_COMBINE_TILES = {4: (8, 128), 16: (2, 128), 64: (1, 32), 128: (1, 16), 256: (1, 16)}
+"""The rows and columns of a combine program, by the most splits that it takes. Few splits come with many rows."""
 STATE_WIDTH = tl.constexpr(4)
 """The floats that follow a split's `acc`: its `row_max` and `row_sum`, a prefill's count, and padding for alignment."""
 
 
 def plan_splits(plan: Plan, out: Tensor, wanted: int, most: int) -> Tensor:
     """Declare the workspace of the splits' states, float32 [rows, num_splits, Dv + 4]. With one split it is empty."""
-    num_splits, width = min(max(wanted, 1), _MOST_SPLITS), out.shape[-1]
+    # Past 64, a few more splits would not pay for the combine's next tile.
+    num_splits = max(wanted, 1) if wanted <= 64 else max(each for each in _COMBINE_TILES if each <= wanted)
+    width = out.shape[-1]
     rows = out.numel() // width if num_splits > 1 else 0
     return plan.workspace(out.new_empty((rows, num_splits, width + STATE_WIDTH.value), dtype=torch.float32))[:, :most]
 
@@ -37,9 +40,9 @@ def combine_splits(
     (rows, num_splits, _), width = partials.shape, out.shape[-1]
     if not rows or num_splits == 1:
         return
-    # Few splits come with many rows. The tile follows the splits that were wanted, so the capacity changes no bits.
-    wanted = partials.stride(0) // partials.stride(1) if counted else _MOST_SPLITS
-    tile_rows, splits, columns = (8, 4, 128) if wanted <= 4 else (2, 16, 128) if wanted <= 16 else (1, _MOST_SPLITS, 32)
+    # The tile follows the splits that were wanted, so the capacity changes no bits.
+    splits = min(each for each in _COMBINE_TILES if each >= partials.stride(0) // partials.stride(1))
+    tile_rows, columns = _COMBINE_TILES[splits]
     _combine_splits.plan(
         plan,
         (ceil_div(rows, tile_rows), ceil_div(width, columns)),

@@ -1,5 +1,6 @@
 """The tiles of the attention kernel. A row is one head of one query token."""
 
+import sys
 from typing import NamedTuple
 
 from infiniops.backend import Attention, Call, Device
@@ -28,11 +29,19 @@ class Tiling(NamedTuple):
     """A limit for each thread, where the compiler might take too many for those programs to run together."""
     in_float16: bool = False
     """Whether the MMAs take float16 whatever the query is. An 8-bit cache converts to that in a quarter of the time."""
-    finish_steps: bool = False
-    """Whether a step's last `wgmma` ends before the next step's first begins, which frees the weights' registers.
+    specialized: bool = True
+    """Whether the kernel is built for its widths and its pages' runs, and masks only the steps that hide a key.
 
-    A compiler that runs out of registers there waits after every single `wgmma` instruction.
+    That saves instructions, which a narrow tile of a few rows does not lack.
     """
+    splits_columns: bool = False
+    """Whether two warpgroups take half of each MMA's columns. One alone has no registers for 64 rows of 512."""
+    prefetches: bool = False
+    """Whether keys go to L2 two steps early. With two stages, Triton starts a load only just before it waits for it."""
+
+    def keys_hold_values(self, operands: CacheAttention) -> bool:
+        """Whether the first part of a tile of keys is also its values, which then need no load."""
+        return operands.latent and self.head_dim == self.value_dim >= operands.value_dim
 
     def decode_splits(self, device: Device, programs: int, capacity: int) -> tuple[int, int]:
         """The splits that fill the GPU, and the most to launch for sequences of up to `capacity` keys.
@@ -67,18 +76,20 @@ def choose_tiling(call: Call[Attention], operands: CacheAttention, itemsize: int
     if widest > 256 and device.shared_memory >= 160 * 1024:
         keys *= 2
     tiling = Tiling(16, keys, head_dim, extra_dim, value_dim, precision)
-    if isinstance(operands, AttentionDecode):
-        tiling = tiling._replace(stages=2, programs_per_sm=4)
-        if widest > 128 or itemsize == 4 or device.vendor != "nvidia":
-            return tiling
-        keys = 128 if widest == 64 else keys
-        return tiling._replace(keys=keys, registers=128, in_float16=operands.key_cache.itemsize == 1)
+    decodes, ratio = isinstance(operands, AttentionDecode), call.problem.heads // call.problem.kv_heads
+    # These rows of a sequence share a KV head. A prefill fills any tile.
+    rows = ratio * operands.tokens if isinstance(operands, AttentionDecode) else sys.maxsize
     if itemsize == 4 or device.vendor != "nvidia":
+        if decodes:
+            return tiling._replace(stages=2, programs_per_sm=4, specialized=False)
         return tiling._replace(rows=64 if widest <= 128 else 32)
-    paged = operands.block_table is not None
-    tiling = tiling._replace(stages=_stages(2, paged))
-    if widest > 256:
+    tiling = tiling._replace(stages=2)
+    if device.has_wgmma and value_dim == 512 and tiling.keys_hold_values(operands):
+        return _hopper_latent(tiling, rows, operands)
+    if widest > 256 and rows > 16:
         return tiling._replace(rows=32, warps=8)
+    if decodes:
+        return _decode(tiling, device, rows, operands)
     if device.has_wgmma and widest <= 128:
         return _hopper_prefill(tiling, call, operands)
     if device.has_wgmma and not extra_dim:
@@ -87,26 +98,40 @@ def choose_tiling(call: Call[Attention], operands: CacheAttention, itemsize: int
     return tiling._replace(rows=128, warps=8, value_dim=min(value_dim, 128))
 
 
+def _decode(tiling: Tiling, device: Device, rows: int, operands: CacheAttention) -> Tiling:
+    """`rows` of a sequence share each KV head. Every tile of them reads the cache again."""
+    widest, is_8_bit = max(tiling.head_dim + tiling.extra_dim, tiling.value_dim), operands.key_cache.itemsize == 1
+    if widest <= 128 and rows > 16 and device.has_wgmma and not is_8_bit:
+        return tiling._replace(rows=64, stages=3, programs_per_sm=2)
+    tiling = tiling._replace(programs_per_sm=4, specialized=False)
+    if widest > 128:
+        return tiling
+    tiling = tiling._replace(registers=128, in_float16=is_8_bit)
+    return tiling._replace(rows=32) if rows > 16 else tiling._replace(keys=128 if widest == 64 else tiling.keys)
+
+
+def _hopper_latent(tiling: Tiling, rows: int, operands: CacheAttention) -> Tiling:
+    """One program fills an SM's shared memory. `wgmma` needs 64 rows, whose queries take the room of a third stage."""
+    tiling = tiling._replace(keys=64, warps=8, stages=3)
+    if rows <= 32:
+        return tiling._replace(rows=16 if rows <= 16 else 32)
+    tiling = tiling._replace(rows=64, splits_columns=True)
+    if operands.key_cache.itemsize == 1:  # The widened keys need room too.
+        return tiling._replace(keys=32)
+    return tiling._replace(stages=2, prefetches=True)
+
+
 def _hopper_prefill(tiling: Tiling, call: Call[Attention], operands: CacheAttention) -> Tiling:
-    """A program waits for its loads and its MMAs in turn. A second one in the SM, or a taller tile, hides that.
+    """A program waits for its loads and its MMAs in turn. A second one in the SM, or a deeper pipeline, hides that.
 
     The choice ignores the number of sequences, so that a warm-up at each power of two of the tokens builds every tile.
     """
-    tiles_per_sm = call.rows * call.problem.heads / 128 / call.device.sm_count
-    deep = tiling._replace(rows=128, warps=8, stages=_stages(3, operands.block_table is not None))
-    two_programs = tiling._replace(rows=128, warps=8, registers=128, programs_per_sm=2, finish_steps=True)
+    two_programs = tiling._replace(rows=128, warps=8, registers=128, programs_per_sm=2)
     if operands.key_cache.itemsize == 1:
         return two_programs
-    if tiles_per_sm <= 1:
-        return deep
-    if max(tiling.head_dim, tiling.value_dim) <= 64:
-        return two_programs._replace(stages=deep.stages)
-    return deep._replace(rows=256) if tiles_per_sm > 16 else two_programs
-
-
-def _stages(buffers: int, paged: bool) -> int:
-    """Page ids are loaded before their keys, and Triton shares the stages between those two loads."""
-    return 2 * buffers - 1 if paged else buffers
+    if call.rows * call.problem.heads <= 128 * call.device.sm_count:
+        return tiling._replace(rows=64, stages=3, programs_per_sm=2)
+    return two_programs._replace(stages=3 if max(tiling.head_dim, tiling.value_dim) <= 64 else 2)
 
 
 def _padded(width: int) -> int:
