@@ -56,6 +56,15 @@ def test_every_width_of_tile(tiles_per_sm):
     assert_rows_close(skinny(x, weight.prepack()), exact(x, weight))
 
 
+@pytest.mark.parametrize("k", [3072, 4096, 5120])
+def test_every_batch_on_a_wide_weight(k):
+    """A box of tokens has the batch's rows. Up to a K of 4096, a block loads them for its first tile alone."""
+    weight, x = random_weight("w4a16", 20001, k, "cuda"), torch.randn(16, k, device="cuda").bfloat16()
+    packed, expected = weight.prepack(), exact(x, weight)
+    for m in range(1, 17):
+        assert_rows_close(skinny(x[-m:], packed), expected[-m:])
+
+
 @pytest.mark.parametrize("strides", [(0, 1), (1, 11), (257, 1), (2**28 + 256, 1)], ids=str)
 def test_tokens_with_any_strides(strides):
     weight, pool = (

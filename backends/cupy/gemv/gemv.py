@@ -12,6 +12,7 @@ from ..formats.weight_formats import kernel_format, weight_views
 from ..jit.arguments import copy_bytes, dtype_of, view
 from ..jit.compiler import Setting
 from ..jit.kernel import Field, cached_kernel
+from ..work_per_sm import alone_on_sm
 from .tiling import GemvTiling, prepacked_kernel
 
 
@@ -69,9 +70,7 @@ def plan_gemv(
     addend, norm_weight = (_aligned(norm.addend), _aligned(norm.weight)) if norm else (None, None)
     resident = call.rows * (weights.token_bytes + 128 * tiling.warps) + 1536
     stages = min(tiling.stages, (device.shared_memory - resident) // weights.stage_bytes)
-    # More than half of an SM's shared memory keeps a second block away. Under programmatic dependent launch some SMs
-    # would otherwise get two blocks of one kernel, and take twice as long.
-    shared_bytes = max(stages * weights.stage_bytes + resident, device.shared_memory // 2 + 1024)
+    shared_bytes = alone_on_sm(device, stages * weights.stage_bytes + resident)
     epilogue_warps = 1 if call.rows <= 4 else 2
     threads = 32 * (tiling.warps + epilogue_warps + 1)
     cached_kernel(

@@ -37,10 +37,10 @@ class TensorMap(NamedTuple):
         return cls(tensor, Geometry(size, shape, strides(tensor, 3)[:2], (1, rows, 128 // size), True, l2_promotion))
 
     @classmethod
-    def of_column_boxes(cls, matrix: Tensor, rows: int, columns: int) -> "TensorMap":
-        """Describe a matrix as [box, row, 128 bytes], so that one instruction loads several swizzled boxes of a row."""
+    def of_column_boxes(cls, matrix: Tensor, columns: int) -> "TensorMap":
+        """Describe a matrix as [box, row, 128 bytes], so that one instruction loads several boxes of all its rows."""
         width = 128 // matrix.itemsize
-        shape, box = (matrix.shape[1] // width, len(matrix), width), (columns // width, rows, width)
+        shape, box = (matrix.shape[1] // width, len(matrix), width), (columns // width, len(matrix), width)
         return cls(matrix, Geometry(matrix.itemsize, shape, (width, strides(matrix, 2)[0]), box))
 
     @classmethod

@@ -13,7 +13,7 @@ from ...formats.weight_formats import KERNEL_FORMATS, KernelFormat, kernel_forma
 from ...jit.arguments import dtype_of, view
 from ...jit.kernel import Kernel
 from ...jit.tensor_map import TensorMap
-from ...work_per_sm import tiles_per_sm
+from ...work_per_sm import alone_on_sm, tiles_per_sm
 from ..align_rows import with_aligned_rows
 from ..multistage import WARP_K
 
@@ -75,13 +75,15 @@ def beats_other_kernels(call: Call[Gemm], scheme: str) -> bool:
         return False
     if KERNEL_FORMATS[scheme].bits == 8:
         return tiles == 2 or (call.rows == 16 and tiles <= 4)
-    return k <= 2048 or tiles <= 6 or tiles in (8, 10) or (call.rows == 16 and _streams_narrow_tiles(call))
+    streams = _streams_narrow_tiles(call) and (call.rows == 16 or k <= 4096)
+    return k <= 2048 or tiles <= 6 or tiles in (8, 10) or streams
 
 
 def _streams_narrow_tiles(call: Call[Gemm]) -> bool:
     """Whether a block takes many narrow tiles in turn, whose stages read longer runs of DRAM than one wide tile's.
 
-    Each tile has an epilogue, and loads the tokens again. That pays only if K is several whole stages.
+    Each tile has an epilogue, and past a K of 4096 loads the tokens again. That pays only if K is several whole
+    stages.
     """
     return tiles_per_sm(call) > 6 and call.problem.k > 2048 and call.problem.k % 1024 == 0
 
@@ -114,16 +116,18 @@ def plan_gemm(
         tiling = SkinnyTiling(tiling.tokens, *_WARPS_BY_TILES[2])
     tokens, tiles, columns = with_aligned_rows(plan, device, tokens), tiling.tiles // parts, tiling.stage_k
     (codes, scales, zeros, _), groups = weight_tensors(weight), weight_format.stage_groups(columns)
-    # A deeper prefetch would slow the previous kernel by as much as it saves, but a norm leaves memory idle.
-    prefetched = (56 if after_norm else 36) * 1024 // (parts * weight_format.tma_bytes(tiles, columns)) * columns
+    # A deeper prefetch would slow the previous kernel by as much as it saves. Only a norm leaves room for more of K.
+    prefetched = 56 * 1024 // (parts * weight_format.tma_bytes(tiles, columns)) * columns
     prefetched = max(prefetched if after_norm else min(prefetched, tokens.shape[1] // 4), columns)
     unused = TensorMap(codes, None)
-    _kernel(device, tiling, weight_format, parts, tokens.dtype, dtype_of(bias, out.dtype)).plan(
+    # More stages would only delay the first. If all of K is three, they keep their tokens from tile to tile.
+    most_stages = 3 if tokens.shape[1] == 3 * columns else max(2048 // columns, 4)
+    _kernel(device, tiling, most_stages, weight_format, parts, tokens.dtype, dtype_of(bias, out.dtype)).plan(
         plan,
         min(ceil_div(n, 16 * tiles), device.sm_count),
         *(*weight_views(weight), out, *view(bias), m, n, tokens.shape[1], prefetched),
         maps=(
-            TensorMap.of_column_boxes(tokens, tiling.tokens, columns),
+            TensorMap.of_column_boxes(tokens, columns),
             TensorMap.of_packed(codes, 128, tiles, columns * weight_format.bits // 256),
             *(unused if t is None else TensorMap.of_packed(t, 16, tiles, groups) for t in (scales, zeros)),
         ),
@@ -132,13 +136,20 @@ def plan_gemm(
 
 @cache
 def _kernel(
-    device: Device, tiling: SkinnyTiling, weight_format: KernelFormat, parts: int, token: torch.dtype, bias: torch.dtype
+    device: Device,
+    tiling: SkinnyTiling,
+    most_stages: int,
+    weight_format: KernelFormat,
+    parts: int,
+    token: torch.dtype,
+    bias: torch.dtype,
 ) -> Kernel:
     stage = tiling.stage_bytes(weight_format, parts)
     room = (device.shared_memory + 1024) // tiling.blocks_per_sm - 1024  # CUDA reserves 1 KB for each block.
-    most_stages = max(2048 // tiling.stage_k, 4)  # More would only delay the first.
     stages = min(max((room - tiling.other_bytes()) // stage, 2), most_stages)
     shared_bytes = stages * stage + tiling.other_bytes()
+    if tiling.blocks_per_sm == 1:
+        shared_bytes = alone_on_sm(device, shared_bytes)
     return Kernel(
         *("gemm/hopper/skinny", device, 32 * tiling.row_warps * tiling.k_warps + 32, shared_bytes),
         **{field.upper(): value for field, value in tiling._asdict().items()},

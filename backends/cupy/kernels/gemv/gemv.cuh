@@ -84,9 +84,10 @@ template <class Operands> class Gemv {
     args.weights.for_each_piece(shared.stages[stage], tile, k, visit);
   }
 
-  // Prefetching more than about 32 KB would delay the previous kernel's loads by as much as it saves.
+  // Prefetching more than about 32 KB would delay the previous kernel's loads by as much as it saves. But a norm
+  // leaves memory idle for as long again.
   __device__ void prefetch_weights() const {
-    constexpr u32 PREFETCHED = maximum<u32>(40 * 1024 / sizeof(typename Operands::Stage), 1);
+    constexpr u32 PREFETCHED = maximum<u32>((NORMALIZES ? 80 : 40) * 1024 / sizeof(typename Operands::Stage), 1);
     if (NORMALIZES && blockIdx.x % 16 == 0) prefetch_l2_bulk(args.tokens.norm_weight, K * sizeof(NormWeight));
 #pragma unroll 1
     for (u32 step = 0; step < minimum<u32>(PREFETCHED, tiles * STAGES_PER_TILE); ++step)

@@ -40,16 +40,31 @@ struct WorkTile {
   __device__ int first_tile(int part) const { return (first_output + part * n) / 16; }
 };
 
-// TMA swizzles rows of at most 128 bytes, so each 64 columns of the tokens lie below the previous ones.
-struct alignas(1024) StageTokens {
-  Tile<In, STAGE_K / 64 * TOKENS, 64, 16> boxes;
+// TMA swizzles rows of at most 128 bytes, so each 64 columns of the tokens are a box below the previous one. A box has
+// only as many rows as there are tokens, because TMA is slow to fill rows that are out of bounds.
+struct alignas(1024) StageTokens : Tile<In, STAGE_K / 64 * TOKENS, 64, 16> {};
 
-  __device__ const StageTokens& from_column(u32 column) const {
-    return *reinterpret_cast<const StageTokens*>(boxes.bytes + column * TOKENS * u32(sizeof(In)));
+// This reads a stage's tokens for `warp_mma_mixed_input`. Rows past the batch reach only their own columns of the mma.
+struct WarpTokens {
+  const StageTokens* stage;
+  u32 lane_offsets[WARP_K / 64];
+
+  __device__ WarpTokens(u32 box_rows, u32 first_column) {
+#pragma unroll
+    for (int box = 0; box < WARP_K / 64; ++box) {
+      const u32 offset = StageTokens::offset((first_column / 64 + box) * box_rows + lane_id() % 8, lane_id() / 8 * 8);
+      lane_offsets[box] = __shfl_sync(FULL_MASK, offset, lane_id());  // The mainloop would otherwise compute it again.
+    }
   }
 
+  // The offsets already start at this warp's first column.
+  __device__ const WarpTokens& from_column(u32) const { return *this; }
+
   __device__ Fragment<In> b_fragments(int row, int column) const {
-    return boxes.b_fragments(column / 64 * TOKENS + row, column % 64);
+    Fragment<In> f;
+    ldmatrix_x4<false>(f.at[0].bits, f.at[1].bits, f.at[2].bits, f.at[3].bits,
+                       stage->address(lane_offsets[column / 64], stage->offset(row, column % 64)));
+    return f;
   }
 };
 
@@ -98,7 +113,9 @@ __device__ void prefetch_groups(const WorkTile& work, const WeightViews<Format>&
   }
 }
 
+// If the stages together are all of K, each meets the same tokens in every tile, and loads them only once.
 __device__ void load_tiles(SharedStorage& shared, const TensorMap& tokens, WeightMaps maps, const Arguments& args) {
+  u32 token_bytes = args.params.m * STAGE_K * sizeof(In);
   Pipeline<STAGES>::State state;
 #pragma unroll 1
   for (WorkTile work(args.params); work.exists(); work = work.next(args.params)) {
@@ -106,18 +123,20 @@ __device__ void load_tiles(SharedStorage& shared, const TensorMap& tokens, Weigh
     for (u32 k = 0; k < u32(args.params.k); k += STAGE_K, state.advance()) {
       Mbarrier& full = shared.pipeline.full[state.index];
       shared.pipeline.producer_acquire(state);
-      full.arrive_expect_tx(sizeof(StageTokens) + PARTS * PartWeights::BYTES);
+      full.arrive_expect_tx(token_bytes + PARTS * PartWeights::BYTES);
 #pragma unroll
       for (int part = 0; part < PARTS; ++part)
         shared.weights[state.index][part].load<true>(maps, full, work.first_tile(part), k);
-      tokens.load<1>(&shared.tokens[state.index], full, k / 64, 0, 0);
+      if (token_bytes) tokens.load<1>(&shared.tokens[state.index], full, k / 64, 0, 0);
     }
+    if (args.params.k == STAGES * STAGE_K) token_bytes = 0;
     if (const WorkTile next = work.next(args.params); next.exists()) prefetch_groups(next, args.weights);
   }
 }
 
 __device__ void consume_tiles(SharedStorage& shared, const Arguments& args) {
   const int offset = k_slice() * WARP_K, last_k = args.params.k;
+  WarpTokens tokens(args.params.m, offset);
   Pipeline<STAGES>::State state;
 #pragma unroll 1
   for (WorkTile work(args.params); work.exists(); work = work.next(args.params)) {
@@ -126,10 +145,10 @@ __device__ void consume_tiles(SharedStorage& shared, const Arguments& args) {
     WarpAcc<float> acc = {};
 #pragma unroll 1
     for (int k = 0; k < last_k; k += STAGE_K, state.advance()) {
+      tokens.stage = &shared.tokens[state.index];
       shared.pipeline.consumer_wait(state);
       if (k + offset < last_k)  // Past the end of K, TMA has filled the stage with zeros.
-        warp_mma_mixed_input<Format>(acc, WarpWeights{}, shared.weights[state.index], shared.tokens[state.index], k,
-                                     offset);
+        warp_mma_mixed_input<Format>(acc, WarpWeights{}, shared.weights[state.index], tokens, k, offset);
       shared.pipeline.empty[state.index].arrive();
     }
     // A later tile must wait until every warp has read the previous one's sums.
