@@ -13,7 +13,7 @@ from .decode import DecodeKernel, plan_decode
 def rotate_and_attend(plan: Plan, call: Call[Attention], operands: RotateAndAttend, out: Tensor) -> None:
     rotation, rotated = operands.rotation, plan.workspace(torch.empty_like(out))
     fields = rotation_fields(rotation, rotated)
-    kernel = DecodeKernel("attention/rotate_and_attend", fields, rotation_settings(rotation))
+    kernel = DecodeKernel("attention/rotate_and_attend", fields, rotation_settings(rotation, rotated))
     plan_decode(plan, call, operands.attention(rotated), out, None, kernel)
 
 

@@ -13,14 +13,15 @@ from .write_kv_cache import WARPS, write_fields, write_settings
 
 
 def rotate_and_cache(plan: Plan, call: Call, operands: RotateAndCache, out: Tensor) -> None:
-    (tokens, heads, _), settings = out.shape, rotation_settings(operands)
+    (tokens, heads, _), settings = out.shape, rotation_settings(operands, out)
     kernel = cached_kernel("elementwise/rotate_and_cache", call.device, 32 * WARPS, WARPS=WARPS, **settings)
     tasks = tokens * (heads + 2 * operands.write.key.shape[1])
     kernel.plan(plan, ceil_div(tasks, WARPS), *rotation_fields(operands, out))
 
 
-def rotation_settings(rotation: RotateAndCache) -> dict[str, Setting]:
-    return write_settings(rotation.write) | {
+def rotation_settings(rotation: RotateAndCache, out: Tensor) -> dict[str, Setting]:
+    heads = rotation.query, rotation.cos, rotation.sin, rotation.q_norm, rotation.k_norm, out
+    return write_settings(rotation.write, *heads) | {
         "CosSin": rotation.cos.dtype,
         "QueryNorm": dtype_of(rotation.q_norm),
         "KeyNorm": dtype_of(rotation.k_norm),

@@ -8,7 +8,7 @@ from infiniops.formats.casts import LARGEST_CODE
 from infiniops.ops.write_kv_cache import WriteKVCache
 from infiniops.utils.arithmetic import ceil_div
 
-from ..jit.arguments import dtype_of, view
+from ..jit.arguments import dtype_of, vector_size, view
 from ..jit.compiler import Setting
 from ..jit.kernel import Field, cached_kernel
 
@@ -21,14 +21,17 @@ def write_kv_cache(plan: Plan, call: Call, operands: WriteKVCache) -> None:
     kernel.plan(plan, ceil_div(2 * tokens * kv_heads, WARPS), *write_fields(operands))
 
 
-def write_settings(write: WriteKVCache) -> dict[str, Setting]:
+def write_settings(write: WriteKVCache, *others: Tensor | None) -> dict[str, Setting]:
+    """`others` are any other tensors that the kernel loads or stores as a `Head`."""
+    head_dim, tensors = write.key.shape[2], (write.key, write.value, write.key_cache, write.value_cache, *others)
     return {
         "T": write.key.dtype,
         "Cached": write.key_cache.dtype,
         "KeyScale": dtype_of(write.k_scale),
         "ValueScale": dtype_of(write.v_scale),
         "Slot": write.slots.dtype,
-        "HEAD_DIM": write.key.shape[2],
+        "HEAD_DIM": head_dim,
+        "HEAD_VEC_SIZE": 4 if head_dim % 8 == 0 and vector_size(*tensors) > 1 else 1,
     }
 
 

@@ -5,6 +5,7 @@
 #pragma once
 #include "attention/online_softmax.cuh"
 #include "attention/stream_k.cuh"
+#include "ptx/griddepcontrol.cuh"
 
 struct WarpStorage {
   union {
@@ -40,6 +41,7 @@ __device__ void attend(const Arguments& args, const TileCoord& coord, const KvSp
   for (Count key = first_key_of_warp(split); key < split.end_key; key += TILE_WARPS * KEYS) {
     if (loader.done()) combiner.prefetch();
     cp_async_wait<STAGES - 1>();
+    launch_dependents();  // Any earlier, the next GEMM's prefetch would delay the first loads.
     __syncwarp();
     softmax.update(storage.stages[stage], key);
     __syncwarp();
@@ -55,7 +57,7 @@ template <class Prologue> __device__ void decode(const Arguments& args, Prologue
   WarpStorage* tile_storage = shared_storage<WarpStorage[WARPS]>() + warp_id() / TILE_WARPS * TILE_WARPS;
   const TileCoord coord(args);
   if (PREFETCHES) prefetch_first_tiles(args, coord);
-  pdl_wait();
+  wait_for_previous_kernel();
   StreamKScheduler<false> scheduler(args, coord.worker);
   for (KvSplit split = scheduler.first(); split.num_splits; split = scheduler.next())
     attend(args, coord, split, tile_storage, prologue);

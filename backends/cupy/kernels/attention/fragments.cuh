@@ -58,6 +58,15 @@ struct QueryFragments {
     const int row = first_row + quad_id();
     const bool valid = row < coord.rows;
     const Query* from = &args.query.at(sequence, coord.token(row), coord.head(row), 0);
+    // With nothing to convert, nothing waits for the loads. An 8-bit cache always needs the prescale.
+    if constexpr (QUERY_ALIGNED && !CACHE_8BIT && IS_SAME<Query, Operand>) {
+#pragma unroll
+      for (int i = 0; i < 2 * STEPS; ++i) {
+        const int d = 8 * i + 2 * lane_in_quad();
+        at[i / 2][i % 2] = valid && d < HEAD_DIM ? *reinterpret_cast<const Pack<Operand>*>(from + d) : Pack<Operand>{};
+      }
+      return;
+    }
     constexpr int VEC_SIZE = !QUERY_ALIGNED ? 1 : CACHE_8BIT ? 4 : 2;
     using Columns = Vector<Query, VEC_SIZE>;
     float x[STEPS][4];

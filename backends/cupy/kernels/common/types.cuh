@@ -17,10 +17,10 @@ struct BFloat { u16 bits; };
 template <class T> struct Pack { u32 bits; };
 template <> struct alignas(8) Pack<float> { float x, y; };
 
-template <class T> constexpr bool IS_FP16 = false;
-template <> constexpr bool IS_FP16<Half> = true;
-template <class T> constexpr bool IS_INT8 = false;
-template <> constexpr bool IS_INT8<Int8> = true;
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class T> constexpr bool IS_SAME<T, T> = true;
+template <class T> constexpr bool IS_FP16 = IS_SAME<T, Half>;
+template <class T> constexpr bool IS_INT8 = IS_SAME<T, Int8>;
 
 template <bool FIRST, class A, class B> struct Selection { using Type = A; };
 template <class A, class B> struct Selection<false, A, B> { using Type = B; };

@@ -5,26 +5,35 @@
 #include "common/warp.cuh"
 #include "ptx/convert.cuh"
 
-// A Head is one head of one token, spread over a warp's registers. Past the last column it holds zeros.
+// A Head is one head of one token, spread over a warp's registers in vectors of HEAD_VEC_SIZE adjacent columns. Past
+// the last column it holds zeros.
 struct Head {
-  static constexpr int PER_LANE = ceil_div(HEAD_DIM, 32);
+  static constexpr int VEC = HEAD_VEC_SIZE, PER_LANE = ceil_div(HEAD_DIM, 32 * VEC) * VEC;
   float at[PER_LANE];
 
-  __device__ static int column(int i) { return 32 * i + lane_id(); }
+  __device__ static u32 column(int i) { return (i / VEC * 32 + lane_id()) * VEC + i % VEC; }
 
   // Column d receives the source's column (d + SHIFT) % HEAD_DIM.
   template <int SHIFT = 0, class In> __device__ static Head load(const In* from, i64 stride) {
+    using Columns = Vector<In, VEC>;
     Head head;
 #pragma unroll
-    for (int i = 0; i < PER_LANE; ++i)
-      head.at[i] = column(i) < HEAD_DIM ? to_float(from[(column(i) + SHIFT) % HEAD_DIM * stride]) : 0;
+    for (int i = 0; i < PER_LANE; i += VEC) {
+      const Columns x = column(i) < HEAD_DIM ? Columns::load(from, stride, (column(i) + SHIFT) % HEAD_DIM) : Columns{};
+#pragma unroll
+      for (int j = 0; j < VEC; ++j) head.at[i + j] = to_float(x.at[j]);
+    }
     return head;
   }
 
-  template <class Out> __device__ void store(Out* to, i64 stride, float divisor = 1) const {
+  template <class Out> __device__ void store(Out* to, i64 stride) const {
 #pragma unroll
-    for (int i = 0; i < PER_LANE; ++i)
-      if (column(i) < HEAD_DIM) to[column(i) * stride] = from_float<Out>(at[i] / divisor);
+    for (int i = 0; i < PER_LANE; i += VEC) {
+      Vector<Out, VEC> x;
+#pragma unroll
+      for (int j = 0; j < VEC; ++j) x.at[j] = from_float<Out>(at[i + j]);
+      if (column(i) < HEAD_DIM) x.store(to + column(i) * (VEC > 1 ? 1 : stride));
+    }
   }
 
   __device__ float amax() const {
@@ -68,8 +77,7 @@ struct CacheWrite {
 
  private:
   template <class Scale>
-  __device__ void store(const CacheViews<Scale>& to, const QuantParams& params, const Head& x, i64 slot,
-                        u32 head) const {
+  __device__ void store(const CacheViews<Scale>& to, const QuantParams& params, Head x, i64 slot, u32 head) const {
     if (slot < 0 || slot >= capacity) return;
     const i64 page = slot / page_size, offset = slot % page_size;
     float divisor = params.factor;
@@ -80,6 +88,8 @@ struct CacheWrite {
     } else if (to.scales.data) {
       divisor = to_float(to.scales.at(0, 0, head));
     }
-    x.store(&to.cache.at(page, offset, head, 0), to.cache.stride[3], divisor);
+    if (divisor != 1)  // A division is a subroutine, and most caches have no scale.
+      for (float& each : x.at) each /= divisor;
+    x.store(&to.cache.at(page, offset, head, 0), to.cache.stride[3]);
   }
 };
