@@ -12,6 +12,10 @@ from ..models.checksum import checksum
 from ..models.forward.batch import chunk_tokens
 from ..nn.narrow_parameter import as_stored
 from ..runtime.capture import capture
+from ..runtime.cuda_graph import in_branches
+
+_BRANCHES = 8
+"""One tensor's sums leave most of a GPU idle, so this many run at once."""
 
 
 class WeightWatch:
@@ -56,7 +60,9 @@ def _checksum_of_layers(reference: Callable[[], Any]) -> Tensor:
     modules = (each for each in model.modules() if each is not head)
     tables = (table for each in modules for table in (each._parameters, each._buffers, vars(each)))
     tensors = (value for table in tables for value in table.values() if isinstance(value, Tensor))
-    return checksum(as_stored(each) for each in tensors if each is not embedding and each.device == device)
+    stored = [as_stored(each) for each in tensors if each is not embedding and each.device == device and each.numel()]
+    sums = [partial(checksum, stored[first::_BRANCHES]) for first in range(min(len(stored), _BRANCHES))]
+    return torch.cat(in_branches(sums, device))
 
 
 def _embedding_table(model: Any) -> Tensor | None:

@@ -80,7 +80,7 @@ def find_joined(layers: Sequence[nn.Module]) -> nn.Module | None:
 
 def take_the_same_input(layers: Sequence[nn.Module]) -> bool:
     """Whether they order and scale their input alike. Loading a state in place can change that."""
-    first, *rest = map(_shared, layers)
+    first, *rest = map(shared_tensors, layers)
     return all(name in other and torch.equal(tensor, other[name]) for name, tensor in first.items() for other in rest)
 
 
@@ -139,7 +139,7 @@ def _packs_end_to_end(
     return all(torch.equal(whole[name], torch.cat([part[name] for part in parts])) for name in by_output)
 
 
-def _shared(layer: nn.Module) -> dict[str, Tensor]:
+def shared_tensors(layer: nn.Module) -> dict[str, Tensor]:
     """The tensors that serve all outputs alike, such as an act-order or a static input scale."""
     if not isinstance(layer, QuantizedLinear):
         return {}
@@ -150,7 +150,7 @@ def _shared(layer: nn.Module) -> dict[str, Tensor]:
 
 def _by_output(layers: Sequence[nn.Module]) -> dict[str, list[Tensor]]:
     """Each layer's tensors whose first dimension runs over the outputs, by name."""
-    shared = _shared(layers[0])
+    shared = shared_tensors(layers[0])
     names = [name for name, tensor in _tensors(layers[0]).items() if tensor is not None and name not in shared]
     return {name: [getattr(layer, name) for layer in layers] for name in names}
 

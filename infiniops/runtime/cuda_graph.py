@@ -6,13 +6,14 @@ lists as they are made and freed; and before PyTorch 2.13 no other thread can dr
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from threading import Lock
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _lock = Lock()
 """This lock is held while a graph is captured or freed."""
@@ -32,10 +33,7 @@ class CudaGraph:
         with _lock, torch.cuda.device(device):
             _free_dropped()
             torch.cuda.empty_cache()  # A capture can neither use cached memory nor free it.
-            spare = _spare_streams[device]
-            # PyTorch hands out each priority's 32 streams round-robin, so a stream of the default priority may also be
-            # another thread's.
-            stream = spare.pop() if spare else torch.cuda.Stream(device, priority=-1)
+            stream = _take_stream(device)
             with torch.cuda.stream(stream):
                 graph = _capture(run, stream)
         self._graph = weakref.proxy(graph)  # The finalizer owns it, so that it is freed under the lock.
@@ -43,6 +41,27 @@ class CudaGraph:
 
     def replay(self) -> None:
         self._graph.replay()
+
+
+def in_branches(calls: Sequence[Callable[[], Tensor]], device: torch.device) -> list[Tensor]:
+    """Make independent calls, which must not use cuBLAS. In a `CudaGraph` they become branches that run at once."""
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        return [call() for call in calls]
+    trunk, streams, results = torch.cuda.current_stream(device), [_take_stream(device) for _ in calls], []
+    for stream, call in zip(streams, calls, strict=True):
+        stream.wait_stream(trunk)
+        with torch.cuda.stream(stream):
+            results.append(call())
+    for stream in streams:
+        trunk.wait_stream(stream)
+    _spare_streams[device] += streams
+    return results
+
+
+def _take_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch hands out each priority's 32 streams round-robin, so one of the default priority may be in use."""
+    spare = _spare_streams[device]
+    return spare.pop() if spare else torch.cuda.Stream(device, priority=-1)
 
 
 def _capture(run: Callable[[], None], stream: torch.cuda.Stream) -> Any:

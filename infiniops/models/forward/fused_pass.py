@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ...backend import CACHE_SCALES, EIGHT_BIT_CACHE, NO_OPTIONS
 from ...device import describe_device
 from ...nn.functional import silu_mul
-from ...nn.join import find_joined, take_the_same_input
+from ...nn.join import find_joined, shared_tensors, take_the_same_input
 from ...runtime.discovery import load_backends
 from ...runtime.dispatch import forced_backend
 from .batch import Batch, chunk_tokens
@@ -44,6 +44,7 @@ class FusedPass(ABC):
         for group in self._all_projections(model):
             if (joined := find_joined(group)) is not None:
                 self._joined[id(group[0])] = joined
+        self._joins_share_tensors = any(map(shared_tensors, self._joined.values()))
         head_dim = model.model.layers[0].self_attn.head_dim
         self._cos_sin = model.model.embed_tokens.weight.new_zeros(0, 2, head_dim)
         """The rotary embedding's cosines and sines, by position."""
@@ -100,7 +101,7 @@ class FusedPass(ABC):
 
     def joins_are_valid(self, model: Any) -> bool:
         """Loading a state dict in place can invalidate a join without moving a tensor or changing a setting."""
-        groups = self._all_projections(model)
+        groups = self._all_projections(model) if self._joins_share_tensors else []
         return all(take_the_same_input(group) for group in groups if id(group[0]) in self._joined)
 
     def prepare(self, model: Any, capacity: int, max_length: int) -> None:
