@@ -160,6 +160,16 @@ def test_pages_that_neither_divide_a_tile_of_keys_nor_hold_whole_ones(device, pa
     assert relative_error(decoded, exact(query[:3], cache, [1] * 3, lengths)) < 0.006
 
 
+@pytest.mark.parametrize("page_size", [64, 128, 192])
+def test_pages_that_hold_whole_tiles_of_keys(device, page_size):
+    cache = random_cache(384, 1, 64, 64, None, device, torch.float16)
+    keys, values = (each.reshape(-1, page_size, 1, 64).flip(0) for each in (cache.keys, cache.values))
+    table = torch.arange(len(keys), dtype=torch.int32, device=device).flip(0)[None]
+    query = torch.randn(5, 2, 64, device=device).half()
+    result = attention_prefill(query, keys, values, *ragged([5], [380], device), table)
+    assert relative_error(result, exact(query, cache, [5], [380])) < 0.002
+
+
 @on(GPU_TARGETS)
 @pytest.mark.parametrize("kv_cache", [None, "fp8"])
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def find_offsets(step: tl.tensor, KEYS: tl.constexpr, PAGE_SIZE: tl.constexpr, R
 @triton.jit
 def _as_dividend(x: tl.tensor) -> tl.tensor:
     """An unsigned number divides faster."""
+    x += tl.zeros((), tl.int32)  # In the interpreter, a loop's index is a Python integer.
     return x.to(tl.uint32) if x.dtype == tl.int32 else x
 
 
