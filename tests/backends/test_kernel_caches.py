@@ -5,16 +5,20 @@ import os
 import runpy
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import numba
 import pytest
 from runtime.test_cold_start import OPERATOR_CALLS, printed_by
-from support import GPU_TARGETS
+from support import A100, GPU_TARGETS
 
 from infiniops_backends.cpu.jit.compiler import load
 from infiniops_backends.cpu.jit.targets import TARGETS
 from infiniops_backends.cpu.jit.vectors import I64, Pointer
+from infiniops_backends.cupy.jit import kernel
 from infiniops_backends.cupy.jit.compiler import build
 
 DAMAGES = {
@@ -60,6 +64,26 @@ def cpu_kernel_doubles():
     number = ctypes.c_int64(21)
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(load(body, 1, TARGETS[""]))(ctypes.byref(number))
     return number.value == 42
+
+
+def test_threads_load_a_cubin_one_at_a_time(monkeypatch):
+    """CuPy would unload a second copy, and that fails a capture."""
+    events, driver = [], MagicMock()
+    driver.cuDeviceGet.return_value = driver.cuDevicePrimaryCtxRetain.return_value = 0, None
+    driver.cuCtxSetCurrent.return_value = (0,)
+
+    def load_module(path):
+        events.append("start")
+        time.sleep(0.02)
+        events.append("end")
+        return MagicMock()
+
+    monkeypatch.setattr(kernel, "driver", driver)
+    monkeypatch.setattr(kernel.cupy, "RawModule", load_module)
+    silu_mul = kernel.Kernel(SILU_MUL[0], A100, 32, **SILU_MUL[1])
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(silu_mul._load, [0] * 4))
+    assert events == ["start", "end"] * 4
 
 
 @pytest.mark.parametrize("how", DAMAGES)

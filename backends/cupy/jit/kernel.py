@@ -4,6 +4,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
+from threading import Lock
 from typing import Any, NamedTuple
 
 import cupy
@@ -27,8 +28,10 @@ class _Loaded(NamedTuple):
 
 
 _ever_loaded: list[_Loaded] = []
-"""This keeps every loaded kernel alive. Threads that make a first call at once each load the kernel, and CuPy would
-unload all the copies but one, even a copy that a CUDA graph uses."""
+"""This keeps every loaded kernel alive, as a CUDA graph may use one whose `Kernel` is gone."""
+_loading = Lock()
+"""Threads that make a first call at once would each load the module. CuPy keeps one copy and unloads the others, which
+fails a capture in that thread."""
 
 
 class Kernel:
@@ -109,8 +112,9 @@ class Kernel:
     def _load(self, index: int) -> _Loaded:
         (context,) = checked(driver.cuDevicePrimaryCtxRetain(*checked(driver.cuDeviceGet(index))))
         checked(driver.cuCtxSetCurrent(context))
-        raw_kernel = cupy.RawModule(path=str(self.cubin)).get_function(self.name.rpartition("/")[2])
-        raw_kernel.max_dynamic_shared_size_bytes = self.shared_bytes
+        with _loading:
+            raw_kernel = cupy.RawModule(path=str(self.cubin)).get_function(self.name.rpartition("/")[2])
+            raw_kernel.max_dynamic_shared_size_bytes = self.shared_bytes
         loaded = self._loaded[index] = _Loaded(raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr), context)
         _ever_loaded.append(loaded)
         return loaded
