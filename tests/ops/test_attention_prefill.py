@@ -184,10 +184,8 @@ def test_decoding_with_many_rows_for_one_kv_head(device, kv_cache, heads, tokens
         for each in (cache.keys, cache.values, cache.k_scale, cache.v_scale)
     )
     for lengths in ([9216], [4, 64, 65, 3001, 130]):
-        query, counts = (
-            torch.randn(len(lengths), tokens, heads, head_dim, device=device).bfloat16(),
-            [tokens] * len(lengths),
-        )
+        query = torch.randn(len(lengths), tokens, heads, head_dim, device=device).bfloat16()
+        counts = [tokens] * len(lengths)
         table = torch.arange(len(keys), dtype=torch.int32, device=device).repeat(len(lengths), 1)
         seq_lens = ragged(counts, lengths, device)[0]
         result = attention_decode(query, keys, values, seq_lens, table, k_scale=k_scale, v_scale=v_scale)

@@ -20,8 +20,14 @@ def locate(tensor: tl.tensor, stride: tl.tuple, slots: tl.tuple) -> tl.tensor:
 @triton.jit
 def _unsigned(x: tl.tensor) -> tl.tensor:
     """Widen a number that is not negative. Two that come from 32 bits this way multiply in one instruction."""
-    x += tl.zeros((), tl.int32)  # A stride of 1 comes as a constant.
-    return (x.to(tl.uint32) if x.dtype == tl.int32 else x).to(tl.int64)
+    return _as_uint32(x).to(tl.int64)
+
+
+@triton.jit
+def _as_uint32(x: tl.tensor) -> tl.tensor:
+    """Make an int32 that is not negative unsigned, which also divides faster. An int64 stays as it is."""
+    x += tl.zeros((), tl.int32)  # A stride of 1 comes as a constant, as does a loop's index in the interpreter.
+    return x.to(tl.uint32) if x.dtype == tl.int32 else x
 
 
 @triton.jit
@@ -38,7 +44,7 @@ def find_pages(
     if PAGE_SIZE is not None:
         run = 0 if RUN == KEYS else tl.arange(0, KEYS) // RUN
         first = step + run * RUN
-        index = _unsigned(step // RUN) + run if RUN == PAGE_SIZE else _unsigned(_as_dividend(first) // PAGE_SIZE)
+        index = _unsigned(step // RUN) + run if RUN == PAGE_SIZE else _unsigned(_as_uint32(first) // PAGE_SIZE)
         page = tl.load(table + index * _unsigned(stride), mask=first < end, other=0)
         page = tl.minimum(tl.maximum(page, 0), pages - 1)
     return page
@@ -53,15 +59,8 @@ def find_offsets(step: tl.tensor, KEYS: tl.constexpr, PAGE_SIZE: tl.constexpr, R
     elif RUN == PAGE_SIZE:
         offsets = keys % RUN
     else:
-        offsets = _as_dividend(step + (0 if RUN == KEYS else keys // RUN * RUN)) % PAGE_SIZE + keys % RUN
+        offsets = _as_uint32(step + (0 if RUN == KEYS else keys // RUN * RUN)) % PAGE_SIZE + keys % RUN
     return offsets
-
-
-@triton.jit
-def _as_dividend(x: tl.tensor) -> tl.tensor:
-    """An unsigned number divides faster."""
-    x += tl.zeros((), tl.int32)  # In the interpreter, a loop's index is a Python integer.
-    return x.to(tl.uint32) if x.dtype == tl.int32 else x
 
 
 @triton.jit
