@@ -159,6 +159,8 @@ def run_attention():
         options = {"window": 4, "softcap": 30.0, "sinks": heads, "alibi_slopes": heads, "return_lse": True}
         infiniops.attention_decode(query, cache, cache, index[0], index, **scales, **options)
         infiniops.write_kv_cache(query[0, :1, :1], query[0, :1, :1], cache, cache.clone(), index[0])
+    batch = query.expand(5, -1, -1, -1), cache, cache, index[0].expand(5), index.expand(5, -1)
+    infiniops.attention_decode(*batch)  # Triton balances this many sequences.
 
 
 def run_fused():

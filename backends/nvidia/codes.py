@@ -18,15 +18,31 @@ def loadable(tensor: Tensor, device: Device) -> Tensor:
 
 
 @triton.jit
-def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Convert the elements of a `loadable` tensor to `DTYPE`, which must hold them exactly."""
+def widen(x: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr = False) -> tl.tensor:
+    """Convert a `loadable` tensor's values to `DTYPE`, which must hold them exactly. `PTX` allows NVIDIA's assembly."""
     if x.dtype == tl.uint8:
         x = decode_fp8(x)
-    if tl.float16 == DTYPE and x.dtype == tl.int8:  # The last place of 1152 is 1, which spares a slow conversion.
-        x = (x.to(tl.int16) + 0x6480).to(tl.float16, bitcast=True) - tl.full((), 1152, tl.float16)
+    if tl.float16 == DTYPE and x.dtype == tl.int8:
+        x = _int8_to_float16(x, PTX)
     elif tl.float16 == DTYPE:
         x = x.to(DTYPE)
     return x if x.dtype == DTYPE else x.to(tl.float32).to(DTYPE)
+
+
+@triton.jit
+def _int8_to_float16(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Put the codes in the low bits of the magic number 1152, whose last place is 1. That spares a slow conversion."""
+    if PTX:  # Left to itself, the compiler would take the four bytes of a register apart.
+        PERMUTE: tl.constexpr = """{
+            .reg .b32 biased;
+            xor.b32 biased, $2, 0x80808080;
+            prmt.b32 $0, biased, 0x64, 0x4140;
+            prmt.b32 $1, biased, 0x64, 0x4342;
+        }"""
+        biased = tl.inline_asm_elementwise(PERMUTE, "=r,=r,r", [x], tl.float16, True, 4)
+    else:
+        biased = (x.to(tl.int16) + 0x6480).to(tl.float16, bitcast=True)
+    return biased - tl.full((), 1152, tl.float16)
 
 
 @triton.jit

@@ -136,7 +136,7 @@ def test_a_chunk_of_many_thousand_tokens(device):
 @pytest.mark.parametrize("splits", [3, 5, 20])
 def test_triton_splits_only_the_tiles_with_many_keys(device, splits, monkeypatch):
     """Each number of splits has its own tile in the combine kernel, which must leave the other tiles' results alone."""
-    monkeypatch.setattr("infiniops_backends.nvidia.attention.tiling.Tiling.prefill_splits", lambda *_: splits)
+    monkeypatch.setattr("infiniops_backends.nvidia.attention.grid._prefill_splits", lambda *_: splits)
     cache, counts, lengths = random_cache(448, 1, 64, 64, None, device, torch.float16), [9, 1, 3], [9, 448, 140]
     query = torch.randn(15, 3, 64, device=device).half()
     with without_plan_cache():
@@ -206,6 +206,20 @@ def test_a_latent_cache_gives_what_a_copy_of_its_values_does(device, kv_cache):
             assert relative_error(attention(tokens, cache.keys, source.values, *batch, **settings), copied) < 0.001
     result = DecodeAttention(cache)(query[None], lengths, in_order(cache, 1))
     assert relative_error(result[0], exact(query, cache, [5], [41])) < 0.001
+
+
+@on(COMPILED_TARGETS)
+@pytest.mark.parametrize("heads", [16, 32, 128])
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
+def test_an_8_bit_latent_cache_takes_queries_far_outside_float16s_range(device, heads, size):
+    """The query's last 64 columns are larger than the others, so that a kernel may give them another unit."""
+    cache, lengths = random_cache(704, 1, 576, 512, "fp8", device), [704, 3, 130]
+    query = torch.randn(3, heads, 576, device=device).bfloat16()
+    query[..., 512:] *= 8
+    batch = ragged([1] * 3, lengths, device)[0], in_order(cache, 3)
+    scales = {"scale": 576**-0.5 / size, "k_scale": cache.k_scale, "v_scale": cache.v_scale}
+    result = attention_decode(query * size, cache.keys, cache.values, *batch, **scales)
+    assert relative_error(result, exact(query, cache, [1] * 3, lengths)) < 0.006
 
 
 @pytest.mark.integration

@@ -1,7 +1,8 @@
 """Flash attention over a paged KV cache, for decoding and for ragged prefill.
 
 A program takes one KV split of one sequence, for a tile of (token, head) pairs that share a KV head (GQA packing). It
-reads only the keys that those tokens see. ragged.py finds a prefill's tiles, and split_kv.py combines the splits.
+reads only the keys that those tokens see. ragged.py finds a prefill's tiles, load_balance.py finds a decoding batch's
+splits, and split_kv.py combines the splits.
 """
 
 import math
@@ -18,10 +19,12 @@ from infiniops.utils.arithmetic import ceil_div, strides
 from ..codes import fit_float16, loadable
 from ..gemm.tiles import finish_step
 from ..kernel import Kernel, dependent_launch, wait_for_previous
+from .grid import decode_grid, prefill_grid
+from .load_balance import find_split, group_size
 from .paging import find_offsets, find_pages, is_below, keep_layout, load_columns, load_scales, locate, prefetch_columns
-from .ragged import find_tile, likely_tiles, most_tiles, tokens_of
+from .ragged import find_tile, tokens_of
 from .softmax import LOG2_E, LOWEST, add_sink, advance, tanh
-from .split_kv import STATE_WIDTH, combine_splits, plan_splits, store_count, store_partial, store_result
+from .split_kv import STATE_WIDTH, combine_splits, store_partial, store_result
 from .tiling import choose_tiling
 
 
@@ -37,34 +40,31 @@ def attention(
     value_parts = ceil_div(operands.value_dim, tiling.value_dim)
     if isinstance(operands, AttentionDecode):
         starts, tokens, query_stride = None, operands.tokens, operands.queries.stride()
-        programs = batch * ceil_div(tokens * ratio, tiling.rows) * value_parts * kv_heads
-        splits, shortest_split = tiling.decode_splits(call.device, programs, operands.capacity), None
+        grid = decode_grid(plan, call, tiling, operands, out)
     else:
         starts, tokens, query_stride = operands.query_starts, len(out), (0, *operands.query.stride())
-        programs = most_tiles(tokens * ratio, batch, tiling.rows) * value_parts * kv_heads
-        busy = likely_tiles(tokens, ratio, batch, tiling.rows) * value_parts * kv_heads
-        shortest_split = tiling.shortest_split(busy)
-        splits = tiling.prefill_splits(call.device, busy), max(operands.capacity // shortest_split, 1)
-    partials = plan_splits(plan, out, *splits)
+        grid = prefill_grid(plan, call, tiling, batch, operands.capacity, out)
     tensors = [loadable(each, call.device) for each in (operands.query, operands.key_cache, operands.value_cache)]
     scales, slopes = (operands.k_scale, operands.v_scale), operands.alibi_slopes
     vectors = operands.seq_lens, starts, operands.sinks, slopes
-    table, capacity, num_splits = operands.block_table, operands.capacity, partials.shape[1]
+    table, capacity, splits = operands.block_table, operands.capacity, grid.splits
     # The softmax applies a positive scale for free, if only the mask comes between them.
     scale_last = tiling.specialized and operands.scale > 1e-30 and operands.softcap is None and slopes is None
     widths = tiling.head_dim + tiling.extra_dim, tiling.value_dim * value_parts
     _attention.plan(
         plan,
-        programs * num_splits,
-        *(*tensors, *scales, *vectors, table, out, lse, partials),
+        grid.programs,
+        *(*tensors, *scales, *vectors, table, out, lse, splits.partials, splits.counts, splits.firsts),
         *(query_stride, operands.key_cache.stride(), operands.value_cache.stride()),
         *(None if each is None else strides(each, 3) for each in scales),
         *(0 if each is None else each.stride(0) for each in vectors),
         *((0, 0) if table is None else table.stride()),
-        *(num_splits, shortest_split, batch, tokens, kv_heads, ratio, head_dim, operands.value_dim, pages, capacity),
-        *(min(operands.window or capacity, capacity), operands.scale, operands.softcap, operands.v_factor),
+        *(grid.balance or (0, 0, 0)),
+        *(splits.most, grid.shortest_split, batch, tokens, kv_heads, ratio, head_dim, operands.value_dim, pages),
+        *(capacity, min(operands.window or capacity, capacity), operands.scale, operands.softcap, operands.v_factor),
         PAGE_SIZE=None if table is None else page_size or 1,
         RUN=math.gcd(page_size, tiling.keys) if tiling.specialized and table is not None else 1,
+        GROUP=grid.balance and group_size(batch),
         ROWS=tiling.rows,
         KEYS=tiling.keys,
         HEAD_DIM=tiling.head_dim,
@@ -85,13 +85,14 @@ def attention(
         **({"maxnreg": tiling.registers} if tiling.registers else {}),
         **dependent_launch(call.device),
     )
-    combine_splits(plan, call.device, partials, out, lse, operands.v_factor, counted=starts is not None)
+    combine_splits(plan, call.device, splits, out, lse, operands.v_factor)
 
 
 @Kernel
 @triton.jit(
     do_not_specialize=[
         *("length_stride", "start_stride", "sink_stride", "slope_stride", "table_row_stride"),
+        *("groups", "shares", "split_items"),
         *("num_splits", "shortest_split", "batch", "tokens", "kv_heads", "gqa_ratio", "pages", "capacity", "window"),
     ],
     do_not_specialize_on_alignment=["k_scales", "v_scales", "lengths", "starts", "sinks", "slopes", "table", "lse"],
@@ -110,6 +111,8 @@ def _attention(
     out: tl.tensor,
     lse: tl.tensor,
     partials: tl.tensor,
+    counts: tl.tensor,
+    firsts: tl.tensor,
     query_stride: tl.tuple,
     key_stride: tl.tuple,
     value_stride: tl.tuple,
@@ -121,6 +124,9 @@ def _attention(
     slope_stride: tl.tensor,
     table_row_stride: tl.tensor,
     table_column_stride: tl.tensor,
+    groups: tl.tensor,
+    shares: tl.tensor,
+    split_items: tl.tensor,
     num_splits: tl.tensor,
     shortest_split: tl.tensor,
     batch: tl.tensor,
@@ -137,6 +143,7 @@ def _attention(
     v_factor: tl.tensor,
     PAGE_SIZE: tl.constexpr,
     RUN: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -155,18 +162,26 @@ def _attention(
     PDL: tl.constexpr,
 ) -> None:
     """`tokens` counts the whole query's if there are `starts`, and otherwise each sequence's."""
-    DTYPE: tl.constexpr = tl.float16 if IN_FLOAT16 else out.dtype.element_ty
+    OUT: tl.constexpr = out.dtype.element_ty
+    DTYPE: tl.constexpr = tl.float16 if IN_FLOAT16 else OUT
     if not PADDED:  # Constant widths remove the columns' masks.
         head_dim, value_dim = HEAD_DIM + EXTRA_DIM, VALUE_DIM * VALUE_PARTS
-    # The programs go backwards, so that a prompt's last tiles, which have the most keys, start first.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    # A prefill's programs go backwards, so that a prompt's last tiles, which have the most keys, start first.
+    program = tl.program_id(0) if starts is None else tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, rest = (program % kv_heads).to(tl.int64), program // kv_heads
     column, rest = rest % VALUE_PARTS * VALUE_DIM, rest // VALUE_PARTS
-    split, tile = rest % num_splits, rest // num_splits
+    split, tile, splits = rest % num_splits, rest // num_splits, num_splits
     wait_for_previous(PDL)
     if starts is None:
-        tiles = tl.cdiv(tokens * gqa_ratio, ROWS)
-        sequence, tile, count = (tile // tiles).to(tl.int64), tile % tiles, tokens
+        tiles, count = tl.cdiv(tokens * gqa_ratio, ROWS), tokens
+        if firsts is None:
+            sequence, tile = (tile // tiles).to(tl.int64), tile % tiles
+        else:
+            item, tile = rest // tiles, rest % tiles
+            balance, sequences = (groups, shares, split_items), (lengths, length_stride, batch, window)
+            sequence, split, splits, first_item = find_split(item, balance, sequences, num_splits, KEYS, GROUP)
+            if sequence >= batch:
+                return
         first_token = sequence * tokens
         query += sequence * query_stride[0]
     else:
@@ -182,7 +197,7 @@ def _attention(
     newest = cached + tl.minimum((tile * ROWS + ROWS - 1) // gqa_ratio, count - 1)
     first = tl.maximum(oldest + 1, window) - window
     start = first // RUN * RUN
-    span, splits, idle = tl.maximum(newest + 1 - start, 0), num_splits, tile * ROWS >= count * gqa_ratio
+    span, idle = tl.maximum(newest + 1 - start, 0), tile * ROWS >= count * gqa_ratio
     if starts is not None:
         splits = tl.minimum(tl.maximum(span // shortest_split, 1), num_splits)
         idle |= split >= splits
@@ -195,11 +210,12 @@ def _attention(
     pairs = tile * ROWS + tl.arange(0, ROWS)
     token, head = pairs // gqa_ratio, kv_head * gqa_ratio + pairs % gqa_ratio
     query += token.to(tl.int64) * query_stride[1] + head * query_stride[2]
-    q = load_columns(query, query_stride[3], token < count, 0, HEAD_DIM, head_dim, out.dtype.element_ty)
+    q = load_columns(query, query_stride[3], token < count, 0, HEAD_DIM, head_dim, OUT)
     if IN_FLOAT16:
         q, q_unit = fit_float16(q)
     if EXTRA_DIM:
-        q_extra = load_columns(query, query_stride[3], token < count, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE)
+        q_extra = load_columns(query, query_stride[3], token < count, HEAD_DIM, EXTRA_DIM, head_dim, OUT)
+        q_extra, extra_unit = fit_float16(q_extra) if IN_FLOAT16 else (q_extra, 1.0)
     if slopes is not None:
         slope = tl.load(slopes + head * slope_stride).to(tl.float32)[:, None] * LOG2_E
     if table is not None:
@@ -228,16 +244,19 @@ def _attention(
             if EXTRA_DIM:
                 prefetch_columns(later, key_stride[3], HEAD_DIM, EXTRA_DIM, head_dim)
         key_rows = locate(keys, key_stride, slots)
-        k = load_columns(key_rows, key_stride[3], valid, 0, HEAD_DIM, head_dim, DTYPE)
+        k = load_columns(key_rows, key_stride[3], valid, 0, HEAD_DIM, head_dim, DTYPE, IN_FLOAT16)
+        if IN_FLOAT16 and LATENT:  # Both MMAs then read one widened tile.
+            k = keep_layout(k)
         logits = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-        if EXTRA_DIM:
-            k_extra = load_columns(key_rows, key_stride[3], valid, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE)
-            if SPLITS_COLUMNS:  # Triton would turn an addition into an MMA that feeds another: see below.
-                logits = tl.fma(tl.dot(q_extra, tl.trans(k_extra), input_precision=PRECISION), 1.0, logits)
-            else:
-                logits = tl.dot(q_extra, tl.trans(k_extra), logits, input_precision=PRECISION)
         if IN_FLOAT16:
             logits *= q_unit
+        if EXTRA_DIM:
+            k_extra = load_columns(key_rows, key_stride[3], valid, HEAD_DIM, EXTRA_DIM, head_dim, DTYPE, IN_FLOAT16)
+            # Each part has its own unit. Triton would also turn an addition into an MMA that feeds another: see below.
+            if IN_FLOAT16 or SPLITS_COLUMNS:
+                logits = tl.fma(tl.dot(q_extra, tl.trans(k_extra), input_precision=PRECISION), extra_unit, logits)
+            else:
+                logits = tl.dot(q_extra, tl.trans(k_extra), logits, input_precision=PRECISION)
         if k_scales is not None:
             logits *= load_scales(k_scales, k_scale_stride, slots, valid)
         if not SCALE_LAST:
@@ -264,7 +283,7 @@ def _attention(
             v = k
         else:
             value_rows = locate(values, value_stride, slots)
-            v = load_columns(value_rows, value_stride[3], valid, 0, VALUE_DIM, value_dim - column, DTYPE)
+            v = load_columns(value_rows, value_stride[3], valid, 0, VALUE_DIM, value_dim - column, DTYPE, IN_FLOAT16)
             if IN_FLOAT16:
                 v = keep_layout(v)
         acc = tl.dot(weights.to(DTYPE), v, acc * decay, input_precision=PRECISION)
@@ -278,10 +297,14 @@ def _attention(
         sink = tl.load(sinks + head * sink_stride).to(tl.float32)[:, None] * LOG2_E
         state = add_sink(state, tl.where(is_sequence & (split == 0), sink, float("-inf")))
     rows, row_mask = ((first_token + token) * kv_heads * gqa_ratio + head)[:, None], (token < count)[:, None]
-    partial_rows = partials + (rows * num_splits + split) * (value_dim + STATE_WIDTH)
-    if starts is not None and num_splits > 1:
-        store_count(partial_rows, splits, row_mask, value_dim)
+    first_state = rows * num_splits
+    if firsts is not None:
+        heads = kv_heads * gqa_ratio
+        first_state = (first_item.to(tl.int64) * tokens * heads + (token * heads + head) * splits)[:, None]
+        tl.store(firsts + rows, first_state, mask=row_mask)
+    if counts is not None and num_splits > 1:
+        tl.store(counts + rows, splits, mask=row_mask)
     if splits == 1:
         store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)
     else:
-        store_partial(partial_rows, state, row_mask, column, value_dim)
+        store_partial(partials + (first_state + split) * (value_dim + STATE_WIDTH), state, row_mask, column, value_dim)

@@ -79,10 +79,11 @@ def load_columns(
     COLUMNS: tl.constexpr,
     width: tl.tensor,
     DTYPE: tl.constexpr,
+    PTX: tl.constexpr = False,
 ) -> tl.tensor:
     """Load some columns of the `valid` rows, given a pointer to each row. All else is zero."""
     d = FIRST + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
-    return widen(tl.load(rows[:, None] + d * stride, mask=valid[:, None] & (d < width), other=0.0), DTYPE)
+    return widen(tl.load(rows[:, None] + d * stride, mask=valid[:, None] & (d < width), other=0.0), DTYPE, PTX)
 
 
 @triton.jit

@@ -1,11 +1,13 @@
 """Split-KV (flash-decoding): each sequence's keys are split evenly, so that a small batch still fills a GPU.
 
-The number of splits never depends on the lengths. Each program finds its own split on the device, so a captured graph
+The number of programs never depends on the lengths. Each program finds its own split on the device, so a captured graph
 stays right as the lengths change. A second kernel combines the splits.
 
-A prefill's states are large, so each of its tiles uses only as many of the splits as its keys are worth, and stores
-that count. A tile that uses one stores its own result.
+In a prefill, and in a batch that load_balance.py divides, rows differ in their numbers of splits, so each row's count
+is stored. A tile with one split stores its own result.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,45 +21,64 @@ from ..kernel import Kernel, dependent_launch, wait_for_previous
 from .softmax import LOG2_E, LOWEST
 
 _COMBINE_TILES = {4: (8, 128), 16: (2, 128), 64: (1, 32), 128: (1, 16), 256: (1, 16)}
-"""The rows and columns of a combine program, by the most splits that it takes. Few splits come with many rows."""
+"""The rows and columns of a combine program, by the splits that it takes in a step. Few splits come with many rows."""
 STATE_WIDTH = tl.constexpr(4)
-"""The floats that follow a split's `acc`: its `row_max` and `row_sum`, a prefill's count, and padding for alignment."""
+"""The floats that follow a split's `acc`: its `row_max` and `row_sum`, and padding for alignment."""
 
 
-def plan_splits(plan: Plan, out: Tensor, wanted: int, most: int) -> Tensor:
-    """Declare the workspace of the splits' states, float32 [rows, num_splits, Dv + 4]. With one split it is empty."""
+class Splits(NamedTuple):
+    most: int
+    """The most splits that a row has."""
+    usual: int
+    """This chooses the combine's tile. It ignores the cache's capacity, which therefore changes no bits."""
+    partials: Tensor
+    """The splits' states, float32 [states, Dv + 4]. Those of a row are adjacent."""
+    counts: Tensor | None
+    """Each row's number of splits. Without it, all have `most`."""
+    firsts: Tensor | None
+    """The index of each row's first state. Without it, rows are `most` states apart."""
+
+
+def even_splits(plan: Plan, out: Tensor, wanted: int, most: int, *, counted: bool) -> Splits:
+    """Declare room for `wanted` splits of every row, so that the workspace does not grow with the context."""
     # Past 64, a few more splits would not pay for the combine's next tile.
-    num_splits = max(wanted, 1) if wanted <= 64 else max(each for each in _COMBINE_TILES if each <= wanted)
-    width = out.shape[-1]
-    rows = out.numel() // width if num_splits > 1 else 0
-    return plan.workspace(out.new_empty((rows, num_splits, width + STATE_WIDTH.value), dtype=torch.float32))[:, :most]
+    usual = max(wanted, 1) if wanted <= 64 else max(each for each in _COMBINE_TILES if each <= wanted)
+    partials = _states(plan, out, out.shape[:-1].numel() * usual if usual > 1 else 0)
+    return Splits(min(usual, most), usual, partials, _for_each_row(plan, out) if counted else None, None)
+
+
+def balanced_splits(plan: Plan, out: Tensor, usual: int, states: int) -> Splits:
+    """Declare room for `states` that the rows share. The longest row takes the combine at most 16 steps."""
+    usual = min(max(usual, min(_COMBINE_TILES)), max(_COMBINE_TILES))
+    return Splits(16 * usual, usual, _states(plan, out, states), _for_each_row(plan, out), _for_each_row(plan, out))
+
+
+def _states(plan: Plan, out: Tensor, count: int) -> Tensor:
+    return plan.workspace(out.new_empty((count, out.shape[-1] + STATE_WIDTH.value), dtype=torch.float32))
+
+
+def _for_each_row(plan: Plan, out: Tensor) -> Tensor:
+    return plan.workspace(out.new_empty(out.shape[:-1], dtype=torch.int32))
 
 
 def combine_splits(
-    plan: Plan, device: Device, partials: Tensor, out: Tensor, lse: Tensor | None, v_factor: float, *, counted: bool
+    plan: Plan, device: Device, splits: Splits, out: Tensor, lse: Tensor | None, v_factor: float
 ) -> None:
-    """Add the combine kernel to the plan, if there is more than one split. A prefill's splits are `counted`."""
-    (rows, num_splits, _), width = partials.shape, out.shape[-1]
-    if not rows or num_splits == 1:
+    """Add the combine kernel to the plan, if there is more than one split."""
+    rows, width = out.shape[:-1].numel(), out.shape[-1]
+    if not rows or splits.most == 1:
         return
-    # The tile follows the splits that were wanted, so the capacity changes no bits.
-    splits = min(each for each in _COMBINE_TILES if each >= partials.stride(0) // partials.stride(1))
-    tile_rows, columns = _COMBINE_TILES[splits]
+    step = min(each for each in _COMBINE_TILES if each >= splits.usual)
+    tile_rows, columns = _COMBINE_TILES[step]
     _combine_splits.plan(
         plan,
         (ceil_div(rows, tile_rows), ceil_div(width, columns)),
-        *(partials, out, lse, rows, num_splits, width, v_factor),
+        *(splits.partials, splits.counts, splits.firsts, out, lse, rows, splits.most, width, v_factor),
         ROWS=tile_rows,
-        SPLITS=splits,
+        SPLITS=step,
         COLUMNS=columns,
-        COUNTED=counted,
         **dependent_launch(device),
     )
-
-
-@triton.jit
-def store_count(partials: tl.tensor, splits: tl.tensor, row_mask: tl.tensor, value_dim: tl.tensor) -> None:
-    tl.store(partials + value_dim + 2, splits.to(tl.float32), mask=row_mask)
 
 
 @triton.jit
@@ -95,6 +116,8 @@ def store_result(
 @triton.jit(do_not_specialize=["num_rows", "num_splits"], do_not_specialize_on_alignment=["out", "lse"])
 def _combine_splits(
     partials: tl.tensor,
+    counts: tl.tensor,
+    firsts: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     num_rows: tl.tensor,
@@ -104,23 +127,39 @@ def _combine_splits(
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    COUNTED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     rows, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
-    split, d = tl.arange(0, SPLITS)[None, :, None], column + tl.arange(0, COLUMNS)[None, None, :]
-    partials += rows * num_splits * (value_dim + STATE_WIDTH)
-    row_mask, used = rows < num_rows, split < num_splits
+    row_mask, first, count = rows < num_rows, rows * num_splits, tl.full((ROWS, 1), num_splits, tl.int32)
     wait_for_previous(PDL)
-    if COUNTED:
-        count = tl.load(partials + value_dim + 2, mask=row_mask, other=0.0)
+    if firsts is not None:
+        first = tl.load(firsts + rows, mask=row_mask, other=0).to(tl.int64)
+    if counts is not None:  # The minimum guards the rows that bad `query_starts` leave to no tile.
+        count = tl.minimum(tl.load(counts + rows, mask=row_mask, other=0), num_splits)
         row_mask = count > 1
-        used &= row_mask[:, :, None] & (split < count[:, :, None])
-    states = partials[:, :, None] + split * (value_dim + STATE_WIDTH)
-    acc = tl.load(states + d, mask=used & (d < value_dim), other=0.0)
+    count = tl.where(row_mask, count, 0)
+    states = partials + first * (value_dim + STATE_WIDTH)
+    state = (
+        tl.zeros((ROWS, COLUMNS), tl.float32),
+        tl.full((ROWS, 1), LOWEST, tl.float32),
+        tl.zeros((ROWS, 1), tl.float32),
+    )
+    for step in range(0, SPLITS if firsts is None else tl.max(count), SPLITS):
+        state = _add_splits(state, states, step + tl.arange(0, SPLITS), count, column, value_dim)
+    store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)
+
+
+@triton.jit
+def _add_splits(
+    state: tl.tuple, states: tl.tensor, splits: tl.tensor, count: tl.tensor, column: tl.tensor, value_dim: tl.tensor
+) -> tl.tuple:
+    """Add those of the `splits` that are below a row's `count`. `states` points to each row's first."""
+    acc, row_max, row_sum = state
+    states = states[:, :, None] + splits[None, :, None] * (value_dim + STATE_WIDTH)
+    used, d = splits[None, :, None] < count[:, :, None], column + tl.arange(0, acc.shape[1])[None, None, :]
+    split_acc = tl.load(states + d, mask=used & (d < value_dim), other=0.0)
     split_max = tl.load(states + value_dim, mask=used, other=LOWEST)
     split_sum = tl.load(states + value_dim + 1, mask=used, other=0.0)
-    row_max = tl.max(split_max, 1)
-    weights = tl.exp2(split_max - row_max[:, :, None])
-    state = (tl.sum(weights * acc, 1), row_max, tl.sum(weights * split_sum, 1))
-    store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)
+    new_max = tl.maximum(row_max, tl.max(split_max, 1))
+    weights, decay = tl.exp2(split_max - new_max[:, :, None]), tl.exp2(row_max - new_max)
+    return acc * decay + tl.sum(weights * split_acc, 1), new_max, row_sum * decay + tl.sum(weights * split_sum, 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from infiniops.backend import Attention, Call, Device
 from infiniops.ops.attention_decode import AttentionDecode, CacheAttention
-from infiniops.utils.arithmetic import ceil_div, next_power_of_two
+from infiniops.utils.arithmetic import next_power_of_two
 
 from ..gemm.tiles import float32_precision
 
@@ -43,22 +43,9 @@ class Tiling(NamedTuple):
         """Whether the first part of a tile of keys is also its values, which then need no load."""
         return operands.latent and self.head_dim == self.value_dim >= operands.value_dim
 
-    def decode_splits(self, device: Device, programs: int, capacity: int) -> tuple[int, int]:
-        """The splits that fill the GPU, and the most to launch for sequences of up to `capacity` keys.
-
-        The first number alone sizes the scratch, so that it does not grow with the context. The kernels pack their
-        states at its start. Past 16 splits, those that stay empty cost time.
-        """
-        return self.programs_per_sm * device.sm_count // programs, max(ceil_div(capacity, self.keys), 16)
-
-    def prefill_splits(self, device: Device, programs: int) -> int:
-        """The splits that fill the GPU. Where two are just too many, three fill it twice."""
-        room = self.programs_per_sm * device.sm_count
-        return max(room // programs, 3 if 3 * programs <= 2 * room else 1)
-
-    def shortest_split(self, programs: int) -> int:
-        """The fewest keys that a prefill gives a split. The more programs there are, the more their states cost."""
-        return max(programs * self.rows // 32, self.keys)
+    def room(self, device: Device) -> int:
+        """How many programs run at once."""
+        return self.programs_per_sm * device.sm_count
 
 
 def choose_tiling(call: Call[Attention], operands: CacheAttention, itemsize: int) -> Tiling:
@@ -104,21 +91,24 @@ def _decode(tiling: Tiling, device: Device, rows: int, operands: CacheAttention)
     if widest <= 128 and rows > 16 and device.has_wgmma and not is_8_bit:
         return tiling._replace(rows=64, stages=3, programs_per_sm=2)
     tiling = tiling._replace(programs_per_sm=4, specialized=False)
-    if widest > 128:
+    if widest > (256 if is_8_bit else 128):
         return tiling
     tiling = tiling._replace(registers=128, in_float16=is_8_bit)
+    if widest > 128:
+        return tiling._replace(keys=64, warps=8, stages=3, programs_per_sm=2) if device.has_wgmma else tiling
     return tiling._replace(rows=32) if rows > 16 else tiling._replace(keys=128 if widest == 64 else tiling.keys)
 
 
 def _hopper_latent(tiling: Tiling, rows: int, operands: CacheAttention) -> Tiling:
-    """One program fills an SM's shared memory. `wgmma` needs 64 rows, whose queries take the room of a third stage."""
-    tiling = tiling._replace(keys=64, warps=8, stages=3)
+    """One program fills an SM's shared memory. `wgmma` needs 64 rows, whose queries take the room of a 16-bit stage."""
+    tiling, is_8_bit = tiling._replace(keys=64, warps=8, stages=3), operands.key_cache.itemsize == 1
+    if rows <= 16:
+        return tiling._replace(in_float16=is_8_bit)
+    if is_8_bit:  # Triton would hold a query that was converted to float16 in registers, which 32 rows overflow.
+        return tiling._replace(rows=64, splits_columns=True)
     if rows <= 32:
-        return tiling._replace(rows=16 if rows <= 16 else 32)
-    tiling = tiling._replace(rows=64, splits_columns=True)
-    if operands.key_cache.itemsize == 1:  # The widened keys need room too.
-        return tiling._replace(keys=32)
-    return tiling._replace(stages=2, prefetches=True)
+        return tiling._replace(rows=32)
+    return tiling._replace(rows=64, splits_columns=True, stages=2, prefetches=True)
 
 
 def _hopper_prefill(tiling: Tiling, call: Call[Attention], operands: CacheAttention) -> Tiling:
@@ -126,12 +116,13 @@ def _hopper_prefill(tiling: Tiling, call: Call[Attention], operands: CacheAttent
 
     The choice ignores the number of sequences, so that a warm-up at each power of two of the tokens builds every tile.
     """
-    two_programs = tiling._replace(rows=128, warps=8, registers=128, programs_per_sm=2)
-    if operands.key_cache.itemsize == 1:
-        return two_programs
-    if call.rows * call.problem.heads <= 128 * call.device.sm_count:
-        return tiling._replace(rows=64, stages=3, programs_per_sm=2)
-    return two_programs._replace(stages=3 if max(tiling.head_dim, tiling.value_dim) <= 64 else 2)
+    tiling, is_8_bit = tiling._replace(rows=128, warps=8, stages=3), operands.key_cache.itemsize == 1
+    is_narrow = max(tiling.head_dim, tiling.value_dim) <= 64
+    if call.rows * call.problem.heads > 128 * call.device.sm_count:
+        return tiling._replace(stages=3 if is_8_bit or is_narrow else 2, registers=128, programs_per_sm=2)
+    if is_8_bit and not is_narrow:  # Each program widens its keys, so shorter tiles would repeat that work.
+        return tiling._replace(keys=128)
+    return tiling._replace(rows=64, warps=4, programs_per_sm=2)
 
 
 def _padded(width: int) -> int:
