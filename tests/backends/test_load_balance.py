@@ -11,6 +11,7 @@ from support import HAS_GPU, on, target
 from infiniops import attention_decode, use_backend
 from infiniops.backend.plan import without_plan_cache
 from infiniops_backends.nvidia.attention.load_balance import find_split, group_size, plan_balance
+from infiniops_backends.nvidia.attention.tiling import Tiling
 
 pytestmark = on([target("nvidia", "cuda" if HAS_GPU else "cpu")])
 
@@ -25,10 +26,10 @@ def list_items(found, lengths, batch, reach, groups, shares, split_items, GROUP:
     tl.store(found + 4 * item + 3, first)
 
 
-def work_items(lengths, room, device, reach=2**31 - 1):
+def work_items(lengths, wave, device, reach=2**31 - 1):
     """Return each sequence's items as (split, splits, first split item), and the room for all split items."""
     batch = len(lengths)
-    balance = plan_balance(batch, room)
+    balance = plan_balance(batch, wave)
     found = torch.empty(balance.items(batch), 4, dtype=torch.int64, device=device)
     list_items[(len(found),)](found, torch.tensor(lengths, device=device), batch, reach, *balance, group_size(batch))
     items = defaultdict(list)
@@ -66,7 +67,7 @@ def test_only_the_keys_in_a_window_count(device):
 @pytest.mark.parametrize(("tokens", "ratio", "window"), [(1, 3, None), (2, 9, 600)])
 def test_a_batch_with_a_few_long_sequences(device, tokens, ratio, window, monkeypatch):
     """The longest has more splits than the combine takes in one step."""
-    monkeypatch.setattr("infiniops_backends.nvidia.attention.tiling.Tiling.room", lambda *_: 2 * tokens * 12)
+    monkeypatch.setattr(Tiling, "resident_programs", lambda *_: 24 * tokens)
     keys, values = torch.randn(2, 64, 16, 2, 128, device=device).half()
     query = torch.randn(6, tokens, 2 * ratio, 128, device=device).half()
     lengths, table = (

@@ -26,26 +26,27 @@ def decode_grid(plan: Plan, call: Call[Attention], tiling: Tiling, operands: Att
     (heads, kv_heads, _), batch = call.problem, len(operands.seq_lens)
     tiles = ceil_div(operands.tokens * heads // kv_heads, tiling.rows)
     per_split = tiles * ceil_div(operands.value_dim, tiling.value_dim) * kv_heads
-    room = tiling.room(call.device) // per_split
-    # With so few sequences, even splits give each of them a program in every SM, whatever the others' lengths.
-    if batch <= tiling.programs_per_sm or room < 2:
-        most = max(ceil_div(operands.capacity, tiling.keys), 16)  # Past 16 splits, those that stay empty cost time.
-        splits = even_splits(plan, out, room // batch, most, counted=False)
+    wave = tiling.resident_programs(call.device) // per_split
+    # Balancing gains nothing where even splits give each sequence a program in every SM, or where one split does.
+    if batch <= tiling.programs_per_sm or wave < 2:
+        # Splits beyond the capacity stay empty. Up to 16 cost no time, and more are not launched.
+        most = max(ceil_div(operands.capacity, tiling.keys), 16)
+        splits = even_splits(plan, out, wave // batch, most, counted=False)
         return Grid(batch * splits.most * per_split, splits)
-    balance = plan_balance(batch, room)
-    splits = balanced_splits(plan, out, room // batch, balance.groups * balance.split_items * operands.tokens * heads)
+    balance = plan_balance(batch, wave)
+    splits = balanced_splits(plan, out, wave // batch, balance.groups * balance.split_items * operands.tokens * heads)
     return Grid(balance.items(batch) * per_split, splits, balance=balance)
 
 
 def prefill_grid(plan: Plan, call: Call[Attention], tiling: Tiling, batch: int, capacity: int, out: Tensor) -> Grid:
-    (heads, kv_heads, _), tokens, room = call.problem, len(out), tiling.room(call.device)
+    (heads, kv_heads, _), tokens, resident = call.problem, len(out), tiling.resident_programs(call.device)
     ratio, per_tile = heads // kv_heads, ceil_div(out.shape[-1], tiling.value_dim) * kv_heads
     busy = likely_tiles(tokens, ratio, batch, tiling.rows) * per_tile
     shortest = max(busy * tiling.rows // 32, tiling.keys)  # The more programs there are, the more their states cost.
-    splits = even_splits(plan, out, _prefill_splits(room, busy), max(capacity // shortest, 1), counted=True)
+    splits = even_splits(plan, out, _prefill_splits(resident, busy), max(capacity // shortest, 1), counted=True)
     return Grid(most_tiles(tokens * ratio, batch, tiling.rows) * per_tile * splits.most, splits, shortest)
 
 
-def _prefill_splits(room: int, programs: int) -> int:
-    """The splits that fill the GPU. Where two are just too many, three fill it twice."""
-    return max(room // programs, 3 if 3 * programs <= 2 * room else 1)
+def _prefill_splits(resident: int, programs: int) -> int:
+    """The splits that fill one wave of `resident` programs, or three if that is more and they fit in two waves."""
+    return max(resident // programs, 3 if 3 * programs <= 2 * resident else 1)

@@ -21,7 +21,7 @@ from ..kernel import Kernel, dependent_launch, wait_for_previous
 from .softmax import LOG2_E, LOWEST
 
 _COMBINE_TILES = {4: (8, 128), 16: (2, 128), 64: (1, 32), 128: (1, 16), 256: (1, 16)}
-"""The rows and columns of a combine program, by the splits that it takes in a step. Few splits come with many rows."""
+"""The rows and columns of a combine program, by the splits that it takes in a step. Large batches have few splits."""
 STATE_WIDTH = tl.constexpr(4)
 """The floats that follow a split's `acc`: its `row_max` and `row_sum`, and padding for alignment."""
 
@@ -30,7 +30,7 @@ class Splits(NamedTuple):
     most: int
     """The most splits that a row has."""
     usual: int
-    """This chooses the combine's tile. It ignores the cache's capacity, which therefore changes no bits."""
+    """A row's splits if the lengths are equal and long. It sets the combine's tile, so results ignore the capacity."""
     partials: Tensor
     """The splits' states, float32 [states, Dv + 4]. Those of a row are adjacent."""
     counts: Tensor | None
@@ -40,15 +40,15 @@ class Splits(NamedTuple):
 
 
 def even_splits(plan: Plan, out: Tensor, wanted: int, most: int, *, counted: bool) -> Splits:
-    """Declare room for `wanted` splits of every row, so that the workspace does not grow with the context."""
-    # Past 64, a few more splits would not pay for the combine's next tile.
+    """Declare a workspace for `wanted` splits of every row, so that it does not grow with the context."""
+    # Past 64, a few more splits would save less than the combine's larger tile costs.
     usual = max(wanted, 1) if wanted <= 64 else max(each for each in _COMBINE_TILES if each <= wanted)
     partials = _states(plan, out, out.shape[:-1].numel() * usual if usual > 1 else 0)
     return Splits(min(usual, most), usual, partials, _for_each_row(plan, out) if counted else None, None)
 
 
 def balanced_splits(plan: Plan, out: Tensor, usual: int, states: int) -> Splits:
-    """Declare room for `states` that the rows share. The longest row takes the combine at most 16 steps."""
+    """Declare a workspace of `states` for all rows. A row's splits are capped at 16 steps of the combine."""
     usual = min(max(usual, min(_COMBINE_TILES)), max(_COMBINE_TILES))
     return Splits(16 * usual, usual, _states(plan, out, states), _for_each_row(plan, out), _for_each_row(plan, out))
 

@@ -43,7 +43,7 @@ class Tiling(NamedTuple):
         """Whether the first part of a tile of keys is also its values, which then need no load."""
         return operands.latent and self.head_dim == self.value_dim >= operands.value_dim
 
-    def room(self, device: Device) -> int:
+    def resident_programs(self, device: Device) -> int:
         """How many programs run at once."""
         return self.programs_per_sm * device.sm_count
 
