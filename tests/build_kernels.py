@@ -240,7 +240,7 @@ def all_heads(backend, target):
 
     Decoding also has taller tiles for many heads, and tiles of its own for a latent cache.
     """
-    widths, index = [(128, 128), (256, 256), (576, 512)], torch.zeros(1, 2, dtype=torch.int32)
+    widths, index = [(128, 128), (256, 256), (512, 512), (576, 512)], torch.zeros(1, 2, dtype=torch.int32)
     with building(backend, TARGETS[target]) as built:
         for dtype, (head_dim, value_dim) in product([torch.bfloat16, torch.float32], widths):
             keys, values = (torch.empty(1, 16, 1, each, dtype=dtype) for each in (head_dim, value_dim))

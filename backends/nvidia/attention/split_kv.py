@@ -138,13 +138,16 @@ def _combine_splits(
         count = tl.minimum(tl.load(counts + rows, mask=row_mask, other=0), num_splits)
         row_mask = count > 1
     count = tl.where(row_mask, count, 0)
+    most = SPLITS if counts is None else tl.max(count)
+    if most == 0:
+        return
     states = partials + first * (value_dim + STATE_WIDTH)
     state = (
         tl.zeros((ROWS, COLUMNS), tl.float32),
         tl.full((ROWS, 1), LOWEST, tl.float32),
         tl.zeros((ROWS, 1), tl.float32),
     )
-    for step in range(0, SPLITS if firsts is None else tl.max(count), SPLITS):
+    for step in range(0, SPLITS if firsts is None else most, SPLITS):
         state = _add_splits(state, states, step + tl.arange(0, SPLITS), count, column, value_dim)
     store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)
 

@@ -73,6 +73,8 @@ def choose_tiling(call: Call[Attention], operands: CacheAttention, itemsize: int
     tiling = tiling._replace(stages=2)
     if device.has_wgmma and value_dim == 512 and tiling.keys_hold_values(operands):
         return _hopper_latent(tiling, rows, operands)
+    if device.has_wgmma and value_dim == 512 and rows > 32:
+        return _hopper_wide(tiling, rows, operands)
     if widest > 256 and rows > 16:
         return tiling._replace(rows=32, warps=8)
     if decodes:
@@ -109,6 +111,14 @@ def _hopper_latent(tiling: Tiling, rows: int, operands: CacheAttention) -> Tilin
     if rows <= 32:
         return tiling._replace(rows=32)
     return tiling._replace(rows=64, splits_columns=True, stages=2, prefetches=True)
+
+
+def _hopper_wide(tiling: Tiling, rows: int, operands: CacheAttention) -> Tiling:
+    """Values of 512 that are not the keys. A taller tile gains more than it loses by computing the logits twice."""
+    is_8_bit = operands.key_cache.itemsize == 1
+    if rows > 64 and not is_8_bit and not tiling.extra_dim:
+        return tiling._replace(rows=128, warps=8, value_dim=256)
+    return tiling._replace(rows=64, warps=8, splits_columns=True, stages=3 if is_8_bit else 2)
 
 
 def _hopper_prefill(tiling: Tiling, call: Call[Attention], operands: CacheAttention) -> Tiling:
