@@ -14,7 +14,7 @@ from torch import Tensor
 from infiniops.backend import Attention, Call, Plan
 from infiniops.ops.attention_decode import AttentionDecode
 from infiniops.ops.attention_prefill import AttentionPrefill
-from infiniops.utils.arithmetic import ceil_div, strides
+from infiniops.utils.arithmetic import strides
 
 from ..codes import fit_float16, loadable
 from ..gemm.tiles import finish_step
@@ -37,7 +37,7 @@ def attention(
 ) -> None:
     (heads, kv_heads, head_dim), (pages, page_size) = call.problem, operands.key_cache.shape[:2]
     tiling, batch, ratio = choose_tiling(call, operands, out.itemsize), len(operands.seq_lens), heads // kv_heads
-    value_parts = ceil_div(operands.value_dim, tiling.value_dim)
+    value_parts = tiling.value_parts(operands.value_dim)
     if isinstance(operands, AttentionDecode):
         starts, tokens, query_stride = None, operands.tokens, operands.queries.stride()
         grid = decode_grid(plan, call, tiling, operands, out)

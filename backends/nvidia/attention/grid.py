@@ -25,7 +25,7 @@ class Grid(NamedTuple):
 def decode_grid(plan: Plan, call: Call[Attention], tiling: Tiling, operands: AttentionDecode, out: Tensor) -> Grid:
     (heads, kv_heads, _), batch = call.problem, len(operands.seq_lens)
     tiles = ceil_div(operands.tokens * heads // kv_heads, tiling.rows)
-    per_split = tiles * ceil_div(operands.value_dim, tiling.value_dim) * kv_heads
+    per_split = tiles * tiling.value_parts(operands.value_dim) * kv_heads
     wave = tiling.resident_programs(call.device) // per_split
     # Balancing gains nothing where even splits give each sequence a program in every SM, or where one split does.
     if batch <= tiling.programs_per_sm or wave < 2:
@@ -40,7 +40,7 @@ def decode_grid(plan: Plan, call: Call[Attention], tiling: Tiling, operands: Att
 
 def prefill_grid(plan: Plan, call: Call[Attention], tiling: Tiling, batch: int, capacity: int, out: Tensor) -> Grid:
     (heads, kv_heads, _), tokens, resident = call.problem, len(out), tiling.resident_programs(call.device)
-    ratio, per_tile = heads // kv_heads, ceil_div(out.shape[-1], tiling.value_dim) * kv_heads
+    ratio, per_tile = heads // kv_heads, tiling.value_parts(out.shape[-1]) * kv_heads
     busy = likely_tiles(tokens, ratio, batch, tiling.rows) * per_tile
     shortest = max(busy * tiling.rows // 32, tiling.keys)  # The more programs there are, the more their states cost.
     splits = even_splits(plan, out, _prefill_splits(resident, busy), max(capacity // shortest, 1), counted=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from infiniops.backend import Attention, Call, Device
 from infiniops.ops.attention_decode import AttentionDecode, CacheAttention
-from infiniops.utils.arithmetic import next_power_of_two
+from infiniops.utils.arithmetic import ceil_div, next_power_of_two
 
 from ..gemm.tiles import float32_precision
 
@@ -38,6 +38,15 @@ class Tiling(NamedTuple):
     """Whether two warpgroups take half of each MMA's columns. One alone has no registers for 64 rows of 512."""
     prefetches: bool = False
     """Whether keys go to L2 two steps early. With two stages, Triton starts a load only just before it waits for it."""
+
+    @property
+    def widest(self) -> int:
+        """The width of the keys or of the values, whichever is more."""
+        return max(self.head_dim + self.extra_dim, self.value_dim)
+
+    def value_parts(self, value_dim: int) -> int:
+        """How many programs share the result's columns."""
+        return ceil_div(value_dim, self.value_dim)
 
     def keys_hold_values(self, operands: CacheAttention) -> bool:
         """Whether the first part of a tile of keys is also its values, which then need no load."""
@@ -89,7 +98,7 @@ def choose_tiling(call: Call[Attention], operands: CacheAttention, itemsize: int
 
 def _decode(tiling: Tiling, device: Device, rows: int, operands: CacheAttention) -> Tiling:
     """`rows` of a sequence share each KV head. Every tile of them reads the cache again."""
-    widest, is_8_bit = max(tiling.head_dim + tiling.extra_dim, tiling.value_dim), operands.key_cache.itemsize == 1
+    widest, is_8_bit = tiling.widest, operands.key_cache.itemsize == 1
     if widest <= 128 and rows > 16 and device.has_wgmma and not is_8_bit:
         return tiling._replace(rows=64, stages=3, programs_per_sm=2)
     tiling = tiling._replace(programs_per_sm=4, specialized=False)
@@ -127,7 +136,7 @@ def _hopper_prefill(tiling: Tiling, call: Call[Attention], operands: CacheAttent
     The choice ignores the number of sequences, so that a warm-up at each power of two of the tokens builds every tile.
     """
     tiling, is_8_bit = tiling._replace(rows=128, warps=8, stages=3), operands.key_cache.itemsize == 1
-    is_narrow = max(tiling.head_dim, tiling.value_dim) <= 64
+    is_narrow = tiling.widest <= 64
     if call.rows * call.problem.heads > 128 * call.device.sm_count:
         return tiling._replace(stages=3 if is_8_bit or is_narrow else 2, registers=128, programs_per_sm=2)
     if is_8_bit and not is_narrow:  # Each program widens its keys, so shorter tiles would repeat that work.
