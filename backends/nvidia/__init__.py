@@ -1,6 +1,6 @@
 """Triton kernels for NVIDIA's GPUs from Ampere on, and for AMD's gfx942.
 
-With TRITON_INTERPRET=1 they also run, slowly, on CPU tensors. That interpreter multiplies bfloat16 wrongly.
+With TRITON_INTERPRET=1 they also run, slowly, on CPU tensors.
 """
 
 import os

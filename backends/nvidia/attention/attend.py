@@ -17,7 +17,7 @@ from infiniops.ops.attention_prefill import AttentionPrefill
 from infiniops.utils.arithmetic import strides
 
 from ..codes import fit_float16, loadable
-from ..gemm.tiles import finish_step
+from ..gemm.tiles import check_dot_dtype, finish_step
 from ..kernel import Kernel, dependent_launch, wait_for_previous
 from .grid import decode_grid, prefill_grid
 from .load_balance import find_split, group_size
@@ -35,6 +35,7 @@ def attention(
     out: Tensor,
     lse: Tensor | None = None,
 ) -> None:
+    check_dot_dtype(call.device, out.dtype)
     (heads, kv_heads, head_dim), (pages, page_size) = call.problem, operands.key_cache.shape[:2]
     tiling, batch, ratio = choose_tiling(call, operands, out.itemsize), len(operands.seq_lens), heads // kv_heads
     value_parts = tiling.value_parts(operands.value_dim)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -35,6 +36,12 @@ class Tiles(NamedTuple):
 def float32_precision(device: Device) -> str:
     """Return the `tl.dot` precision that keeps float32's accuracy. AMD's matrix cores take float32 natively."""
     return "ieee" if device.vendor == "amd" else "tf32x3"
+
+
+def check_dot_dtype(device: Device, dtype: torch.dtype) -> None:
+    """Refuse what Triton's interpreter gets wrong: its `tl.dot` takes the bits of bfloat16 for integers."""
+    if device.kind == "cpu" and dtype == torch.bfloat16:
+        raise NotImplementedError("Triton's interpreter cannot multiply bfloat16 matrices: use float16 or float32")
 
 
 @triton.jit

@@ -27,7 +27,7 @@ from .epilogue import finish, gated
 from .gather_columns import gather_columns
 from .packed_mainloop import packed_sums
 from .plain_mainloop import plain_sums
-from .tiles import float32_precision, locate_tile, store_tile
+from .tiles import check_dot_dtype, float32_precision, locate_tile, store_tile
 from .weight_parts import parts_of
 from .weight_tilings import TILINGS, Form, Tiling, expert_tiling, plain_tiling
 
@@ -73,6 +73,7 @@ def multiply(
     if (order := weight.tensors.get("order")) is not None:
         x = gather_columns(plan, x, order, None if schedule is None else schedule.expert_ids)
     x, token_scales = _quantized(plan, call, scheme, x, weight) if scheme in QUANTIZED_ACTIVATIONS else (x, None)
+    check_dot_dtype(call.device, x.dtype)
     parts, (m, k), n = parts_of(weight.stored, x.dtype, call.device), (len(out), x.shape[1]), weight.shape[-2]
     packed = weight.layout != PLAIN
     if packed:
