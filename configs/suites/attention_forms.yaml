@@ -49,6 +49,13 @@
   context: 2048
   head_dim: 128
 
+# Beside a prompt of 1024 tokens, one sequence of 32768 keys and 62 of 512 decode.
+- workloads: prefill_bf16_skewed
+  m: 64
+  tokens: 1024
+  context: 32768
+  head_dim: 128
+
 - workloads: prefill_bf16_shaped
   m: 1
   tokens: 4096

@@ -20,7 +20,7 @@ KERNELS = {
     "nvidia": {
         *("_attention on tensor cores", "_weight_gemm on tensor cores", "_scaled_mm on tensor cores"),
         *("_gather_columns", "_combine_splits", "_quantize", "_write_kv_cache", "_route", "_sort_pairs", "_sum_pairs"),
-        *("_add_rms_norm", "_silu_mul", "_finish"),
+        *("_add_rms_norm", "_silu_mul", "_finish", "_schedule"),
     },
 }
 OFFLINE = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}

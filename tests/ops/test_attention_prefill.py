@@ -5,11 +5,10 @@ from itertools import accumulate
 
 import pytest
 import torch
-from support import COMPILED_TARGETS, DEFAULT_DISPATCH, FP8, GPU_TARGETS, HAS_GPU, on, relative_error, target
+from support import COMPILED_TARGETS, DEFAULT_DISPATCH, FP8, GPU_TARGETS, on, relative_error, target
 
 import infiniops
 from infiniops import attention_decode, attention_prefill, write_kv_cache
-from infiniops.backend.plan import without_plan_cache
 from infiniops.nn import DecodeAttention, LatentKVCache, PagedKVCache, PrefillAttention
 
 
@@ -130,18 +129,6 @@ def test_a_chunk_of_many_thousand_tokens(device):
     query = torch.randn(8403, 32, 128, device=device).bfloat16()
     result = attention_prefill(query, cache.keys, cache.values, *ragged(counts, lengths, device), in_order(cache, 5))
     assert relative_error(result, exact(query, cache, counts, lengths)) < 0.006
-
-
-@on([target("nvidia", "cuda" if HAS_GPU else "cpu")])
-@pytest.mark.parametrize("splits", [3, 5, 20])
-def test_triton_splits_only_the_tiles_with_many_keys(device, splits, monkeypatch):
-    """Each number of splits has its own tile in the combine kernel, which must leave the other tiles' results alone."""
-    monkeypatch.setattr("infiniops_backends.nvidia.attention.grid._prefill_splits", lambda *_: splits)
-    cache, counts, lengths = random_cache(448, 1, 64, 64, None, device, torch.float16), [9, 1, 3], [9, 448, 140]
-    query = torch.randn(15, 3, 64, device=device).half()
-    with without_plan_cache():
-        out = attention_prefill(query, cache.keys, cache.values, *ragged(counts, lengths, device), in_order(cache, 3))
-    torch.testing.assert_close(out.float(), exact(query, cache, counts, lengths), rtol=0, atol=0.004)
 
 
 @on([target("cpu", "cpu"), *GPU_TARGETS])

@@ -1,8 +1,8 @@
 """Flash attention over a paged KV cache, for decoding and for ragged prefill.
 
 A program takes one KV split of one sequence, for a tile of (token, head) pairs that share a KV head (GQA packing). It
-reads only the keys that those tokens see. ragged.py finds a prefill's tiles, load_balance.py finds a decoding batch's
-splits, and split_kv.py combines the splits.
+reads only the keys that those tokens see. schedule.py lists a prefill's tiles and splits, load_balance.py finds a
+decoding batch's splits, and split_kv.py combines the splits.
 """
 
 import math
@@ -22,9 +22,9 @@ from ..kernel import Kernel, dependent_launch, wait_for_previous
 from .grid import decode_grid, prefill_grid
 from .load_balance import find_split, group_size
 from .paging import find_offsets, find_pages, is_below, keep_layout, load_columns, load_scales, locate, prefetch_columns
-from .ragged import find_tile, tokens_of
+from .schedule import load_item
 from .softmax import LOG2_E, LOWEST, add_sink, advance, tanh
-from .split_kv import STATE_WIDTH, combine_splits, store_partial, store_result
+from .split_kv import STATE_WIDTH, combine_splits, store_partial, store_result, store_split_tokens
 from .tiling import choose_tiling
 
 
@@ -40,14 +40,14 @@ def attention(
     tiling, batch, ratio = choose_tiling(call, operands, out.itemsize), len(operands.seq_lens), heads // kv_heads
     value_parts = tiling.value_parts(operands.value_dim)
     if isinstance(operands, AttentionDecode):
-        starts, tokens, query_stride = None, operands.tokens, operands.queries.stride()
+        tokens, query_stride = operands.tokens, operands.queries.stride()
         grid = decode_grid(plan, call, tiling, operands, out)
     else:
-        starts, tokens, query_stride = operands.query_starts, len(out), (0, *operands.query.stride())
-        grid = prefill_grid(plan, call, tiling, batch, operands.capacity, out)
+        tokens, query_stride = len(out), (0, *operands.query.stride())
+        grid = prefill_grid(plan, call, tiling, operands, out)
     tensors = [loadable(each, call.device) for each in (operands.query, operands.key_cache, operands.value_cache)]
     scales, slopes = (operands.k_scale, operands.v_scale), operands.alibi_slopes
-    vectors = operands.seq_lens, starts, operands.sinks, slopes
+    vectors = operands.seq_lens, operands.sinks, slopes
     table, capacity, splits = operands.block_table, operands.capacity, grid.splits
     # The softmax applies a positive scale for free, if only the mask comes between them.
     scale_last = tiling.specialized and operands.scale > 1e-30 and operands.softcap is None and slopes is None
@@ -55,13 +55,13 @@ def attention(
     _attention.plan(
         plan,
         grid.programs,
-        *(*tensors, *scales, *vectors, table, out, lse, splits.partials, splits.counts, splits.firsts),
+        *(*tensors, *scales, *vectors, table, out, lse, splits.partials, splits.split_tokens, grid.items),
         *(query_stride, operands.key_cache.stride(), operands.value_cache.stride()),
         *(None if each is None else strides(each, 3) for each in scales),
         *(0 if each is None else each.stride(0) for each in vectors),
         *((0, 0) if table is None else table.stride()),
         *(grid.balance or (0, 0, 0)),
-        *(splits.most, grid.shortest_split, batch, tokens, kv_heads, ratio, head_dim, operands.value_dim, pages),
+        *(splits.most, batch, tokens, kv_heads, ratio, head_dim, operands.value_dim, pages),
         *(capacity, min(operands.window or capacity, capacity), operands.scale, operands.softcap, operands.v_factor),
         PAGE_SIZE=None if table is None else page_size or 1,
         RUN=math.gcd(page_size, tiling.keys) if tiling.specialized and table is not None else 1,
@@ -92,11 +92,11 @@ def attention(
 @Kernel
 @triton.jit(
     do_not_specialize=[
-        *("length_stride", "start_stride", "sink_stride", "slope_stride", "table_row_stride"),
+        *("length_stride", "sink_stride", "slope_stride", "table_row_stride"),
         *("groups", "shares", "split_items"),
-        *("num_splits", "shortest_split", "batch", "tokens", "kv_heads", "gqa_ratio", "pages", "capacity", "window"),
+        *("num_splits", "batch", "tokens", "kv_heads", "gqa_ratio", "pages", "capacity", "window"),
     ],
-    do_not_specialize_on_alignment=["k_scales", "v_scales", "lengths", "starts", "sinks", "slopes", "table", "lse"],
+    do_not_specialize_on_alignment=["k_scales", "v_scales", "lengths", "sinks", "slopes", "table", "lse"],
 )
 def _attention(
     query: tl.tensor,
@@ -105,22 +105,20 @@ def _attention(
     k_scales: tl.tensor,
     v_scales: tl.tensor,
     lengths: tl.tensor,
-    starts: tl.tensor,
     sinks: tl.tensor,
     slopes: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     partials: tl.tensor,
-    counts: tl.tensor,
-    firsts: tl.tensor,
+    split_tokens: tl.tensor,
+    items: tl.tensor,
     query_stride: tl.tuple,
     key_stride: tl.tuple,
     value_stride: tl.tuple,
     k_scale_stride: tl.tuple,
     v_scale_stride: tl.tuple,
     length_stride: tl.tensor,
-    start_stride: tl.tensor,
     sink_stride: tl.tensor,
     slope_stride: tl.tensor,
     table_row_stride: tl.tensor,
@@ -129,7 +127,6 @@ def _attention(
     shares: tl.tensor,
     split_items: tl.tensor,
     num_splits: tl.tensor,
-    shortest_split: tl.tensor,
     batch: tl.tensor,
     tokens: tl.tensor,
     kv_heads: tl.tensor,
@@ -162,32 +159,32 @@ def _attention(
     PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`tokens` counts the whole query's if there are `starts`, and otherwise each sequence's."""
+    """`tokens` counts the whole query's if there are `items`, and otherwise each sequence's."""
     OUT: tl.constexpr = out.dtype.element_ty
     DTYPE: tl.constexpr = tl.float16 if IN_FLOAT16 else OUT
     if not PADDED:  # Constant widths remove the columns' masks.
         head_dim, value_dim = HEAD_DIM + EXTRA_DIM, VALUE_DIM * VALUE_PARTS
-    # A prefill's programs go backwards, so that a prompt's last tiles, which have the most keys, start first.
-    program = tl.program_id(0) if starts is None else tl.num_programs(0) - 1 - tl.program_id(0)
-    kv_head, rest = (program % kv_heads).to(tl.int64), program // kv_heads
+    kv_head, rest = (tl.program_id(0) % kv_heads).to(tl.int64), tl.program_id(0) // kv_heads
     column, rest = rest % VALUE_PARTS * VALUE_DIM, rest // VALUE_PARTS
-    split, tile, splits = rest % num_splits, rest // num_splits, num_splits
     wait_for_previous(PDL)
-    if starts is None:
+    if items is None:
         tiles, count = tl.cdiv(tokens * gqa_ratio, ROWS), tokens
-        if firsts is None:
+        if split_tokens is None:
+            split, tile, splits = rest % num_splits, rest // num_splits, num_splits
             sequence, tile = (tile // tiles).to(tl.int64), tile % tiles
         else:
             item, tile = rest // tiles, rest % tiles
             balance, sequences = (groups, shares, split_items), (lengths, length_stride, batch, window)
-            sequence, split, splits, first_item = find_split(item, balance, sequences, num_splits, KEYS, GROUP)
+            sequence, split, splits, first_state = find_split(item, balance, sequences, num_splits, KEYS, GROUP)
             if sequence >= batch:
                 return
+            first_state *= tokens
         first_token = sequence * tokens
         query += sequence * query_stride[0]
     else:
-        sequence, tile = find_tile(tile, (starts, start_stride, batch, tokens), gqa_ratio, ROWS)
-        first_token, count = tokens_of(sequence, (starts, start_stride, batch, tokens))
+        sequence, tile, split, splits, first_token, count, first_state = load_item(items, rest)
+        if tile < 0:
+            return
         sequence, first_token = sequence.to(tl.int64), first_token.to(tl.int64)
         query += first_token * query_stride[1]
 
@@ -198,13 +195,7 @@ def _attention(
     newest = cached + tl.minimum((tile * ROWS + ROWS - 1) // gqa_ratio, count - 1)
     first = tl.maximum(oldest + 1, window) - window
     start = first // RUN * RUN
-    span, idle = tl.maximum(newest + 1 - start, 0), tile * ROWS >= count * gqa_ratio
-    if starts is not None:
-        splits = tl.minimum(tl.maximum(span // shortest_split, 1), num_splits)
-        idle |= split >= splits
-    if idle:
-        return
-    split_length = tl.cdiv(span, splits * KEYS) * KEYS
+    split_length = tl.cdiv(tl.maximum(newest + 1 - start, 0), splits * KEYS) * KEYS
     start += split * split_length
     end = tl.minimum(newest + 1, start + split_length)
 
@@ -289,6 +280,9 @@ def _attention(
                 v = keep_layout(v)
         acc = tl.dot(weights.to(DTYPE), v, acc * decay, input_precision=PRECISION)
 
+    if items is not None:  # Loading these again leaves their registers to the loop.
+        _, tile, split, splits, first_token, count, first_state = load_item(items, rest)
+        first_token = first_token.to(tl.int64)
     if SKIPS_MASKS:
         # The minimum changes nothing. It makes the compiler compute these again, and not hold them through the loop.
         pairs = tl.minimum(tile, tokens * gqa_ratio) * ROWS + tl.arange(0, ROWS)
@@ -297,15 +291,17 @@ def _attention(
     if sinks is not None:
         sink = tl.load(sinks + head * sink_stride).to(tl.float32)[:, None] * LOG2_E
         state = add_sink(state, tl.where(is_sequence & (split == 0), sink, float("-inf")))
-    rows, row_mask = ((first_token + token) * kv_heads * gqa_ratio + head)[:, None], (token < count)[:, None]
-    first_state = rows * num_splits
-    if firsts is not None:
-        heads = kv_heads * gqa_ratio
-        first_state = (first_item.to(tl.int64) * tokens * heads + (token * heads + head) * splits)[:, None]
-        tl.store(firsts + rows, first_state, mask=row_mask)
-    if counts is not None and num_splits > 1:
-        tl.store(counts + rows, splits, mask=row_mask)
+    heads = kv_heads * gqa_ratio
+    rows, row_mask = ((first_token + token) * heads + head)[:, None], (token < count)[:, None]
+    if split_tokens is None:
+        states = rows * splits
+    else:
+        first_states = first_state + token * splits
+        states = (first_states.to(tl.int64) * heads + head * splits)[:, None]
+        if items is None and kv_head == 0:
+            entry = (first_token + token, splits, first_states)
+            store_split_tokens(split_tokens, first_token + token, entry, token < count)
     if splits == 1:
         store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)
     else:
-        store_partial(partials + (first_state + split) * (value_dim + STATE_WIDTH), state, row_mask, column, value_dim)
+        store_partial(partials + (states + split) * (value_dim + STATE_WIDTH), state, row_mask, column, value_dim)

@@ -2,24 +2,27 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from infiniops.backend import Attention, Call, Plan
 from infiniops.ops.attention_decode import AttentionDecode
+from infiniops.ops.attention_prefill import AttentionPrefill
 from infiniops.utils.arithmetic import ceil_div
 
 from .load_balance import Balance, plan_balance
 from .ragged import likely_tiles, most_tiles
-from .split_kv import Splits, balanced_splits, even_splits
+from .schedule import ITEM_WIDTH, Schedule, list_items, most_split_items
+from .split_kv import Splits, balanced_splits, even_splits, round_splits
 from .tiling import Tiling
 
 
 class Grid(NamedTuple):
     programs: int
     splits: Splits
-    shortest_split: int | None = None
-    """The fewest keys that a prefill gives a split."""
     balance: Balance | None = None
+    items: Tensor | None = None
+    """A prefill's work items."""
 
 
 def decode_grid(plan: Plan, call: Call[Attention], tiling: Tiling, operands: AttentionDecode, out: Tensor) -> Grid:
@@ -31,22 +34,28 @@ def decode_grid(plan: Plan, call: Call[Attention], tiling: Tiling, operands: Att
     if batch <= tiling.programs_per_sm or wave < 2:
         # Splits beyond the capacity stay empty. Up to 16 cost no time, and more are not launched.
         most = max(ceil_div(operands.capacity, tiling.keys), 16)
-        splits = even_splits(plan, out, wave // batch, most, counted=False)
+        splits = even_splits(plan, out, wave // batch, most)
         return Grid(batch * splits.most * per_split, splits)
     balance = plan_balance(batch, wave)
-    splits = balanced_splits(plan, out, wave // batch, balance.groups * balance.split_items * operands.tokens * heads)
+    states = balance.groups * balance.split_items * operands.tokens * heads
+    splits = balanced_splits(plan, out, wave // batch, states, batch * operands.tokens)
     return Grid(balance.items(batch) * per_split, splits, balance=balance)
 
 
-def prefill_grid(plan: Plan, call: Call[Attention], tiling: Tiling, batch: int, capacity: int, out: Tensor) -> Grid:
-    (heads, kv_heads, _), tokens, resident = call.problem, len(out), tiling.resident_programs(call.device)
-    ratio, per_tile = heads // kv_heads, tiling.value_parts(out.shape[-1]) * kv_heads
-    busy = likely_tiles(tokens, ratio, batch, tiling.rows) * per_tile
-    shortest = max(busy * tiling.rows // 32, tiling.keys)  # The more programs there are, the more their states cost.
-    splits = even_splits(plan, out, _prefill_splits(resident, busy), max(capacity // shortest, 1), counted=True)
-    return Grid(most_tiles(tokens * ratio, batch, tiling.rows) * per_tile * splits.most, splits, shortest)
-
-
-def _prefill_splits(resident: int, programs: int) -> int:
-    """The splits that fill one wave of `resident` programs, or three if that is more and they fit in two waves."""
-    return max(resident // programs, 3 if 3 * programs <= 2 * resident else 1)
+def prefill_grid(plan: Plan, call: Call[Attention], tiling: Tiling, operands: AttentionPrefill, out: Tensor) -> Grid:
+    """This also adds the kernel that lists the work items to the plan."""
+    (heads, kv_heads, _), tokens, batch = call.problem, len(out), len(operands.seq_lens)
+    ratio, per_item = heads // kv_heads, tiling.value_parts(operands.value_dim) * kv_heads
+    wave = max(tiling.resident_programs(call.device) // per_item, 1)
+    busy = min(likely_tiles(tokens, ratio, batch, tiling.rows), wave)
+    # The splits fill one wave, or there are three if that is more and they fit in two waves.
+    usual = round_splits(max(wave // busy, 3 if 3 * busy <= 2 * wave else 1))
+    shortest = max(busy * per_item * tiling.rows // 32, tiling.keys)  # With more programs, their states cost more.
+    split_items = most_split_items(usual * busy)
+    states = split_items * min(tiling.rows, tokens * ratio) * kv_heads
+    splits = balanced_splits(plan, out, usual, states, min(split_items // 2 * tiling.rows // ratio, tokens))
+    splits = splits._replace(most=min(splits.most, max(operands.capacity // shortest, 1)))
+    count = most_tiles(tokens * ratio, batch, tiling.rows) + (split_items if splits.most > 1 else 0)
+    items = plan.workspace(out.new_empty((count, ITEM_WIDTH.value), dtype=torch.int32))
+    list_items(plan, call, operands, Schedule(items, tiling.rows, usual * busy, shortest), splits)
+    return Grid(count * per_item, splits, items=items)

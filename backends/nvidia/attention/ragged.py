@@ -1,4 +1,4 @@
-"""Finding a program's tile in a ragged batch, on the device, so that one captured graph serves any lengths.
+"""The tokens and tiles of a ragged batch.
 
 Each sequence's rows are cut into tiles of their own. The padding before the first sequence and after the last counts as
 two more sequences, -1 and B, which have no keys.
@@ -8,8 +8,6 @@ import triton
 import triton.language as tl
 
 from infiniops.utils.arithmetic import ceil_div
-
-_SCAN = tl.constexpr(256)
 
 
 def most_tiles(rows: int, batch: int, tile_rows: int) -> int:
@@ -23,27 +21,8 @@ def likely_tiles(tokens: int, gqa_ratio: int, batch: int, tile_rows: int) -> int
 
 
 @triton.jit
-def find_tile(tile: tl.tensor, ragged: tl.tuple, gqa_ratio: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """Return a tile's sequence, and its index there. A tile past the last belongs to sequence B, and has no rows.
-
-    `ragged` is `(query_starts, its stride, B, tokens)`.
-    """
-    batch = ragged[2]
-    sequence, tiles_before, tiles_so_far = tl.full((), -1, tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
-    for first in range(-1, batch, _SCAN):
-        sequences = first + tl.arange(0, _SCAN)
-        _, count = tokens_of(sequences, ragged)
-        tiles = tl.where(sequences < batch, tl.cdiv(count * gqa_ratio, ROWS), 0).to(tl.int32)
-        earlier = (tiles_so_far + tl.cumsum(tiles, 0) <= tile) & (sequences < batch)
-        sequence += tl.sum(earlier.to(tl.int32))
-        tiles_before += tl.sum(tl.where(earlier, tiles, 0))
-        tiles_so_far += tl.sum(tiles)
-    return sequence, tile - tiles_before
-
-
-@triton.jit
 def tokens_of(sequence: tl.tensor, ragged: tl.tuple) -> tl.tuple:
-    """Return the first of a sequence's tokens, and their number."""
+    """Return the first of a sequence's tokens, and their number. `ragged` is `(starts, stride, B, tokens)`."""
     start = _start(sequence, ragged)
     return start, tl.maximum(_start(sequence + 1, ragged) - start, 0)
 

@@ -3,8 +3,8 @@
 The number of programs never depends on the lengths. Each program finds its own split on the device, so a captured graph
 stays right as the lengths change. A second kernel combines the splits.
 
-In a prefill, and in a batch that load_balance.py divides, rows differ in their numbers of splits, so each row's count
-is stored. A tile with one split stores its own result.
+In a prefill, and in a batch that load_balance.py divides, tokens differ in their numbers of splits, so the combine
+works through a list of them. A tile with one split stores its own result.
 """
 
 from typing import NamedTuple
@@ -21,9 +21,10 @@ from ..kernel import Kernel, dependent_launch, wait_for_previous
 from .softmax import LOG2_E, LOWEST
 
 _COMBINE_TILES = {4: (8, 128), 16: (2, 128), 64: (1, 32), 128: (1, 16), 256: (1, 16)}
-"""The rows and columns of a combine program, by the splits that it takes in a step. Large batches have few splits."""
+"""The heads and columns of a combine program, by the splits that it takes in a step. Large batches have few splits."""
 STATE_WIDTH = tl.constexpr(4)
 """The floats that follow a split's `acc`: its `row_max` and `row_sum`, and padding for alignment."""
+_ENTRY_WIDTH = tl.constexpr(3)
 
 
 class Splits(NamedTuple):
@@ -33,52 +34,61 @@ class Splits(NamedTuple):
     """A row's splits if the lengths are equal and long. It sets the combine's tile, so results ignore the capacity."""
     partials: Tensor
     """The splits' states, float32 [states, Dv + 4]. Those of a row are adjacent."""
-    counts: Tensor | None
-    """Each row's number of splits. Without it, all have `most`."""
-    firsts: Tensor | None
-    """The index of each row's first state. Without it, rows are `most` states apart."""
+    tokens: int
+    """The most tokens that there are to combine."""
+    split_tokens: Tensor | None = None
+    """Their list, as `store_split_tokens` writes it. Without it, every token has `most` splits."""
 
 
-def even_splits(plan: Plan, out: Tensor, wanted: int, most: int, *, counted: bool) -> Splits:
+def round_splits(wanted: int) -> int:
+    """Past 64, a few more splits would save less than the combine's larger tile costs."""
+    return max(wanted, 1) if wanted <= 64 else max(each for each in _COMBINE_TILES if each <= wanted)
+
+
+def even_splits(plan: Plan, out: Tensor, wanted: int, most: int) -> Splits:
     """Declare a workspace for `wanted` splits of every row, so that it does not grow with the context."""
-    # Past 64, a few more splits would save less than the combine's larger tile costs.
-    usual = max(wanted, 1) if wanted <= 64 else max(each for each in _COMBINE_TILES if each <= wanted)
-    partials = _states(plan, out, out.shape[:-1].numel() * usual if usual > 1 else 0)
-    return Splits(min(usual, most), usual, partials, _for_each_row(plan, out) if counted else None, None)
+    usual, tokens = round_splits(wanted), out.shape[:-2].numel()
+    return Splits(
+        min(usual, most), usual, _states(plan, out, tokens * out.shape[-2] * usual if usual > 1 else 0), tokens
+    )
 
 
-def balanced_splits(plan: Plan, out: Tensor, usual: int, states: int) -> Splits:
-    """Declare a workspace of `states` for all rows. A row's splits are capped at 16 steps of the combine."""
+def balanced_splits(plan: Plan, out: Tensor, usual: int, states: int, tokens: int) -> Splits:
+    """Declare a workspace of `states` and a list of `tokens`. A row's splits are capped at 16 steps of the combine."""
     usual = min(max(usual, min(_COMBINE_TILES)), max(_COMBINE_TILES))
-    return Splits(16 * usual, usual, _states(plan, out, states), _for_each_row(plan, out), _for_each_row(plan, out))
+    listed = plan.workspace(out.new_empty((tokens, _ENTRY_WIDTH.value), dtype=torch.int32))
+    return Splits(16 * usual, usual, _states(plan, out, states), tokens, listed)
 
 
 def _states(plan: Plan, out: Tensor, count: int) -> Tensor:
     return plan.workspace(out.new_empty((count, out.shape[-1] + STATE_WIDTH.value), dtype=torch.float32))
 
 
-def _for_each_row(plan: Plan, out: Tensor) -> Tensor:
-    return plan.workspace(out.new_empty(out.shape[:-1], dtype=torch.int32))
-
-
 def combine_splits(
     plan: Plan, device: Device, splits: Splits, out: Tensor, lse: Tensor | None, v_factor: float
 ) -> None:
     """Add the combine kernel to the plan, if there is more than one split."""
-    rows, width = out.shape[:-1].numel(), out.shape[-1]
-    if not rows or splits.most == 1:
+    heads, width = out.shape[-2:]
+    if not splits.tokens or splits.most == 1:
         return
     step = min(each for each in _COMBINE_TILES if each >= splits.usual)
     tile_rows, columns = _COMBINE_TILES[step]
     _combine_splits.plan(
         plan,
-        (ceil_div(rows, tile_rows), ceil_div(width, columns)),
-        *(splits.partials, splits.counts, splits.firsts, out, lse, rows, splits.most, width, v_factor),
+        (splits.tokens * ceil_div(heads, tile_rows), ceil_div(width, columns)),
+        *(splits.partials, splits.split_tokens, out, lse, heads, splits.most, width, v_factor),
         ROWS=tile_rows,
         SPLITS=step,
         COLUMNS=columns,
         **dependent_launch(device),
     )
+
+
+@triton.jit
+def store_split_tokens(split_tokens: tl.tensor, places: tl.tensor, entry: tl.tuple, mask: tl.tensor) -> None:
+    """An `entry` is a token, its number of splits, and the index of its first state over the number of heads."""
+    for field in tl.static_range(_ENTRY_WIDTH):
+        tl.store(split_tokens + places * _ENTRY_WIDTH + field, entry[field], mask=mask)
 
 
 @triton.jit
@@ -113,14 +123,13 @@ def store_result(
 
 
 @Kernel
-@triton.jit(do_not_specialize=["num_rows", "num_splits"], do_not_specialize_on_alignment=["out", "lse"])
+@triton.jit(do_not_specialize=["heads", "num_splits"], do_not_specialize_on_alignment=["out", "lse"])
 def _combine_splits(
     partials: tl.tensor,
-    counts: tl.tensor,
-    firsts: tl.tensor,
+    split_tokens: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
-    num_rows: tl.tensor,
+    heads: tl.tensor,
     num_splits: tl.tensor,
     value_dim: tl.tensor,
     v_factor: tl.tensor,
@@ -129,27 +138,26 @@ def _combine_splits(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    rows, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
-    row_mask, first, count = rows < num_rows, rows * num_splits, tl.full((ROWS, 1), num_splits, tl.int32)
+    tiles, column = tl.cdiv(heads, ROWS), tl.program_id(1) * COLUMNS
+    token = (tl.program_id(0) // tiles).to(tl.int64)
+    head = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    count, first = num_splits, token * num_splits
     wait_for_previous(PDL)
-    if firsts is not None:
-        first = tl.load(firsts + rows, mask=row_mask, other=0).to(tl.int64)
-    if counts is not None:  # The minimum guards the rows that bad `query_starts` leave to no tile.
-        count = tl.minimum(tl.load(counts + rows, mask=row_mask, other=0), num_splits)
-        row_mask = count > 1
-    count = tl.where(row_mask, count, 0)
-    most = SPLITS if counts is None else tl.max(count)
-    if most == 0:
-        return
-    states = partials + first * (value_dim + STATE_WIDTH)
+    if split_tokens is not None:
+        entry = split_tokens + token * _ENTRY_WIDTH
+        token, count, first = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2).to(tl.int64)
+        if count == 1:
+            return
+    states = partials + (first * heads + head * count) * (value_dim + STATE_WIDTH)
     state = (
         tl.zeros((ROWS, COLUMNS), tl.float32),
         tl.full((ROWS, 1), LOWEST, tl.float32),
         tl.zeros((ROWS, 1), tl.float32),
     )
-    for step in range(0, SPLITS if firsts is None else most, SPLITS):
-        state = _add_splits(state, states, step + tl.arange(0, SPLITS), count, column, value_dim)
-    store_result(out, lse, rows, state, row_mask, column, value_dim, v_factor)
+    counts = tl.where(head < heads, count, 0)
+    for step in range(0, SPLITS if split_tokens is None else count, SPLITS):
+        state = _add_splits(state, states, step + tl.arange(0, SPLITS), counts, column, value_dim)
+    store_result(out, lse, token * heads + head, state, head < heads, column, value_dim, v_factor)
 
 
 @triton.jit

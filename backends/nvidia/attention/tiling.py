@@ -126,7 +126,7 @@ def _hopper_wide(tiling: Tiling, rows: int, operands: CacheAttention) -> Tiling:
     """Values of 512 that are not the keys. A taller tile gains more than it loses by computing the logits twice."""
     is_8_bit = operands.key_cache.itemsize == 1
     if rows > 64 and not is_8_bit and not tiling.extra_dim:
-        return tiling._replace(rows=128, warps=8, value_dim=256)
+        return tiling._replace(rows=128, warps=8, value_dim=256, prefetches=True)
     return tiling._replace(rows=64, warps=8, splits_columns=True, stages=3 if is_8_bit else 2)
 
 

@@ -88,6 +88,7 @@ WORKLOADS = {
     "prefill_fp8": Workload("attention_prefill", _PREFILL, partial(Prefill, dtype=FP8)),
     "prefill_bf16_mixed": Workload("attention_prefill", _PREFILL, partial(Prefill, mixed=True)),
     "prefill_fp8_mixed": Workload("attention_prefill", _PREFILL, partial(Prefill, dtype=FP8, mixed=True)),
+    "prefill_bf16_skewed": Workload("attention_prefill", _PREFILL, partial(Prefill, mixed=True, skewed=True)),
     "prefill_bf16_shaped": Workload("attention_prefill", (*_PREFILL, *_SHAPED[3:]), Prefill),
     "write_kv_cache": Workload("write_kv_cache", ("m", "head_dim"), CacheWrite),
     "add_rms_norm": Workload("add_rms_norm", ("m", "k"), AddRMSNorm),

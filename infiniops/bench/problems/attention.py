@@ -98,6 +98,7 @@ class Prefill(Problem):
     """The last `tokens` of M sequences of `context` keys, in shuffled pages. No context is shorter than its tokens.
 
     If `mixed`, only the first sequence is a prompt, of `tokens` keys, and each of the others decodes one token.
+    If also `skewed`, all of those but the last have 1/64 of the context.
     """
 
     def __init__(
@@ -113,12 +114,15 @@ class Prefill(Problem):
         *,
         dtype: torch.dtype = torch.bfloat16,
         mixed: bool = False,
+        skewed: bool = False,
     ) -> None:
         super().__init__(device)
         if heads % kv_heads:
             raise ValueError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}")
         self.counts = [tokens] + [1 if mixed else tokens] * (m - 1)
         self.lengths = [tokens] + [context] * (m - 1) if mixed else [max(context, tokens)] * m
+        if skewed:
+            self.lengths[1:-1] = [ceil_div(context, 64)] * (m - 2)
         self.seq_lens = torch.tensor(self.lengths, dtype=torch.int32, device=device)
         self.query_starts = self.seq_lens.new_tensor([0, *accumulate(self.counts)])
         valid = torch.arange(0, max(self.lengths), page_size, device=device) < self.seq_lens[:, None]
