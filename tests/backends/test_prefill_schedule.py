@@ -1,4 +1,4 @@
-"""Triton's prefill splits each sequence's tiles in proportion to their keys, and starts the longest splits first."""
+"""Triton's prefill splits each sequence in proportion to its keys, and starts the longest splits first."""
 
 from itertools import accumulate, groupby
 

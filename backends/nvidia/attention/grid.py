@@ -43,17 +43,18 @@ def decode_grid(plan: Plan, call: Call[Attention], tiling: Tiling, operands: Att
 
 
 def prefill_grid(plan: Plan, call: Call[Attention], tiling: Tiling, operands: AttentionPrefill, out: Tensor) -> Grid:
-    """This also adds the kernel that lists the work items to the plan."""
+    """Size the grid for any lengths, and add the kernel that lists its work items to the plan."""
     (heads, kv_heads, _), tokens, batch = call.problem, len(out), len(operands.seq_lens)
     ratio, per_item = heads // kv_heads, tiling.value_parts(operands.value_dim) * kv_heads
     wave = max(tiling.resident_programs(call.device) // per_item, 1)
-    busy = min(likely_tiles(tokens, ratio, batch, tiling.rows), wave)
-    # The splits fill one wave, or there are three if that is more and they fit in two waves.
+    busy = min(likely_tiles(tokens, ratio, batch, tiling.rows), wave)  # These tiles run at once without splits.
+    # The splits fill one wave. If that allows fewer than three, three that fit in two waves leave fewer SMs idle.
     usual = round_splits(max(wave // busy, 3 if 3 * busy <= 2 * wave else 1))
     shortest = max(busy * per_item * tiling.rows // 32, tiling.keys)  # With more programs, their states cost more.
     split_items = most_split_items(usual * busy)
     states = split_items * min(tiling.rows, tokens * ratio) * kv_heads
-    splits = balanced_splits(plan, out, usual, states, min(split_items // 2 * tiling.rows // ratio, tokens))
+    split_tokens = min(split_items // 2 * tiling.rows // ratio, tokens)  # A split tile has at least two items.
+    splits = balanced_splits(plan, out, usual, states, split_tokens)
     splits = splits._replace(most=min(splits.most, max(operands.capacity // shortest, 1)))
     count = most_tiles(tokens * ratio, batch, tiling.rows) + (split_items if splits.most > 1 else 0)
     items = plan.workspace(out.new_empty((count, ITEM_WIDTH.value), dtype=torch.int32))

@@ -1,8 +1,10 @@
 """Planning a ragged batch on the device, so that one captured graph serves any lengths.
 
-A *work item* is one split of one tile. A sequence's tiles get splits in proportion to their keys. The longest splits
-are listed first, so that no SM starts one while the others finish. One program lists each sequence's items. It finds
-their place by measuring all sequences, in integers, so that the programs agree.
+A *work item* is one split of one tile. All tiles of a sequence get the same number of splits, in proportion to the keys
+that its middle token sees. Sequences with longer splits are listed first, so that a long split does not start last.
+
+One program lists the items of each sequence, from -1 to B, where those two are the padding. It finds their place by
+measuring all sequences, in integers, so that the programs agree.
 """
 
 from typing import NamedTuple
@@ -29,11 +31,12 @@ class Schedule(NamedTuple):
     shares: int
     """The keys of all tiles make this many equal shares, and each split takes about one."""
     shortest_split: int
+    """The fewest keys that a split gets."""
 
 
 def most_split_items(shares: int) -> int:
-    """A tile with 1.6 shares gets two splits. The split tiles have the most items if that is true of each."""
-    return shares * 5 // 4
+    """The most items that the split tiles can have. `_count_splits` gives them at most two for every 1.6 shares."""
+    return shares * 5 // 4 if shares > 1 else 0
 
 
 def list_items(
@@ -41,12 +44,13 @@ def list_items(
 ) -> None:
     """Add the kernel that fills `schedule.items` and `splits.split_tokens` to the plan."""
     starts, lengths, capacity = operands.query_starts, operands.seq_lens, operands.capacity
+    reach = min(operands.window or capacity, capacity, 2**30)  # The kernel counts keys in 32 bits.
     _schedule.plan(
         plan,
         len(lengths) + 2,
         *(schedule.items, splits.split_tokens, starts, lengths, starts.stride(0), lengths.stride(0)),
         *(len(lengths), len(operands.query), call.problem.heads // call.problem.kv_heads, schedule.tile_rows),
-        *(min(operands.window or capacity, capacity, 2**30), schedule.shares, schedule.shortest_split, splits.most),
+        *(reach, schedule.shares, schedule.shortest_split, splits.most),
         *(len(schedule.items), splits.tokens),
         **dependent_launch(call.device),
     )
@@ -108,7 +112,8 @@ def _schedule(
         states_before += tl.where(splits > 1, count * splits, 0)
     first_item, first_listed, first_state = tl.sum(items_before), tl.sum(listed_before), tl.sum(states_before)
 
-    # Sequence B comes last, and also fills what is left of both lists. Overlapping sequences might overrun them.
+    # Sequence B comes last, and also fills what is left of both lists. What overlapping sequences add
+    # beyond a list's end is dropped.
     end = tl.where(own == batch, most_items, tl.minimum(first_item + own_tiles * own_splits, most_items))
     for first in range(first_item, end, _BLOCK):
         index, fields = (first + block - first_item).to(tl.int32), items + (first + block.to(tl.int64)) * ITEM_WIDTH
@@ -135,6 +140,7 @@ def _measure(sequence: tl.tensor, ragged: tl.tuple, sizes: tl.tuple) -> tl.tuple
 
 @triton.jit
 def _count_splits(keys: tl.tensor, limits: tl.tuple) -> tl.tensor:
+    """Keys of 1.6 shares get two splits. Rounding down would halve the splits of a sequence just below the mean."""
     share, shortest, most = limits
     splits = ((keys + share * 2 // 5) // share).to(tl.int32)
     return tl.maximum(tl.minimum(tl.minimum(splits, keys // shortest), most), 1)

@@ -1,10 +1,10 @@
 """Split-KV (flash-decoding): each sequence's keys are split evenly, so that a small batch still fills a GPU.
 
-The number of programs never depends on the lengths. Each program finds its own split on the device, so a captured graph
-stays right as the lengths change. A second kernel combines the splits.
+The number of programs never depends on the lengths. The splits are worked out on the device, so a captured graph stays
+right as the lengths change. A second kernel combines the splits.
 
 In a prefill, and in a batch that load_balance.py divides, tokens differ in their numbers of splits, so the combine
-works through a list of them. A tile with one split stores its own result.
+works through a list of them. A tile with one split stores its own result, so the combine skips such an entry.
 """
 
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class Splits(NamedTuple):
     most: int
     """The most splits that a row has."""
     usual: int
-    """A row's splits if the lengths are equal and long. It sets the combine's tile, so results ignore the capacity."""
+    """About a row's splits at equal, long lengths. It sets the combine's tile, so results ignore the capacity."""
     partials: Tensor
     """The splits' states, float32 [states, Dv + 4]. Those of a row are adjacent."""
     tokens: int
@@ -54,7 +54,7 @@ def even_splits(plan: Plan, out: Tensor, wanted: int, most: int) -> Splits:
 
 
 def balanced_splits(plan: Plan, out: Tensor, usual: int, states: int, tokens: int) -> Splits:
-    """Declare a workspace of `states` and a list of `tokens`. A row's splits are capped at 16 steps of the combine."""
+    """Declare a workspace of `states` and a list of `tokens`. A row's splits are capped, to keep the combine short."""
     usual = min(max(usual, min(_COMBINE_TILES)), max(_COMBINE_TILES))
     listed = plan.workspace(out.new_empty((tokens, _ENTRY_WIDTH.value), dtype=torch.int32))
     return Splits(16 * usual, usual, _states(plan, out, states), tokens, listed)
@@ -86,7 +86,7 @@ def combine_splits(
 
 @triton.jit
 def store_split_tokens(split_tokens: tl.tensor, places: tl.tensor, entry: tl.tuple, mask: tl.tensor) -> None:
-    """An `entry` is a token, its number of splits, and the index of its first state over the number of heads."""
+    """An `entry` is a token, its number of splits, and the index of its first state divided by the number of heads."""
     for field in tl.static_range(_ENTRY_WIDTH):
         tl.store(split_tokens + places * _ENTRY_WIDTH + field, entry[field], mask=mask)
 
