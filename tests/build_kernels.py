@@ -161,6 +161,7 @@ def run_attention():
         infiniops.write_kv_cache(query[0, :1, :1], query[0, :1, :1], cache, cache.clone(), index[0])
     batch = query.expand(5, -1, -1, -1), cache, cache, index[0].expand(5), index.expand(5, -1)
     infiniops.attention_decode(*batch)  # Triton balances this many sequences.
+    infiniops.attention_prefill(query[0], cache, cache, index[0], index[0].expand(2), index)
 
 
 def run_fused():
@@ -196,7 +197,7 @@ def main(backend, target, cases=0):
             run_gemvs()
             run_skinny_gemms()
         # The GEMMs of `moe`, and Triton's `linear`, take seconds for each format. `all_formats` builds the others,
-        # and `all_heads` builds Triton's prefill.
+        # and `all_heads` builds the other tiles of Triton's prefill.
         run_experts(["mxfp4"], [1, 64] if backend == "cupy" else [1], [torch.bfloat16])
         slow = [
             "moe",
