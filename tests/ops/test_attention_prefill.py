@@ -277,3 +277,17 @@ def test_indices_out_of_range_stay_inside_the_tensors(device, starts, defined):
     batch = (torch.tensor(each, device=device) for each in (lengths, starts, table))
     out = attention_prefill(torch.ones(6, 2, 64, device=device).half(), *room[:, 2:4], *batch)
     assert out.isfinite().all() and (out[defined] == 1).all()
+
+
+@on(GPU_TARGETS)
+@pytest.mark.parametrize("repeats", [20, 300])
+def test_overlapping_sequences_leave_the_other_tokens_right(device, repeats):
+    """So many sequences claim tokens 10 to 1009 that their tiles would overflow any list made for valid starts."""
+    cache = random_cache(2048, 2, 64, 64, None, device)
+    query, out = torch.randn(2, 1040, 8, 64, device=device).bfloat16()
+    starts, lengths = [0, *[10, 1010] * repeats, 500, 1030], [10, *[1000] * 2 * repeats, 2048]
+    batch = (torch.tensor(each, device=device) for each in (lengths, starts))
+    attention_prefill(query, cache.keys, cache.values, *batch, in_order(cache, len(lengths)), out=out)
+    expected = exact(query, cache, [10, 1000, 20], [10, 1000, 2048])
+    assert all(relative_error(out[own], expected[own]) < 0.006 for own in (slice(0, 10), slice(1010, 1030)))
+    assert not out[1030:].any()

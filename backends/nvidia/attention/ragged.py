@@ -21,9 +21,25 @@ def likely_tiles(tokens: int, gqa_ratio: int, batch: int, tile_rows: int) -> int
 
 
 @triton.jit
-def tokens_of(sequence: tl.tensor, ragged: tl.tuple) -> tl.tuple:
-    """Return the first of a sequence's tokens, and their number. `ragged` is `(starts, stride, B, tokens)`."""
+def starts_fall(ragged: tl.tuple, BLOCK: tl.constexpr) -> tl.tensor:
+    """Return whether any start lies below the one before it. `ragged` is `(starts, stride, B, tokens)`."""
+    drop = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, ragged[2], BLOCK):
+        sequence = first + tl.arange(0, BLOCK)
+        drop = tl.maximum(drop, _start(sequence, ragged) - _start(sequence + 1, ragged))
+    return tl.max(drop) > 0
+
+
+@triton.jit
+def tokens_of(sequence: tl.tensor, ragged: tl.tuple, falls: tl.tensor) -> tl.tuple:
+    """Return the first of a sequence's tokens, and their number.
+
+    Where the starts fall, a sequence gives up the tokens that an earlier one claims. Otherwise `most_tiles` would fail.
+    """
     start = _start(sequence, ragged)
+    if falls:
+        for earlier in range(ragged[2]):
+            start = tl.maximum(start, _start(tl.minimum(earlier, sequence), ragged))
     return start, tl.maximum(_start(sequence + 1, ragged) - start, 0)
 
 

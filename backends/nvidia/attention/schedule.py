@@ -17,7 +17,7 @@ from infiniops.backend import Attention, Call, Plan
 from infiniops.ops.attention_prefill import AttentionPrefill
 
 from ..kernel import Kernel, dependent_launch, wait_for_previous
-from .ragged import tokens_of
+from .ragged import starts_fall, tokens_of
 from .split_kv import Splits, store_split_tokens
 
 ITEM_WIDTH = tl.constexpr(7)
@@ -58,7 +58,7 @@ def list_items(
 
 @triton.jit
 def load_item(items: tl.tensor, item: tl.tensor) -> tl.tuple:
-    """Return `(sequence, tile, split, splits)`, and the sequence's `(first token, tokens, first state)`."""
+    """Return an item's sequence, tile, split and splits, then the sequence's first token, tokens and first state."""
     fields = items + item.to(tl.int64) * ITEM_WIDTH
     return [tl.load(fields + field) for field in (0, 1, 2, 3, 4, 5, 6)]
 
@@ -93,17 +93,18 @@ def _schedule(
     own, block, zeros = tl.program_id(0) - 1, tl.arange(0, _BLOCK), tl.zeros((_BLOCK,), tl.int64)
     ragged, sizes = (starts, start_stride, batch, tokens), (lengths, length_stride, reach, gqa_ratio, tile_rows)
     wait_for_previous(PDL)
-    own_token, own_count, own_tiles, own_keys = _measure(own, ragged, sizes)
+    falls = starts_fall(ragged, _BLOCK)
+    own_token, own_count, own_tiles, own_keys = _measure(own, ragged, falls, sizes)
     work = zeros
     for first in range(-1, batch, _BLOCK):
-        _, _, tiles, keys = _measure(first + block, ragged, sizes)
+        _, _, tiles, keys = _measure(first + block, ragged, falls, sizes)
         work += tiles.to(tl.int64) * keys
     limits = (tl.maximum(tl.cdiv(tl.sum(work), shares), 1), shortest_split, most_splits)
     own_splits = _count_splits(own_keys, limits)
 
     items_before, listed_before, states_before = zeros, zeros, zeros
     for first in range(-1, batch, _BLOCK):
-        _, count, tiles, keys = _measure(first + block, ragged, sizes)
+        _, count, tiles, keys = _measure(first + block, ragged, falls, sizes)
         splits = _count_splits(keys, limits)
         longer_by = keys // splits - own_keys // own_splits
         splits = tl.where((longer_by > 0) | ((longer_by == 0) & (first + block < own)), splits, 0).to(tl.int64)
@@ -112,16 +113,15 @@ def _schedule(
         states_before += tl.where(splits > 1, count * splits, 0)
     first_item, first_listed, first_state = tl.sum(items_before), tl.sum(listed_before), tl.sum(states_before)
 
-    # Sequence B comes last, and also fills what is left of both lists. What overlapping sequences add
-    # beyond a list's end is dropped.
-    end = tl.where(own == batch, most_items, tl.minimum(first_item + own_tiles * own_splits, most_items))
+    # Sequence B comes last, and also fills what is left of both lists.
+    end = tl.where(own == batch, most_items, first_item + own_tiles * own_splits)
     for first in range(first_item, end, _BLOCK):
         index, fields = (first + block - first_item).to(tl.int32), items + (first + block.to(tl.int64)) * ITEM_WIDTH
         tile = own_tiles - 1 - index // own_splits  # A prompt's last tile has the most keys.
         item = (own, tile, index % own_splits, own_splits, own_token, own_count, first_state)
         for field in tl.static_range(ITEM_WIDTH):
             tl.store(fields + field, item[field], mask=first + block < end)
-    end = tl.where(own == batch, most_listed, tl.minimum(first_listed + own_count * (own_splits > 1), most_listed))
+    end = tl.where(own == batch, most_listed, first_listed + own_count * (own_splits > 1))
     for first in range(first_listed, end, _BLOCK):
         token = first + block - first_listed
         entry = (own_token + token, own_splits, first_state + token * own_splits)
@@ -129,10 +129,10 @@ def _schedule(
 
 
 @triton.jit
-def _measure(sequence: tl.tensor, ragged: tl.tuple, sizes: tl.tuple) -> tl.tuple:
+def _measure(sequence: tl.tensor, ragged: tl.tuple, falls: tl.tensor, sizes: tl.tuple) -> tl.tuple:
     """Return a sequence's first token, its numbers of tokens and of tiles, and the keys that its middle token sees."""
     lengths, stride, reach, gqa_ratio, tile_rows = sizes
-    first_token, count = tokens_of(sequence, ragged)
+    first_token, count = tokens_of(sequence, ragged, falls)
     length = tl.load(lengths + sequence.to(tl.int64) * stride, mask=(sequence >= 0) & (sequence < ragged[2]), other=0)
     keys = tl.minimum(tl.maximum(length, count // 2) - count // 2, reach).to(tl.int32)
     return first_token, count, tl.cdiv(count * gqa_ratio, tile_rows), keys

@@ -60,7 +60,7 @@ def flash_attention(
         plan,
         1,
         *(*schedule, *batch.query_starts, *view(operands.seq_lens)),
-        *(kv_heads, batch.capacity, batch.window, device.sm_count, most_works, most_partials),
+        *(kv_heads, batch.capacity, batch.window, device.sm_count, most_partials),
         floats=(value_dim / _PARTIAL_NUMBERS_PER_KV_TILE,),
     )
     box_rows = _box_rows(operands, tiling) if copies_async else 0

@@ -15,7 +15,7 @@ struct Arguments {
   Schedule schedule;
   QueryStarts query_starts;
   View<const Length, 1> lengths;
-  i64 kv_heads, capacity, window, blocks, most_works, most_partials;
+  i64 kv_heads, capacity, window, blocks, most_partials;
   double partial_row_cost;
 };
 
@@ -26,8 +26,12 @@ struct Places {
 
 class Sequence {
  public:
-  __device__ Sequence(const Arguments& args, int index)
+  // Where the starts fall, a sequence gives up the tokens that an earlier one claims, or the lists would overflow.
+  __device__ Sequence(const Arguments& args, int index, bool falls)
       : index(index), window(args.window), first_token(args.query_starts.at(index)) {
+#pragma unroll 1
+    for (int earlier = 0; falls && earlier < index; ++earlier)
+      first_token = maximum(first_token, args.query_starts.at(earlier));
     const int tokens = maximum(args.query_starts.at(index + 1) - first_token, 0);
     rows = tokens * GQA_RATIO;
     first_position = clamp<i64>(args.lengths.at(index), 0, args.capacity) - tokens;
@@ -42,7 +46,7 @@ class Sequence {
   // Writes every `step`-th entry from `first` on. The last query tile sees the most keys, so it comes first.
   __device__ void write(const Arguments& args, Places places, u32 splits, u32 first, u32 step) const {
 #pragma unroll 1
-    for (u32 entry = first; entry < tiles() * splits && places.work + entry < args.most_works; entry += step) {
+    for (u32 entry = first; entry < tiles() * splits; entry += step) {
       Work work = whole(tiles() - 1 - entry / splits);
       if (splits > 1) {
         const int split = entry % splits, keys = ceil_div<u32>(kv_tiles(work), splits) * KEYS;
@@ -71,22 +75,32 @@ class Sequence {
   int index, window, first_token, rows, first_position;
 };
 
+// Every thread of the block must call this.
+__device__ bool starts_fall(const QueryStarts& starts) {
+  if (!starts.starts.data) return false;
+  bool falls = false;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < starts.batch; index += 32 * WARPS)
+    falls |= starts.at(index + 1) < starts.at(index);
+  return __syncthreads_or(falls);
+}
+
 // Warp 0 tries no splits at all. The others try from 1.8 down to 0.35 times one block's share of the work.
-__device__ int candidate_limit(const Arguments& args) {
+__device__ int candidate_limit(const Arguments& args, bool falls) {
   float cost = 0;
 #pragma unroll 1
   for (int index = lane_id(); index < args.query_starts.batch; index += 32)
-    if (const Sequence sequence(args, index); sequence.tiles()) cost += sequence.cost();
+    if (const Sequence sequence(args, index, falls); sequence.tiles()) cost += sequence.cost();
   const float share = warp_reduce_sum(cost) * int(args.kv_heads) / int(args.blocks);
   return warp_id() == 0 ? UNLIMITED : clamp<float>(ceilf(share * exp2f(1 - warp_id() / 6.f)), 1, UNLIMITED);
 }
 
 // The time is that of the longest piece of work, or of whole waves of average ones.
-__device__ float estimate_time(const Arguments& args, int limit) {
+__device__ float estimate_time(const Arguments& args, bool falls, int limit) {
   float works = 0, partials = 0, cost = 0, longest = 0;
 #pragma unroll 1
   for (int index = lane_id(); index < args.query_starts.batch; index += 32) {
-    const Sequence sequence(args, index);
+    const Sequence sequence(args, index, falls);
     if (!sequence.tiles()) continue;
     const int splits = sequence.splits(limit);
     const float count = float(sequence.tiles()) * splits;
@@ -115,8 +129,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) schedule_attention(cons
   if (threadIdx.x < 32) buckets[threadIdx.x] = 0;
   if (threadIdx.x == 0) header = {}, partials = 0;
   pdl_wait();
-  const int candidate = candidate_limit(args);
-  const float time = estimate_time(args, candidate);
+  const bool falls = starts_fall(args.query_starts);
+  const int candidate = candidate_limit(args, falls);
+  const float time = estimate_time(args, falls, candidate);
   const u32 time_and_warp = __float_as_uint(time) / WARPS * WARPS + warp_id();  // Positive floats sort as integers.
   if (lane_id() == 0) limits[warp_id()] = candidate, times[warp_id()] = time_and_warp;
   __syncthreads();
@@ -126,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) schedule_attention(cons
   const int batch = args.query_starts.batch, own = lane_id() * WARPS + warp_id();
 #pragma unroll 1
   for (int index = own; index < batch; index += 32 * WARPS)
-    if (const Sequence sequence(args, index); sequence.tiles()) {
+    if (const Sequence sequence(args, index, falls); sequence.tiles()) {
       const int splits = sequence.splits(limit);
       atomicAdd(&buckets[bucket_of(sequence, splits)], sequence.tiles() * splits);
     }
@@ -134,12 +149,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) schedule_attention(cons
   if (warp_id() == 0) {
     const u32 count = buckets[lane_id()], end = warp_inclusive_sum(count);
     buckets[lane_id()] = end - count;
-    if (lane_id() == 31) header.works = minimum<u32>(end, args.most_works);  // Only falling starts give more.
+    if (lane_id() == 31) header.works = end;
   }
   __syncthreads();
 
   for (int first = 0; first < batch; first += 32 * WARPS) {
-    const Sequence sequence(args, minimum(first + own, batch - 1));
+    const Sequence sequence(args, minimum(first + own, batch - 1), falls);
     const int splits = first + own < batch && sequence.tiles() ? sequence.splits(limit) : 0;
     const int entries = sequence.tiles() * splits;
     Places places = {};
@@ -154,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) schedule_attention(cons
     for (u32 lanes = __ballot_sync(FULL_MASK, entries > 2); lanes; lanes &= lanes - 1) {
       auto from_lane = [&](int value) { return __shfl_sync(FULL_MASK, value, __ffs(lanes) - 1); };
       const Places its = {from_lane(places.work), from_lane(places.partial), from_lane(places.split_tile)};
-      Sequence(args, from_lane(first + own)).write(args, its, from_lane(splits), lane_id(), 32);
+      Sequence(args, from_lane(first + own), falls).write(args, its, from_lane(splits), lane_id(), 32);
     }
   }
   __syncthreads();
